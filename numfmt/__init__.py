@@ -1,0 +1,38 @@
+"""Exact low-precision number formats, quantized tensors and packed matmuls for JAX."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+# Names load on first use, so that `nfmt --help` does not wait for JAX.
+if TYPE_CHECKING:
+    from numfmt import llm as llm
+    from numfmt import nn as nn
+    from numfmt.formats import *  # noqa: F403
+    from numfmt.ops import *  # noqa: F403
+    from numfmt.quant import *  # noqa: F403
+
+__version__ = "0.1.0"
+
+_EXPORTS = {
+    "formats": "FloatFormat Format IntFormat TableFormat decode encode get_format pack round_to"
+    " unpack",
+    "quant": "ErrorReport QArray Scheme dequantize error_report fake_quantize get_scheme quantize"
+    " quantize_tree",
+    "ops": "Choice Prepared choose_implementation matmul prepare",
+}
+_HOME = {name: package for package, names in _EXPORTS.items() for name in names.split()}
+_SUBPACKAGES = (*_EXPORTS, "llm", "nn")
+
+if not TYPE_CHECKING:
+    __all__ = sorted(_HOME)
+
+    def __getattr__(name: str) -> Any:
+        if name in _SUBPACKAGES:
+            return importlib.import_module(f"numfmt.{name}")
+        if name not in _HOME:
+            raise AttributeError(f"module 'numfmt' has no attribute {name!r}")
+        globals()[name] = getattr(importlib.import_module(f"numfmt.{_HOME[name]}"), name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return [*__all__, *_SUBPACKAGES]

@@ -1,0 +1,93 @@
+"""Codes to float32."""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from numfmt.formats.bits import INFINITY, QUIET_NAN, from_bits, to_bits
+from numfmt.formats.registry import FormatLike, get_format
+from numfmt.formats.types import FloatFormat, Format, IntFormat, code_dtype
+
+
+def decode(codes: ArrayLike, fmt: FormatLike) -> jax.Array:
+    """The float32 values of unpacked integer codes. Bits above the format's width are ignored.
+
+    >>> float(decode(0b0_0111_100, "e4m3"))
+    1.5
+    """
+    return _decode(as_codes(codes), get_format(fmt))
+
+
+def as_codes(codes: ArrayLike) -> jax.Array:
+    """`codes` as an array, which must hold integers."""
+    array = jnp.asarray(codes)
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        raise TypeError(f"codes must be integers, not {array.dtype}; encode values to get codes")
+    return array
+
+
+def codes_of(x: jax.Array, fmt: Format) -> jax.Array:
+    """The codes of an array that already has the format's own dtype."""
+    if fmt.bits == 4:
+        return x.view(jnp.uint4).astype(jnp.uint8)
+    return x.view(code_dtype(fmt.bits))
+
+
+@functools.partial(jax.jit, static_argnames="fmt")
+def _decode(codes: jax.Array, fmt: Format) -> jax.Array:
+    codes = codes.astype(jnp.uint32) & np.uint32((1 << fmt.bits) - 1)
+    if isinstance(fmt, FloatFormat):
+        return from_bits(_float_bits(codes, fmt))
+    if isinstance(fmt, IntFormat):
+        return (((codes.astype(jnp.int32) - fmt.min) & (1 << fmt.bits) - 1) + fmt.min).astype(
+            jnp.float32
+        )
+    return look_up(codes, fmt.values)
+
+
+def look_up(index: jax.Array, table: Sequence[float]) -> jax.Array:
+    """`table[index]` in float32. A short table is a tree of selects, which XLA can vectorize."""
+    if len(table) > 16:
+        return jnp.asarray(table, jnp.float32)[index]
+    level = [jnp.full(index.shape, value, jnp.float32) for value in table]
+    bit = 1
+    while len(level) > 1:
+        is_set = index & bit != 0
+        level = [jnp.where(is_set, b, a) for a, b in zip(level[::2], level[1::2], strict=True)]
+        bit *= 2
+    return level[0]
+
+
+def _float_bits(codes: jax.Array, fmt: FloatFormat) -> jax.Array:
+    width = fmt.exponent_bits + fmt.mantissa_bits
+    magnitude = codes & np.uint32((1 << width) - 1)
+    bits = _finite_bits(magnitude.astype(jnp.int32), fmt).astype(jnp.uint32)
+    if fmt.specials == "fnuz":
+        bits = jnp.where(codes == np.uint32(1 << width), QUIET_NAN, bits)
+    elif fmt.has_nan:
+        bits = jnp.where(magnitude > fmt.max_code, QUIET_NAN, bits)
+    if fmt.specials == "ieee":
+        bits = jnp.where(magnitude == fmt.max_code + 1, INFINITY, bits)
+    return bits | (codes >> width << 31) if fmt.signed else bits
+
+
+def _finite_bits(magnitude: jax.Array, fmt: FloatFormat) -> jax.Array:
+    m = fmt.mantissa_bits
+    if fmt.bias == 127 and fmt.subnormals:  # float32's own exponent
+        return magnitude << 23 - m
+    if fmt.smallest >= 2.0**-126:
+        normal = (magnitude << 23 - m) + ((127 - fmt.bias) << 23)
+        if not fmt.subnormals:
+            return normal
+        subnormal = to_bits(magnitude.astype(jnp.float32) * fmt.smallest).astype(jnp.int32)
+        return jnp.where(magnitude < 1 << m, subnormal, normal)
+    # Some values are float32 subnormals, which a multiplication would flush.
+    exponent = jnp.maximum(magnitude >> m, int(fmt.subnormals))
+    significand = magnitude - (exponent - 1 << m)
+    power = exponent - fmt.bias - m
+    normal = to_bits(significand.astype(jnp.float32)).astype(jnp.int32) + (power << 23)
+    return jnp.where(normal >= 1 << 23, normal, significand << power + 149)

@@ -1,0 +1,205 @@
+"""Values to codes, and to the nearest values of a format."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from fractions import Fraction
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from numfmt.formats.bits import INFINITY, MAGNITUDE, SIGN, ordered, to_bits
+from numfmt.formats.decoding import codes_of, decode
+from numfmt.formats.registry import FP16, FormatLike, get_format, native_dtype
+from numfmt.formats.rounding import Rounding, check_rounding, round_magnitude, round_to_integer, truncates
+from numfmt.formats.types import FloatFormat, Format, IntFormat, TableFormat, code_dtype
+from numfmt.formats.widening import as_real, from_float32, is_wide, to_device, widen
+
+
+def encode(
+    x: ArrayLike,
+    fmt: FormatLike,
+    rounding: Rounding = "nearest_even",
+    saturate: bool = True,
+    key: jax.Array | None = None,
+) -> jax.Array:
+    """Round `x` once, from its own precision, and return unsigned, unpacked codes.
+
+    With `saturate`, values out of range and infinities become the nearest end of the range.
+    Without it they become infinity, or else NaN; a format that has neither still clamps.
+    In a format with no NaN, NaN becomes a zero, as in ml_dtypes; `round_to` keeps it.
+
+    >>> encode(jnp.array([1.5, -1000.0]), "e4m3").tolist()
+    [60, 254]
+    """
+    fmt, x = get_format(fmt), as_real(x)
+    _check(x, fmt, rounding, key)
+    return _encode(to_device(x), fmt, rounding, saturate, key)
+
+
+def round_to(
+    x: ArrayLike,
+    fmt: FormatLike,
+    rounding: Rounding = "nearest_even",
+    saturate: bool = True,
+    key: jax.Array | None = None,
+) -> jax.Array:
+    """The values that `encode` picks, in `x`'s dtype, with a straight-through gradient.
+
+    NaN stays NaN in every format. Integer input gives float32.
+
+    >>> float(round_to(jnp.pi, "bf16"))
+    3.140625
+    """
+    fmt, x = get_format(fmt), as_real(x)
+    _check(x, fmt, rounding, key)
+    rounded = _round_to(to_device(x), fmt, rounding, saturate, key)
+    return from_float32(rounded, float_dtype(x)) if isinstance(x, np.ndarray) else rounded
+
+
+def float_dtype(x: jax.Array | np.ndarray) -> np.dtype:
+    """The type in which to hand back rounded values of `x`."""
+    is_float = jnp.issubdtype(x.dtype, jnp.floating)
+    return jax.dtypes.canonicalize_dtype(x.dtype if is_float else jnp.float32)
+
+
+def straight_through(
+    function: Callable[..., jax.Array], x: jax.Array, key: jax.Array | None
+) -> jax.Array:
+    """`function(x, key)` in `x`'s dtype, differentiated as the identity."""
+
+    def forward(x: jax.Array, key: jax.Array | None) -> jax.Array:
+        return from_float32(function(x, key), float_dtype(x))
+
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        return forward(x, key)
+    # Not x + stop_gradient(y - x): that rounds twice, and turns infinity into NaN.
+    identity = jax.custom_jvp(forward)
+    identity.defjvp(lambda primals, tangents: (identity(*primals), tangents[0]))
+    return identity(x, key)
+
+
+def _check(x: jax.Array | np.ndarray, fmt: Format, rounding: str, key: jax.Array | None) -> None:
+    check_rounding(rounding, key)
+    if isinstance(fmt, FloatFormat) and is_wide(x):
+        spare_bits = min(23, fmt.min_exponent + 149) - fmt.mantissa_bits
+        if spare_bits < 2:
+            raise ValueError(
+                f"{fmt.name} is too close to float32 to round {x.dtype} input only once; "
+                "convert the input to float32 first"
+            )
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _round_to(
+    x: jax.Array, fmt: Format, rounding: Rounding, saturate: bool, key: jax.Array | None
+) -> jax.Array:
+    def rounded(x: jax.Array, key: jax.Array | None) -> jax.Array:
+        values = decode(_encode(x, fmt, rounding, saturate, key), fmt)
+        return values if fmt.has_nan else jnp.where(jnp.isnan(x), jnp.nan, values)
+
+    return straight_through(rounded, x, key)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _encode(
+    x: jax.Array, fmt: Format, rounding: Rounding, saturate: bool, key: jax.Array | None
+) -> jax.Array:
+    if not saturate and x.dtype.name == str(native_dtype(fmt)):
+        return codes_of(x, fmt)
+    bits = to_bits(widen(x))
+    if isinstance(fmt, FloatFormat):
+        # NumPy's own cast to float16 keeps a NaN's payload; those of ml_dtypes do not.
+        payload = fmt == FP16 and x.dtype.itemsize >= 4
+        codes = _float_codes(bits, fmt, rounding, saturate, key, payload)
+    else:
+        bits = jnp.where(bits & MAGNITUDE > INFINITY, 0, bits)
+        if isinstance(fmt, IntFormat):
+            value = round_to_integer(bits, rounding, key)
+            codes = jnp.clip(value, fmt.min, fmt.max) & (1 << fmt.bits) - 1
+        else:
+            codes = _table_codes(bits, fmt, rounding, key)
+    return codes.astype(code_dtype(fmt.bits))
+
+
+def _float_codes(
+    bits: jax.Array,
+    fmt: FloatFormat,
+    rounding: Rounding,
+    saturate: bool,
+    key: jax.Array | None,
+    keep_payload: bool,
+) -> jax.Array:
+    m, width = fmt.mantissa_bits, fmt.exponent_bits + fmt.mantissa_bits
+    magnitude = bits & MAGNITUDE
+    if not fmt.subnormals and m == 0 and rounding == "nearest_even":
+        rounding = "nearest_away"  # as in ml_dtypes: the only significand, 1, is odd
+    codes = round_magnitude(bits, fmt.min_exponent, m, rounding, key)
+    if not fmt.subnormals:
+        codes = jnp.maximum(codes, 1 << m) - (1 << m)
+
+    largest = np.uint32(fmt.max_code)
+    clamps = saturate or not fmt.has_nan
+    if fmt.min_exponent + (fmt.max_code >> m) > 127:  # infinity need not round out of range
+        codes = jnp.where(magnitude == INFINITY, largest + 1, codes)
+    if clamps:
+        codes = jnp.minimum(codes, largest)
+    else:  # the code after the largest is infinity, or else NaN
+        stays_finite = truncates(bits, rounding) & (magnitude < INFINITY)
+        codes = jnp.minimum(codes, jnp.where(stays_finite, largest, largest + 1))
+
+    invalid = magnitude > INFINITY
+    if not fmt.signed and fmt.has_nan:
+        invalid |= bits > SIGN
+    elif not fmt.signed:
+        codes = jnp.where(bits > SIGN, 0, codes)
+    if not fmt.subnormals and not clamps:
+        invalid |= magnitude == 0
+
+    sign = bits >> 31 << width if fmt.signed else jnp.zeros_like(bits)
+    if fmt.specials == "finite":
+        return jnp.where(invalid, sign ^ np.uint32(fmt.signed << width), codes | sign)
+    if fmt.specials == "fnuz":
+        return jnp.where(invalid, largest + 1, jnp.where(codes == 0, 0, codes | sign))
+    nan: jax.Array | np.uint32 = largest + 1
+    if fmt.specials == "ieee":
+        nan += jnp.maximum((bits & 0x7F_FFFF) >> 23 - m, 1) if keep_payload else 1 << m - 1
+    return jnp.where(invalid, nan, codes) | sign
+
+
+def _table_codes(
+    bits: jax.Array, fmt: TableFormat, rounding: Rounding, key: jax.Array | None
+) -> jax.Array:
+    def steps_passed(mode: Rounding) -> jax.Array:
+        position = ordered(bits)
+        passed = [(position >= step).astype(jnp.int32) for step in _table_steps(fmt, mode)]
+        return functools.reduce(jnp.add, passed)
+
+    if rounding != "stochastic":
+        return steps_passed(rounding)
+    assert key is not None
+    below = jnp.minimum(steps_passed("down"), len(fmt.values) - 2)
+    low, high = decode(below, fmt), decode(below + 1, fmt)
+    chance = jax.random.uniform(key, bits.shape, jnp.float32)
+    return below + (chance * (high - low) < bits.view(jnp.float32) - low).astype(jnp.int32)
+
+
+@functools.cache
+def _table_steps(fmt: TableFormat, rounding: Rounding) -> list[int]:
+    """For each code but the first, the least float32 (as `ordered`) that rounds to it or above."""
+    steps = []
+    for code, (low, high) in enumerate(itertools.pairwise(fmt.values), start=1):
+        middle = (Fraction(low) + Fraction(high)) / 2
+        if rounding.startswith("nearest"):
+            edge, inclusive = middle, code % 2 == 0 if rounding == "nearest_even" else middle > 0
+        elif rounding == "down" or (rounding == "toward_zero" and middle > 0):
+            edge, inclusive = Fraction(high), True
+        else:
+            edge, inclusive = Fraction(low), False
+        near = np.float32(float(edge))
+        position = int(np.abs(near).view(np.int32)) * (-1 if near < 0 else 1)
+        reaches = Fraction(float(near)) > edge or (inclusive and Fraction(float(near)) == edge)
+        steps.append(position + (not reaches))
+    return steps

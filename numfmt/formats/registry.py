@@ -1,0 +1,84 @@
+"""The named formats, and their NumPy types."""
+
+import re
+
+import ml_dtypes
+import numpy as np
+from jax.typing import DTypeLike
+
+from numfmt.formats.types import FloatFormat, Format, IntFormat, TableFormat
+
+FormatLike = Format | DTypeLike
+
+FP32 = FloatFormat(8, 23, name="fp32")
+FP16 = FloatFormat(5, 10, name="fp16")
+BF16 = FloatFormat(8, 7, name="bf16")
+E4M3 = FloatFormat(4, 3, specials="fn")
+E5M2 = FloatFormat(5, 2)
+E2M1 = FloatFormat(2, 1, specials="finite")
+E8M0 = FloatFormat(8, 0, specials="fn", signed=False, subnormals=False)
+
+# The table of QLoRA (Dettmers, Pagnoni, Holtzman and Zettlemoyer, 2023).
+NF4 = TableFormat(
+    (
+        -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453,
+        -0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0,
+        0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224,
+        0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
+    ),
+    name="nf4",
+)  # fmt: skip
+
+_BY_DTYPE_NAME: dict[str, Format] = {
+    "float32": FP32,
+    "float16": FP16,
+    "bfloat16": BF16,
+    "float8_e4m3fn": E4M3,
+    "float8_e5m2": E5M2,
+    "float8_e3m4": FloatFormat(3, 4),
+    "float8_e4m3": FloatFormat(4, 3, name="float8_e4m3"),
+    "float8_e4m3fnuz": FloatFormat(4, 3, bias=8, specials="fnuz", name="e4m3fnuz"),
+    "float8_e4m3b11fnuz": FloatFormat(4, 3, bias=11, specials="fnuz", name="e4m3b11fnuz"),
+    "float8_e5m2fnuz": FloatFormat(5, 2, bias=16, specials="fnuz", name="e5m2fnuz"),
+    "float8_e5m3fnu": FloatFormat(5, 3, specials="fn", signed=False, name="e5m3fnu"),
+    "float8_e8m0fnu": E8M0,
+    "float6_e3m2fn": FloatFormat(3, 2, specials="finite"),
+    "float6_e2m3fn": FloatFormat(2, 3, specials="finite"),
+    "float4_e2m1fn": E2M1,
+}
+_INTEGERS = [IntFormat(bits, signed=signed) for signed in (True, False) for bits in range(2, 9)]
+NAMED_FORMATS: dict[str, Format] = {f.name: f for f in [*_BY_DTYPE_NAME.values(), *_INTEGERS, NF4]}
+# Later entries win, so that "e4m3" is the OCP format and not ml_dtypes' float8_e4m3.
+_BY_NAME = (
+    {name.split("_")[-1]: fmt for name, fmt in _BY_DTYPE_NAME.items()}
+    | _BY_DTYPE_NAME
+    | NAMED_FORMATS
+)
+
+
+def get_format(fmt: FormatLike) -> Format:
+    """Look up a format by name (in any case) or by dtype. A format is returned as it is.
+
+    Any other `eXmY` is a signed float with the usual bias. As in the OCP formats, it has no
+    infinity or NaN when under 8 bits; otherwise it follows IEEE 754.
+
+    >>> get_format("E4M3").max, get_format("float8_e4m3").max, get_format("e2m2").max
+    (448.0, 240.0, 7.0)
+    """
+    if isinstance(fmt, Format):
+        return fmt
+    name = fmt.lower() if isinstance(fmt, str) else np.dtype(fmt).name
+    if name in _BY_NAME:
+        return _BY_NAME[name]
+    if split := re.fullmatch(r"e(\d+)m(\d+)", name):
+        exponent, mantissa = map(int, split.groups())
+        specials_fit = 1 + exponent + mantissa >= 8 and mantissa > 0
+        return FloatFormat(exponent, mantissa, specials="ieee" if specials_fit else "finite")
+    raise ValueError(f"unknown format {name!r}; use eXmY or one of {', '.join(NAMED_FORMATS)}")
+
+
+def native_dtype(fmt: Format) -> np.dtype | None:
+    """The NumPy or ml_dtypes float type with this format's codes, if there is one."""
+    name = next((name for name, known in _BY_DTYPE_NAME.items() if known == fmt), "")
+    scalar = getattr(ml_dtypes, name, None) or getattr(np, name, None)
+    return None if scalar is None else np.dtype(scalar)

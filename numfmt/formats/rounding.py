@@ -1,0 +1,71 @@
+"""The six rounding modes, on the bits of a float32."""
+
+from typing import Literal, get_args
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from numfmt.formats.bits import MAGNITUDE, SIGN, to_bits
+
+Rounding = Literal["nearest_even", "nearest_away", "toward_zero", "up", "down", "stochastic"]
+
+
+def check_rounding(rounding: str, key: jax.Array | None) -> None:
+    if rounding not in get_args(Rounding):
+        raise ValueError(f"unknown rounding {rounding!r}; use {', '.join(get_args(Rounding))}")
+    if rounding == "stochastic" and key is None:
+        raise ValueError("stochastic rounding needs a key, such as key=jax.random.key(0)")
+    if rounding != "stochastic" and key is not None:
+        raise ValueError(f"a key is used only by stochastic rounding, not by {rounding!r}")
+
+
+def truncates(bits: jax.Array, rounding: Rounding) -> jax.Array:
+    """Where the mode never raises the magnitude."""
+    if rounding in ("up", "down"):
+        return (bits >= SIGN) == (rounding == "up")
+    return jnp.full(bits.shape, rounding == "toward_zero")
+
+
+def round_magnitude(
+    bits: jax.Array,
+    min_exponent: int,
+    mantissa_bits: int,
+    rounding: Rounding,
+    key: jax.Array | None,
+) -> jax.Array:
+    """Round |x| to a float with subnormals and no top exponent, and return its uint32 code."""
+    magnitude = (bits & MAGNITUDE).astype(jnp.int32)
+    lowest = min_exponent + 127  # the target's first normal binade, as a float32 exponent field
+    if lowest >= 1:
+        exponent = jnp.clip(magnitude >> 23, 1, lowest)
+    else:  # float32's subnormals are normal in the target
+        normalized = to_bits(magnitude.astype(jnp.float32)).astype(jnp.int32) - (149 << 23)
+        magnitude = jnp.where(magnitude < 1 << 23, normalized, magnitude)
+        exponent = jnp.minimum(magnitude >> 23, lowest)
+    # Below `lowest` this is the plain significand; above, the exponent's excess rides on top.
+    significand = (magnitude - (exponent - 1 << 23)).astype(jnp.uint32)
+    if lowest < 1:
+        significand = jnp.where(bits & MAGNITUDE == 0, 0, significand)
+    distance = (23 - mantissa_bits + lowest - exponent).astype(jnp.uint32)
+    shift = jnp.minimum(distance, 31)
+    dropped = (np.uint32(1) << shift) - 1
+
+    if rounding == "nearest_even":
+        increment = dropped + (significand >> shift & 1) >> 1
+    elif rounding == "nearest_away":
+        increment = dropped + 1 >> 1
+    elif rounding == "stochastic":
+        assert key is not None
+        significand >>= distance - shift
+        increment = jax.random.bits(key, bits.shape, jnp.uint32) & dropped
+    else:
+        increment = jnp.where(truncates(bits, rounding), 0, dropped)
+    return significand + increment >> shift
+
+
+def round_to_integer(bits: jax.Array, rounding: Rounding, key: jax.Array | None) -> jax.Array:
+    """The rounded value as int32. It is exact up to 512; past that it only keeps growing."""
+    # Small integers are the subnormals of a float whose last place is 1.
+    magnitude = round_magnitude(bits, 8, 8, rounding, key).astype(jnp.int32)
+    return jnp.where(bits >= SIGN, -magnitude, magnitude)

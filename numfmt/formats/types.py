@@ -1,0 +1,181 @@
+"""Element formats as frozen, hashable data."""
+
+import dataclasses
+import itertools
+import math
+from typing import Literal, get_args
+
+import numpy as np
+
+Specials = Literal["ieee", "fn", "fnuz", "finite"]
+
+
+@dataclasses.dataclass(frozen=True, init=False)
+class FloatFormat:
+    """A binary float whose every value fits in float32.
+
+    Args:
+      exponent_bits: 1 to 8.
+      mantissa_bits: 0 to 23, without the implicit bit.
+      bias: `2**(exponent_bits - 1) - 1` unless given.
+      specials: which codes are not numbers. `"ieee"`: the top exponent holds infinity and NaN.
+        `"fn"`: only the all-ones magnitude, as NaN. `"fnuz"`: only the code of -0, as NaN.
+        `"finite"`: none.
+      signed: whether there is a sign bit.
+      subnormals: if false, exponent 0 is an ordinary one and there is no zero, as in E8M0.
+      name: for display; two formats with the same codes are equal under any names.
+
+    >>> FloatFormat(2, 2, specials="finite").max
+    7.0
+    """
+
+    exponent_bits: int
+    mantissa_bits: int
+    bias: int
+    specials: Specials
+    signed: bool
+    subnormals: bool
+    name: str = dataclasses.field(compare=False)
+
+    def __init__(
+        self,
+        exponent_bits: int,
+        mantissa_bits: int,
+        *,
+        bias: int | None = None,
+        specials: Specials = "ieee",
+        signed: bool = True,
+        subnormals: bool = True,
+        name: str | None = None,
+    ) -> None:
+        if exponent_bits not in range(1, 9) or mantissa_bits not in range(24):
+            raise ValueError(
+                "a float format has 1 to 8 exponent bits and 0 to 23 mantissa bits, "
+                f"not {exponent_bits} and {mantissa_bits}"
+            )
+        if specials not in get_args(Specials):
+            raise ValueError(f"specials must be one of {get_args(Specials)}, not {specials!r}")
+        if specials == "fnuz" and not (signed and subnormals):
+            raise ValueError("specials='fnuz' takes the code of -0, so it needs a sign and a zero")
+        if specials == "ieee" and mantissa_bits == 0:
+            raise ValueError("specials='ieee' needs a mantissa bit for NaN; use 'fn' or 'finite'")
+        vars(self).update(
+            exponent_bits=int(exponent_bits),
+            mantissa_bits=int(mantissa_bits),
+            bias=2 ** (int(exponent_bits) - 1) - 1 if bias is None else bias,
+            specials=specials,
+            signed=signed,
+            subnormals=subnormals,
+            name=name or f"e{exponent_bits}m{mantissa_bits}",
+        )
+        if self.max_code == 0:
+            raise ValueError(f"{self.name} with specials={specials!r} has no range")
+        top = max((self.max_code >> self.mantissa_bits) - self.bias, self.min_exponent)
+        if top > 127 or self.min_exponent - mantissa_bits < -149:
+            raise ValueError(f"{self.name} with bias {self.bias} has values outside float32")
+
+    @property
+    def bits(self) -> int:
+        return self.signed + self.exponent_bits + self.mantissa_bits
+
+    @property
+    def min_exponent(self) -> int:
+        """The power of two of the smallest normal value."""
+        return self.subnormals - self.bias
+
+    @property
+    def max_code(self) -> int:
+        """The code of the largest finite value."""
+        reserved = {"ieee": 1 << self.mantissa_bits, "fn": 1}.get(self.specials, 0)
+        return (1 << self.exponent_bits + self.mantissa_bits) - 1 - reserved
+
+    @property
+    def has_nan(self) -> bool:
+        return self.specials != "finite"
+
+    @property
+    def max(self) -> float:
+        exponent, fraction = divmod(self.max_code, 1 << self.mantissa_bits)
+        if exponent or not self.subnormals:
+            fraction += 1 << self.mantissa_bits
+        power = max(exponent - self.bias, self.min_exponent)
+        return math.ldexp(fraction, power - self.mantissa_bits)
+
+    @property
+    def min(self) -> float:
+        if self.signed:
+            return -self.max
+        return 0.0 if self.subnormals else self.smallest
+
+    @property
+    def smallest(self) -> float:
+        """The smallest positive value."""
+        return math.ldexp(1, self.min_exponent - self.mantissa_bits * self.subnormals)
+
+
+@dataclasses.dataclass(frozen=True)
+class IntFormat:
+    """An integer of 2 to 8 bits; signed codes are two's complement."""
+
+    bits: int
+    signed: bool = dataclasses.field(default=True, kw_only=True)
+
+    def __post_init__(self) -> None:
+        if self.bits not in range(2, 9):
+            raise ValueError(f"an integer format has 2 to 8 bits, not {self.bits}")
+
+    @property
+    def name(self) -> str:
+        return f"{'int' if self.signed else 'uint'}{self.bits}"
+
+    @property
+    def has_nan(self) -> bool:
+        return False
+
+    @property
+    def max(self) -> int:
+        return (1 << self.bits - self.signed) - 1
+
+    @property
+    def min(self) -> int:
+        return -self.max - 1 if self.signed else 0
+
+
+@dataclasses.dataclass(frozen=True)
+class TableFormat:
+    """A format given by its values: 2, 4, ... or 256 increasing float32 numbers, in code order."""
+
+    values: tuple[float, ...]
+    name: str = dataclasses.field(default="table", compare=False, kw_only=True)
+
+    def __post_init__(self) -> None:
+        values = tuple(np.asarray(self.values, np.float32).tolist())
+        object.__setattr__(self, "values", values)
+        if len(values) not in [2**bits for bits in range(1, 9)]:
+            raise ValueError(f"a table has 2, 4, ... or 256 values, not {len(values)}")
+        if not np.isfinite(values).all() or any(a >= b for a, b in itertools.pairwise(values)):
+            raise ValueError("a table's values must be finite and strictly increasing")
+
+    @property
+    def bits(self) -> int:
+        return len(self.values).bit_length() - 1
+
+    @property
+    def has_nan(self) -> bool:
+        return False
+
+    @property
+    def max(self) -> float:
+        return self.values[-1]
+
+    @property
+    def min(self) -> float:
+        return self.values[0]
+
+
+Format = FloatFormat | IntFormat | TableFormat
+
+
+def code_dtype(bits: int) -> np.dtype:
+    """The narrowest unsigned type that holds one code."""
+    return np.dtype(np.uint8 if bits <= 8 else np.uint16 if bits <= 16 else np.uint32)

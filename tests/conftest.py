@@ -1,0 +1,30 @@
+import os
+
+import jax
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
+        pytest.skip("needs a GPU")
+    if item.get_closest_marker("kernel") and jax.__version_info__ < (0, 11, 2):
+        pytest.skip("kernels need jax 0.11.2 or later")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    required = os.environ.get("NUMFMT_REQUIRE_KERNELS") and item.get_closest_marker("kernel")
+    if required and report.skipped:
+        report.outcome, report.longrepr = "failed", f"a kernel test was skipped: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(autouse=True)
+def private_cache(tmp_path, monkeypatch):
+    """Keep admission records out of the user's cache."""
+    monkeypatch.setenv("NUMFMT_CACHE", str(tmp_path / "cache"))

@@ -1,0 +1,33 @@
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+SHARED = Path(__file__).parents[2] / "shared"
+ML_FLOATS = [name for name in dir(ml_dtypes) if name.startswith(("float8", "float6", "float4"))]
+
+
+def shared(relative):
+    """A file of the reference data beside the checkout; the test skips without it."""
+    if not (SHARED / relative).exists():
+        pytest.skip(f"no reference data: {relative}")
+    return SHARED / relative
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
+
+
+def assert_same_floats(actual, expected):
+    """Equal bit for bit as float32, except that any NaN matches any other."""
+    actual, expected = np.asarray(actual, np.float32), np.asarray(expected, np.float32)
+    np.testing.assert_array_equal(np.isnan(actual), np.isnan(expected))
+    numbers = ~np.isnan(expected)
+    np.testing.assert_array_equal(actual[numbers].view(np.uint32), expected[numbers].view(np.uint32))
+
+
+def relative_error(actual, expected):
+    actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
+    assert actual.shape == expected.shape
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
