@@ -5,6 +5,7 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from numfmt.formats.decoding import as_codes
@@ -61,13 +62,12 @@ def _regroup(fields: jax.Array, old: int, new: int, length: int) -> jax.Array:
     span = math.lcm(old, new)
     fields = pad_axis(fields, span // old)
     batch, groups = fields.shape[:-1], fields.shape[-1] * old // span
-    fields = fields.reshape(*batch, groups, span // old)
-    outputs = []
-    for start in range(0, span, new):
-        parts = []
-        for index in range(start // old, (start + new - 1) // old + 1):
-            offset = index * old - start
-            field = fields[..., index]
-            parts.append(field << offset if offset >= 0 else field >> -offset)
-        outputs.append(functools.reduce(jnp.bitwise_or, parts) & (1 << new) - 1)
-    return jnp.stack(outputs, -1).reshape(*batch, groups * span // new)[..., :length]
+    fields = fields.reshape(*batch, groups, 1, span // old)
+    offsets = np.arange(0, span, old) - np.arange(0, span, new)[:, None]
+    left, right = (
+        np.broadcast_to(shift.clip(0, 8).astype(np.uint8), (1,) * (fields.ndim - 2) + shift.shape)
+        for shift in (offsets, -offsets)
+    )
+    # As a sum, this fuses with whatever made the fields; strided slices run 15 times slower.
+    regrouped = (fields << left >> right).sum(-1, dtype=jnp.uint8) & (1 << new) - 1
+    return regrouped.reshape(*batch, groups * span // new)[..., :length]

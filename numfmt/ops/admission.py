@@ -1,0 +1,84 @@
+"""The record of which kernel settings proved right, and faster than XLA, on a kind of GPU."""
+
+import functools
+import hashlib
+import json
+import math
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import jax
+import platformdirs
+
+import pallas_kernels
+
+Record = dict[str, Any]
+_SHIPPED = Path(__file__).with_name("records")
+
+
+def why_no_kernels() -> str | None:
+    """Why kernels cannot run here, if they cannot."""
+    device = jax.devices()[0]
+    if getattr(device, "compute_capability", None) != "9.0":
+        return f"the kernels need a Hopper GPU (H100 or H200), and this is {device.device_kind}"
+    return why_no_interpreter()
+
+
+def why_no_interpreter() -> str | None:
+    if jax.__version_info__ < (0, 11, 2):
+        return f"the kernels need jax 0.11.2 or later, and this is {jax.__version__}"
+    return None
+
+
+def identity() -> dict[str, str]:
+    """What a record depends on."""
+    return {"device": jax.devices()[0].device_kind, "jax": jax.__version__, "source": source_hash()}
+
+
+@functools.cache
+def source_hash() -> str:
+    sources = sorted(Path(pallas_kernels.__file__).parent.rglob("*.py"))
+    text = "".join(path.read_text(encoding="utf-8") for path in sources)
+    return hashlib.sha256(text.encode()).hexdigest()[:12]
+
+
+def cache_path() -> Path:
+    folder = os.environ.get("NUMFMT_CACHE") or platformdirs.user_cache_dir("numfmt")
+    return Path(folder) / (re.sub(r"[^\w.]+", "-", "-".join(identity().values())).lower() + ".json")
+
+
+def load() -> Record | None:
+    """The user's own record for this GPU, JAX and kernel source, or else one that we ship."""
+    own = cache_path()
+    path = next((path for path in (own, _SHIPPED / own.name) if path.is_file()), None)
+    return None if path is None else _read(path, path.stat().st_mtime_ns)
+
+
+@functools.lru_cache(maxsize=4)
+def _read(path: Path, _modified: int) -> Record:
+    try:
+        record = json.loads(path.read_bytes())
+        return {**record, "cases": list(record["cases"])}
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"{path} is damaged; run `nfmt tune` to replace it") from error
+
+
+def save(record: Record) -> Path:
+    path = cache_path()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_suffix(f".{os.getpid()}.tmp")
+    draft.write_text(json.dumps(record, indent=1) + "\n", encoding="utf-8")
+    return draft.replace(path)
+
+
+def nearest_case(record: Record, rows: int, inputs: int, outputs: int) -> dict[str, Any] | None:
+    """The measured case of the closest shape, with the fewest rows that are enough."""
+
+    def distance(case: dict[str, Any]) -> tuple[float, int]:
+        ratios = case["inputs"] / inputs, case["outputs"] / outputs
+        return sum(abs(math.log(ratio)) for ratio in ratios), case["rows"]
+
+    cases = [case for case in record["cases"] if case["rows"] >= rows]
+    return min(cases, key=distance, default=None)

@@ -1,0 +1,79 @@
+"""Which implementation runs a product, and why."""
+
+import dataclasses
+import functools
+import warnings
+from typing import Literal, get_args
+
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from numfmt.ops import admission, tiles
+from numfmt.quant import Scheme
+from pallas_kernels.weight_only.config import MAX_ROWS, TILE_INPUTS, TILE_OUTPUTS, Config
+
+Implementation = Literal["xla", "pallas", "interpret"]
+_HOPPER_SMS = 132
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """An implementation, and the reason for it in words."""
+
+    implementation: Implementation
+    reason: str = dataclasses.field(compare=False)
+    _config: Config | None = dataclasses.field(default=None, repr=False)
+    _named: bool = dataclasses.field(default=False, repr=False)
+
+
+def choose(
+    wanted: Implementation | None, scheme: Scheme, dtype: DTypeLike, shape: tuple[int, int, int]
+) -> Choice:
+    """Resolve `implementation=` for a product of `shape`: rows, inputs and outputs."""
+    if wanted not in (None, *get_args(Implementation)):
+        raise ValueError(f"unknown implementation {wanted!r}; use None, xla, pallas or interpret")
+    if wanted == "xla":
+        return Choice("xla", "asked for")
+    machine = admission.why_no_interpreter if wanted == "interpret" else admission.why_no_kernels
+    obstacle = _why_not_these_operands(scheme, dtype, shape) or machine()
+    if obstacle and wanted:
+        raise ValueError(f"implementation={wanted!r} cannot run: {obstacle}")
+    if obstacle:
+        return Choice("xla", obstacle)
+
+    record = None if wanted == "interpret" else admission.load()
+    case = record and admission.nearest_case(record, *shape)
+    config = Config(**case["config"]) if case and case["config"] else None
+    if wanted:
+        return Choice(wanted, "asked for", config or untuned_config(*shape[1:]), _named=True)
+    if not case:
+        return Choice("xla", _say_once("no kernel is admitted on this GPU yet; run `nfmt tune`"))
+    where = f"at {case['rows']} rows of {case['inputs']}x{case['outputs']}, the nearest case tuned"
+    if config is None:
+        return Choice("xla", f"no kernel setting gave the right result {where}")
+    speed = f"the kernel ran at {case['xla_us'] / case['kernel_us']:.2f}x XLA's speed {where}"
+    return Choice("pallas", speed, config) if case["admitted"] else Choice("xla", speed)
+
+
+def untuned_config(inputs: int, outputs: int) -> Config:
+    """Split the inputs until every SM has a block or two."""
+    blocks, steps = -(-outputs // TILE_OUTPUTS), -(-inputs // TILE_INPUTS)
+    return Config(split=max(1, min(-(-_HOPPER_SMS // blocks), steps // 2)))
+
+
+def _why_not_these_operands(
+    scheme: Scheme, dtype: DTypeLike, shape: tuple[int, int, int]
+) -> str | None:
+    if not tiles.supports(scheme):
+        return f"the kernel takes nvfp4 weights in blocks of a multiple of 16, not {scheme.name}"
+    if jnp.dtype(dtype) != jnp.bfloat16:
+        return f"the kernel takes bfloat16 activations, not {jnp.dtype(dtype)}"
+    if not 1 <= shape[0] <= MAX_ROWS:
+        return f"the kernel takes 1 to {MAX_ROWS} rows, not {shape[0]}"
+    return None if all(shape) else "the weight is empty"
+
+
+@functools.cache
+def _say_once(message: str) -> str:
+    warnings.warn(f"numfmt is using XLA: {message}", stacklevel=2)
+    return message

@@ -1,0 +1,126 @@
+"""The XLA forms of `x @ w`, for `x` of `[rows, K]`. All accumulate in and return float32."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from numfmt.formats import TableFormat
+from numfmt.formats.packing import pad_axis
+from numfmt.ops import words
+from numfmt.ops.words import RUN, Words
+
+_TILE_WEIGHTS = 2**20  # 4 MiB once decoded, which stays in cache
+_MANY_ROWS = 64
+_FUSED_ROWS = 4  # on an accelerator, where decoding fuses into the sum
+
+
+def product(x: jax.Array, w: Words) -> jax.Array:
+    """The fastest form for this many rows."""
+    run = _run_length(w)
+    if not run or len(x) > (1 if _on_cpu() else _FUSED_ROWS):
+        return tiled_product(x, w)
+    x = pad_axis(x.astype(jnp.float32), RUN)
+    element = w.scheme.element
+    if _on_cpu() and isinstance(element, TableFormat) and element.bits == 4:
+        partials = _looked_up_partials(x, w, element)
+    else:
+        partials = _unrolled_partials(x, w, run)
+    if not _on_cpu():
+        return partials.sum(1) * w.column_scale[None]
+    # On CPU a sum that fuses with the decoding is ten times slower than this product.
+    ones = jnp.ones((1, partials.shape[1]), jnp.float32)
+    return ones @ lax.optimization_barrier(partials[0]) * w.column_scale[None]
+
+
+def tiled_product(x: jax.Array, w: Words) -> jax.Array:
+    """Decode some columns, multiply, and repeat. Linear in `x`, so JAX can transpose it."""
+    x = pad_axis(x.astype(jnp.float32) if _on_cpu() else x, RUN)
+    (rows, inputs), outputs = x.shape, len(w.column_scale)
+    if not _on_cpu():
+        width = outputs
+    elif rows < _MANY_ROWS:
+        width = min(max(_TILE_WEIGHTS // inputs, 64), max(outputs // 4, 64))
+    else:
+        width = max(4 * _TILE_WEIGHTS // inputs, 256)
+    count = -(-outputs // width)
+    width = min(outputs, -(-outputs // (16 * count)) * 16)
+
+    @functools.partial(jax.checkpoint, prevent_cse=False)  # or a gradient would keep every tile
+    def columns(x: jax.Array, start: jax.Array | int) -> jax.Array:
+        tile = jax.tree.map(lambda leaf: lax.dynamic_slice_in_dim(leaf, start, width, -1), w)
+        return dense_product(x, _decoded(tile)) * tile.column_scale[None]
+
+    def step(index: jax.Array, y: jax.Array) -> jax.Array:
+        start = jnp.minimum(index * width, outputs - width)  # the last tile may overlap
+        return lax.dynamic_update_slice_in_dim(y, columns(x, start), start, 1)
+
+    if width == outputs:
+        return columns(x, 0)
+    return lax.fori_loop(0, count, step, jnp.zeros((rows, outputs), jnp.float32))
+
+
+def dense_product(x: jax.Array, w: jax.Array) -> jax.Array:
+    """bf16 activations use the tensor cores, with bf16 weights; others use full float32."""
+    if x.dtype == jnp.bfloat16 and not _on_cpu():
+        return jnp.dot(x, w.astype(jnp.bfloat16), preferred_element_type=jnp.float32)
+    return jnp.dot(x.astype(jnp.float32), w, precision=lax.Precision.HIGHEST)
+
+
+def _on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def _decoded(w: Words) -> jax.Array:
+    values, factor = words.elements(words.all_codes(w), w.scheme.element)
+    run = _shared_run(w)
+    values = values.reshape(-1, run, values.shape[-1]) * factor
+    zero, scale = words.block_terms(w, len(values), run)
+    if zero is not None:
+        values -= zero if isinstance(zero, int) else zero[:, None]
+    if scale is not None:
+        values *= scale[:, None]
+    return values.reshape(-1, values.shape[-1])
+
+
+def _shared_run(w: Words) -> int:
+    """The longest run of inputs, up to `RUN`, that never crosses a block."""
+    blocked = any(terms is not None and len(terms) > 1 for terms in (w.scale, w.zero))
+    return math.gcd(w.block, RUN) if blocked else RUN
+
+
+def _run_length(w: Words) -> int:
+    """As `_shared_run`, or 0 if such a run is not made of whole words."""
+    run = _shared_run(w)
+    return run if run >= 8 and run * words.plane_widths(w.scheme.element.bits)[-1] >= 32 else 0
+
+
+def _unrolled_partials(x: jax.Array, w: Words, run: int) -> jax.Array:
+    """`[rows, K / run, N]` sums, as one elementwise expression that never stores a weight."""
+    x = x.reshape(len(x), -1, run)
+    zero, scale = words.block_terms(w, x.shape[1], run)
+    products = []
+    for index in range(run):
+        values, factor = words.elements(words.codes_at(w, run, index), w.scheme.element)
+        products.append(x[:, :, index, None] * (values if zero is None else values - zero)[None])
+    partials = functools.reduce(jnp.add, products) * factor
+    return partials if scale is None else partials * scale[None]
+
+
+def _looked_up_partials(x: jax.Array, w: Words, fmt: TableFormat) -> jax.Array:
+    """`[1, K / 8, N]` sums. A table has no cheap decoding, so look up two products at a time."""
+    (plane,) = w.planes
+    products = x.reshape(-1, 4, 2, 1) * jnp.asarray(fmt.values, jnp.float32).reshape(1, 1, 1, 16)
+    sums = products[:, :, 1, :, None] + products[:, :, 0, None, :]
+    sums = lax.optimization_barrier(sums.reshape(-1, 4, 256))
+
+    @jax.vmap
+    def look_up(table: jax.Array, byte: jax.Array) -> jax.Array:
+        return table.at[byte].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+    pairs = [look_up(sums[:, i], (plane >> 8 * i & 255).astype(jnp.int32)) for i in range(4)]
+    partials = functools.reduce(jnp.add, pairs)
+    _, scale = words.block_terms(w, len(plane), 8)
+    return (partials if scale is None else partials * scale)[None]

@@ -1,0 +1,144 @@
+"""Arrays to `QArray`s and back."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from numfmt.formats import decode, encode
+from numfmt.formats.encoding import straight_through
+from numfmt.formats.registry import native_dtype
+from numfmt.formats.rounding import Rounding, check_rounding
+from numfmt.formats.widening import as_real, to_device, widen
+from numfmt.quant import qarray
+from numfmt.quant.blocks import from_blocks, spread, to_blocks
+from numfmt.quant.elements import Grid, decode_elements, encode_elements
+from numfmt.quant.qarray import QArray
+from numfmt.quant.scales import choose_scales
+from numfmt.quant.scheme import Scheme, SchemeLike, get_scheme
+
+
+def quantize(
+    w: ArrayLike,
+    scheme: SchemeLike,
+    axis: int = -1,
+    *,
+    rounding: Rounding = "nearest_even",
+    key: jax.Array | None = None,
+) -> QArray:
+    """Quantize `w` in blocks along `axis`, which a matmul will contract.
+
+    Scales are rounded to their stored type before the elements are encoded; `rounding` and `key`
+    apply to the elements. A block that holds NaN or infinity decodes to NaN throughout.
+
+    >>> quantize(jnp.ones((64, 256)), "mxfp4").bits_per_weight
+    4.25
+    """
+    check_rounding(rounding, key)
+    return _quantize(to_device(as_real(w)), get_scheme(scheme), axis, rounding, key)
+
+
+def dequantize(q: QArray, dtype: DTypeLike = jnp.float32) -> jax.Array:
+    """The values of `q`, computed in float32 and then converted to `dtype`."""
+    if not isinstance(q, QArray):
+        raise TypeError(f"dequantize takes a QArray, not {type(q).__name__}")
+    return _dequantize(q, jnp.dtype(dtype))
+
+
+def fake_quantize(
+    w: ArrayLike,
+    scheme: SchemeLike,
+    axis: int = -1,
+    *,
+    rounding: Rounding = "nearest_even",
+    key: jax.Array | None = None,
+) -> jax.Array:
+    """`dequantize(quantize(w, ...))` in `w`'s dtype, with a straight-through gradient."""
+
+    def round_trip(w: jax.Array, key: jax.Array | None) -> jax.Array:
+        return dequantize(quantize(w, scheme, axis, rounding=rounding, key=key))
+
+    return straight_through(round_trip, to_device(as_real(w)), key)
+
+
+def quantize_tree(
+    params: Any,
+    scheme: SchemeLike,
+    axis: int = 0,
+    where: Callable[[str, Any], bool] | None = None,
+) -> Any:
+    """Quantize the leaves of any pytree. The default axis suits Flax's `[in, out]` kernels.
+
+    Args:
+      params: the tree. Leaves that are not float arrays, and `QArray`s, pass through.
+      scheme: a `Scheme` or its name.
+      axis: the axis along which blocks run.
+      where: called with a path such as `"layers/0/kernel"` and a float leaf; says whether to
+        quantize it. By default, every float leaf with two or more axes is.
+    """
+    scheme = get_scheme(scheme)
+
+    def convert(path: jax.tree_util.KeyPath, leaf: Any) -> Any:
+        if not hasattr(leaf, "dtype") or not jnp.issubdtype(leaf.dtype, jnp.floating):
+            return leaf
+        name = jax.tree_util.keystr(path, simple=True, separator="/")
+        chosen = leaf.ndim >= 2 if where is None else where(name, leaf)
+        return quantize(leaf, scheme, axis) if chosen else leaf
+
+    return jax.tree.map_with_path(convert, params, is_leaf=lambda leaf: isinstance(leaf, QArray))
+
+
+def stored_grid(q: QArray, shape: tuple[int, ...]) -> Grid:
+    """The step and zero point of each code, broadcastable to the stored `shape`."""
+    step = qarray.stored_scale(q)
+    if q.tensor_scale is not None:
+        step *= lax.expand_dims(q.tensor_scale, range(q.tensor_scale.ndim, step.ndim))
+    zero: jax.Array | int = q.scheme.implied_zero
+    if not q.scheme.symmetric:
+        zero = spread(decode(qarray.stored_zero_codes(q), q.scheme.element), q.scheme.block, shape)
+    return Grid(spread(step, q.scheme.block, shape), zero)
+
+
+def unpermuted(q: QArray, stored: jax.Array) -> jax.Array:
+    """Per-element data in stored order, moved to where `q`'s values are."""
+    if q.permutation is not None:
+        index = jnp.argsort(q.permutation)
+        index = lax.expand_dims(index, range(index.ndim - 1, stored.ndim - 1))
+        stored = jnp.take_along_axis(stored, index, -1)
+    return qarray.from_stored(q, stored)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _quantize(
+    w: jax.Array, scheme: Scheme, axis: int, rounding: Rounding, key: jax.Array | None
+) -> QArray:
+    x, order = qarray.to_stored(widen(lax.stop_gradient(w)), axis)
+    if scheme.scale_format is None:  # no scale can mark infinity, so it must not saturate
+        codes = encode(x, scheme.element, rounding, key=key)
+        codes = jnp.where(jnp.isinf(x), encode(x, scheme.element, saturate=False), codes)
+        q = qarray.assemble(codes, None, None, None, scheme, order)
+    else:
+        blocks = to_blocks(x, scheme.block)
+        scales = choose_scales(blocks, scheme)
+        grid = lax.optimization_barrier(scales.grid(scheme))
+        codes = lax.optimization_barrier(encode_elements(blocks, grid, scheme, rounding, key))
+        codes = from_blocks(codes, scheme.block, x.shape)
+        scale = scales.codes[..., 0].view(native_dtype(scheme.scale_format))
+        zero = None if scheme.symmetric else encode(scales.zero, scheme.element)[..., 0]
+        q = qarray.assemble(codes, scale, zero, scales.tensor, scheme, order)
+    return dataclasses.replace(q, _scalar=w.ndim == 0)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _dequantize(q: QArray, dtype: DTypeLike) -> jax.Array:
+    codes = qarray.stored_codes(q)
+    if q.scheme.scale_format is None:
+        values = decode(codes, q.scheme.element)
+    else:
+        values = decode_elements(codes, stored_grid(q, codes.shape), q.scheme)
+    return unpermuted(q, values).astype(dtype)

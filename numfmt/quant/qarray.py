@@ -1,0 +1,321 @@
+"""`QArray`: packed codes and their scales, as a pytree."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+from numpy.lib.array_utils import normalize_axis_index
+
+from numfmt.formats import IntFormat, encode, pack, unpack
+from numfmt.formats.decoding import as_codes, codes_of, decode
+from numfmt.formats.registry import native_dtype
+from numfmt.formats.types import code_dtype
+from numfmt.quant.blocks import scale_shape
+from numfmt.quant.scheme import Scheme, SchemeLike, get_scheme
+
+
+def static(**options: Any) -> Any:
+    """A dataclass field that is part of a pytree's structure."""
+    return dataclasses.field(metadata={"static": True}, **options)
+
+
+def leaf_bytes(tree: Any) -> int:
+    """The bytes in a pytree's arrays, which may be abstract."""
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class QArray:
+    """A quantized tensor. Make one with `quantize` or `QArray.from_codes`.
+
+    The leaves always hold the quantized axis last, and a static order says how the last few axes
+    appear. So transposing copies nothing, and leading axes can be stacked, scanned or vmapped.
+
+    Attributes:
+      data: the packed codes.
+      tensor_scale: one float32 for each tensor in a stack, or None.
+      permutation: position `i` of the stored axis holds index `permutation[i]`, or None.
+      scheme: how to read all this.
+    """
+
+    data: jax.Array
+    _scale: jax.Array | None
+    _zero_point: jax.Array | None
+    tensor_scale: jax.Array | None
+    permutation: jax.Array | None
+    scheme: Scheme = static()
+    # For each of the last axes, the stored one, counted from the end.
+    _order: tuple[int, ...] = static()
+    # How many codes, and zero points, would still fit in a row's last byte.
+    _spare: tuple[int, int] = static()
+    _scalar: bool = static(default=False)
+
+    @classmethod
+    def from_codes(
+        cls,
+        codes: ArrayLike,
+        scale: ArrayLike | None,
+        scheme: SchemeLike,
+        axis: int = -1,
+        *,
+        zero_point: ArrayLike | None = None,
+        tensor_scale: ArrayLike | None = None,
+        permutation: ArrayLike | None = None,
+    ) -> "QArray":
+        """Wrap existing codes and scales; nothing is rounded.
+
+        Args:
+          codes: unpacked, as integers or in the element's own dtype.
+          scale: one a block, with the rank of `codes`. An 8-bit scale may be given as its bytes.
+            A 16- or 32-bit scale keeps its type.
+          scheme: a `Scheme` or its name.
+          axis: the axis along which blocks run.
+          zero_point: integers shaped like `scale`, for an asymmetric scheme.
+          tensor_scale: a number, for a two-level scheme; 1 unless given.
+          permutation: position `i` along `axis` of `codes` holds index `permutation[i]`.
+        """
+        scheme = get_scheme(scheme)
+        codes = _checked_codes(codes, scheme, "codes")
+        stored, order = to_stored(codes, axis)
+        blocks = list(scale_shape(scheme.block, stored.shape))
+        blocks.insert(axis % stored.ndim, blocks.pop())
+
+        def per_block(name: str, array: jax.Array) -> jax.Array:
+            if array.shape != tuple(blocks) and not array.size == math.prod(blocks) == 1:
+                raise ValueError(
+                    f"{name} has shape {array.shape}, but {scheme.name} codes of shape "
+                    f"{codes.shape} with blocks along axis {axis} need {tuple(blocks)}"
+                )
+            return jnp.moveaxis(array.reshape(blocks), axis, -1)
+
+        if (scale is None) != (scheme.scale_format is None):
+            raise ValueError(f"{scheme.name} {'needs a' if scale is None else 'takes no'} scale")
+        if (zero_point is None) != scheme.symmetric:
+            raise ValueError(
+                f"{scheme.name} with symmetric={scheme.symmetric} "
+                f"{'takes no' if scheme.symmetric else 'needs a'} zero_point"
+            )
+        if tensor_scale is not None and (not scheme.two_level or np.size(tensor_scale) != 1):
+            raise ValueError("tensor_scale is a single number, for a two-level scheme such as nvfp4")
+        if scale is not None:
+            scale = per_block("scale", _checked_scale(scale, scheme))
+            scheme = get_scheme(scheme, scale_format=scale.dtype)
+        if zero_point is not None:
+            zero_point = per_block("zero_point", _checked_codes(zero_point, scheme, "zero_point"))
+        if scheme.two_level:
+            tensor_scale = 1.0 if tensor_scale is None else tensor_scale
+            tensor_scale = jnp.asarray(tensor_scale, jnp.float32).reshape(())
+        q = assemble(stored, scale, zero_point, tensor_scale, scheme, order)
+        if permutation is not None:
+            permutation = _checked_permutation(permutation, stored.shape[-1])
+        return dataclasses.replace(q, permutation=permutation, _scalar=codes.ndim == 0)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        *leading, length = self.data.shape
+        bits = self.scheme.element.bits
+        stored = (*leading, length * 8 // bits - self._spare[0] if bits < 8 else length)
+        return stored[:-1] if self._scalar else tuple(stored[axis] for axis in self._axes)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def axis(self) -> int:
+        """The axis along which blocks run, counted from the end."""
+        return self._axes.index(-1) - len(self._axes)
+
+    @property
+    def nbytes(self) -> int:
+        """All stored bytes: codes, scales, zero points and any permutation."""
+        return leaf_bytes(self)
+
+    @property
+    def bits_per_weight(self) -> float:
+        return 8 * self.nbytes / self.size if self.size else 0.0
+
+    @property
+    def codes(self) -> jax.Array:
+        """The unsigned codes, unpacked, as `from_codes` takes them."""
+        return from_stored(self, stored_codes(self))
+
+    @property
+    def scale(self) -> jax.Array | None:
+        """One entry a block, in the stored scale type and with this tensor's rank."""
+        return None if self._scale is None else from_stored(self, self._scale)
+
+    @property
+    def zero_point(self) -> jax.Array | None:
+        """One integer a block, or None if the scheme is symmetric."""
+        if self._zero_point is None:
+            return None
+        dtype = jnp.int8 if self.scheme.element.min < 0 else jnp.uint8
+        return from_stored(self, decode(stored_zero_codes(self), self.scheme.element)).astype(dtype)
+
+    @property
+    def T(self) -> "QArray":
+        return self._transposed(self._axes[::-1])
+
+    @property
+    def mT(self) -> "QArray":
+        if self.ndim < 2:
+            raise ValueError(f"mT needs at least two axes, but the shape is {self.shape}")
+        return self._transposed((*self._axes[:-2], self._axes[-1], self._axes[-2]))
+
+    def __repr__(self) -> str:
+        if not hasattr(self.data, "shape"):  # a tree of specs or labels
+            return f"QArray({self.scheme.name}, data={self.data!r})"
+        return f"QArray({self.scheme.name}, shape={self.shape}, axis={self.axis})"
+
+    @property
+    def _axes(self) -> tuple[int, ...]:
+        return (*range(-len(self.data.shape), -len(self._order)), *self._order)
+
+    def _transposed(self, axes: Sequence[int]) -> "QArray":
+        return self if self._scalar else dataclasses.replace(self, _order=_shortest(axes))
+
+
+def to_stored(x: jax.Array, axis: int) -> tuple[jax.Array, tuple[int, ...]]:
+    """`x` with `axis` last, and the order that undoes the move."""
+    x = jnp.atleast_1d(x)
+    axes = list(range(-x.ndim, -1))
+    axes.insert(normalize_axis_index(axis, x.ndim), -1)
+    return jnp.moveaxis(x, axis, -1), _shortest(axes)
+
+
+def from_stored(q: QArray, stored: jax.Array) -> jax.Array:
+    """An array laid out like `q`'s leaves, in the order of `q`'s own axes."""
+    return stored[..., 0] if q._scalar else stored.transpose(q._axes)
+
+
+def assemble(
+    codes: jax.Array,
+    scale: Any,
+    zero_codes: Any,
+    tensor_scale: Any,
+    scheme: Scheme,
+    order: tuple[int, ...],
+) -> QArray:
+    """Pack parts that have the quantized axis last."""
+    bits = scheme.element.bits
+
+    def packed(array: Any) -> tuple[Any, int]:
+        if array is None or bits >= 8:
+            return array, 0
+        data = pack(array, bits)
+        return data, data.shape[-1] * 8 // bits - array.shape[-1]
+
+    (data, spare_codes), (zeros, spare_zeros) = packed(codes), packed(zero_codes)
+    return QArray(data, scale, zeros, tensor_scale, None, scheme, order, (spare_codes, spare_zeros))
+
+
+def as_matrices(q: QArray) -> QArray:
+    """`q`, of `[..., K, N]` or `[K]`, as a stack of `[N, K]` that has every batch axis in each leaf."""
+    batch = q.shape[:-2]
+    rank = len(batch) + 2
+
+    def turned(stored: Any) -> Any:
+        if stored is None:
+            return None
+        array = stored[None] if q.ndim == 1 else from_stored(q, stored).mT
+        return jnp.broadcast_to(array, (*batch, *array.shape[-2:]))
+
+    def for_each(leaf: jax.Array | None, own_axes: int) -> jax.Array | None:
+        if leaf is None:
+            return None
+        stacked = leaf.ndim - own_axes
+        leaf = jnp.expand_dims(leaf, range(stacked, rank - 2))
+        return jnp.broadcast_to(leaf, (*batch, *leaf.shape[rank - 2 :]))
+
+    zero = None if q.scheme.symmetric else turned(stored_zero_codes(q))
+    parts = turned(stored_codes(q)), turned(q._scale), zero, for_each(q.tensor_scale, 0)
+    stack = assemble(*parts, q.scheme, (-1,))
+    if q.axis == max(-q.ndim, -2):  # already packed along K
+        stack = dataclasses.replace(stack, data=turned(q.data))
+    return dataclasses.replace(stack, permutation=for_each(q.permutation, 1))
+
+
+def stored_codes(q: QArray) -> jax.Array:
+    return _unpacked(q.data, q.scheme, q._spare[0])
+
+
+def stored_scale(q: QArray) -> jax.Array:
+    """The block scales in float32, without the tensor scale."""
+    assert q._scale is not None and q.scheme.scale_format is not None
+    return decode(codes_of(q._scale, q.scheme.scale_format), q.scheme.scale_format)
+
+
+def stored_zero_codes(q: QArray) -> jax.Array:
+    assert q._zero_point is not None
+    return _unpacked(q._zero_point, q.scheme, q._spare[1])
+
+
+def _unpacked(data: jax.Array, scheme: Scheme, spare: int) -> jax.Array:
+    bits = scheme.element.bits
+    return data if bits >= 8 else unpack(data, bits, length=data.shape[-1] * 8 // bits - spare)
+
+
+def _shortest(axes: Sequence[int]) -> tuple[int, ...]:
+    """Drop the leading axes that stay in place, so that stacking does not change the order."""
+    moved = (i for i, axis in enumerate(axes) if axis != i - len(axes))
+    return tuple(axes[next(moved, len(axes) - 1) :])
+
+
+def _checked_codes(codes: ArrayLike, scheme: Scheme, name: str) -> jax.Array:
+    element = scheme.element
+    array = codes if isinstance(codes, jax.Array) else np.asarray(codes)
+    if array.dtype.name == str(native_dtype(element)):
+        if isinstance(array, jax.Array):
+            return codes_of(array, element)
+        array = array.view(f"u{array.itemsize}")
+    array = as_codes(array)
+    lowest = element.min if isinstance(element, IntFormat) else 0
+    if not isinstance(array, jax.core.Tracer) and array.size:
+        low, high = int(np.min(array)), int(np.max(array))
+        if low < lowest or high >= 2**element.bits:
+            raise ValueError(
+                f"{name} spans {low} to {high}, which does not fit {element.name}; "
+                "packed bytes must go through unpack first"
+            )
+    unsigned = code_dtype(element.bits)
+    return array.astype(unsigned) & unsigned.type(2**element.bits - 1)
+
+
+def _checked_scale(scale: ArrayLike, scheme: Scheme) -> jax.Array:
+    fmt, array = scheme.scale_format, jnp.asarray(scale)
+    assert fmt is not None
+    dtype = native_dtype(fmt)
+    if array.dtype == dtype:
+        return array
+    if fmt.bits == 8 and array.dtype == jnp.uint8:
+        return array.view(dtype)
+    if not jnp.issubdtype(array.dtype, jnp.floating):
+        raise TypeError(f"a {scheme.name} scale is {fmt.name}, not {array.dtype}")
+    if fmt.bits > 8:
+        return array.astype(jnp.float32) if array.dtype == jnp.float64 else array
+    codes = encode(array, fmt, saturate=False)
+    if isinstance(codes, jax.core.Tracer) or not np.array_equal(
+        decode(codes, fmt), np.asarray(array, np.float32), equal_nan=True
+    ):
+        raise ValueError(f"a {scheme.name} scale is {fmt.name}; convert the {array.dtype} one first")
+    return codes.view(dtype)
+
+
+def _checked_permutation(permutation: ArrayLike, length: int) -> jax.Array:
+    array = jnp.asarray(permutation)
+    if array.shape != (length,) or not (
+        isinstance(array, jax.core.Tracer) or np.array_equal(np.sort(array), np.arange(length))
+    ):
+        raise ValueError(f"permutation must hold each index from 0 to {length - 1} once")
+    return array.astype(jnp.int32)

@@ -1,0 +1,74 @@
+"""What quantizing did to a tensor."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from numfmt.formats import FloatFormat, Format, TableFormat
+from numfmt.formats.bits import MAGNITUDE, to_bits
+from numfmt.formats.widening import as_real, to_device, widen
+from numfmt.quant.conversion import dequantize, quantize, stored_grid, unpermuted
+from numfmt.quant.elements import in_steps
+from numfmt.quant.qarray import QArray, stored_codes
+from numfmt.quant.scheme import SchemeLike
+
+
+class ErrorReport(NamedTuple):
+    """Scalars that describe a tensor's quantization error.
+
+    Attributes:
+      sqnr_db: signal power over error power, in decibels; infinite if nothing changed.
+      clipped: the share of values more than half a step outside their block's range.
+      flushed: the share of values that were not zero and became zero.
+    """
+
+    sqnr_db: jax.Array
+    clipped: jax.Array
+    flushed: jax.Array
+
+
+def error_report(w: ArrayLike, q: QArray | SchemeLike) -> ErrorReport:
+    """Compare `w` with its quantized form `q`, or with `quantize(w, q)` if `q` is a scheme."""
+    w = to_device(as_real(w))
+    q = q if isinstance(q, QArray) else quantize(w, q)
+    if w.shape != q.shape:
+        raise ValueError(f"the original has shape {w.shape}, but the quantized tensor {q.shape}")
+    return _report(w, q)
+
+
+@jax.jit
+def _report(w: jax.Array, q: QArray) -> ErrorReport:
+    w, values = widen(w), dequantize(q)
+    unit = 1 / jnp.clip(jnp.abs(w).max(initial=0), 2.0**-120, 2.0**120)  # keeps squares in range
+    signal, noise = jnp.square(w * unit).sum(), jnp.square(w * unit - values * unit).sum()
+
+    position = w
+    if q.scheme.scale_format is not None:
+        shape = stored_codes(q).shape
+        step, zero = (unpermuted(q, jnp.broadcast_to(x, shape)) for x in stored_grid(q, shape))
+        position = in_steps(jnp.where(step < 0, -w, w), jnp.abs(step), q.scheme)
+        position += zero.astype(jnp.float32)
+    low, high = _limits(q.scheme.element)
+
+    def share(mask: jax.Array) -> jax.Array:
+        return mask.sum(dtype=jnp.float32) / max(mask.size, 1)
+
+    return ErrorReport(
+        sqnr_db=jnp.where(noise == 0, jnp.inf, 10 * jnp.log10(signal / noise)),
+        clipped=share((position < low) | (position > high)),
+        flushed=share((to_bits(w) & MAGNITUDE != 0) & (to_bits(values) & MAGNITUDE == 0)),
+    )
+
+
+def _limits(fmt: Format) -> tuple[float, float]:
+    """Half a step beyond each end of the range."""
+    if isinstance(fmt, TableFormat):
+        below, above = np.diff(fmt.values)[[0, -1]]
+    elif isinstance(fmt, FloatFormat):
+        below = above = max(2 ** (np.floor(np.log2(fmt.max)) - fmt.mantissa_bits), fmt.smallest)
+    else:
+        below = above = 1
+    return float(fmt.min - below / 2), float(fmt.max + above / 2)

@@ -1,0 +1,171 @@
+"""The rules that choose scales and zero points. Blocks are `[..., values]`, in float32."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from numfmt.formats import FloatFormat, decode, encode
+from numfmt.formats.bits import INFINITY, MAGNITUDE, SIGN, from_bits, to_bits
+from numfmt.formats.packing import pad_axis
+from numfmt.formats.registry import E8M0
+from numfmt.formats.rounding import Rounding
+from numfmt.quant.division import divide
+from numfmt.quant.elements import SMALLEST_NORMAL, Grid, decode_elements, encode_elements
+from numfmt.quant.scheme import Scheme
+
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+_REFITS = 2
+
+
+class Scales(NamedTuple):
+    """Scale codes and zero points, both `[..., 1]`, and the tensor scale."""
+
+    codes: jax.Array
+    zero: jax.Array | int
+    tensor: jax.Array | None
+
+    def grid(self, scheme: Scheme) -> Grid:
+        step = decode(self.codes, _scale_format(scheme))
+        return Grid(step if self.tensor is None else step * self.tensor, self.zero)
+
+
+def choose_scales(blocks: jax.Array, scheme: Scheme) -> Scales:
+    """Apply the scheme's rule. A block that holds NaN or infinity gets a NaN scale."""
+    fmt, bits = _scale_format(scheme), to_bits(blocks)
+    largest = _block_max(bits & MAGNITUDE)
+    finite = largest < INFINITY
+    if scheme.symmetric:
+        below = None
+        reach, levels = from_bits(largest), scheme.range[1]
+    else:  # halved, so that the sum cannot overflow
+        below = from_bits(_block_max(jnp.where(bits >= SIGN, bits & MAGNITUDE, 0)))
+        above = from_bits(_block_max(jnp.where(bits >= SIGN, 0, bits)))
+        reach, levels = above / 2 + below / 2, (scheme.element.max - scheme.element.min) / 2
+    reach = jnp.where(finite, reach, 0)
+
+    tensor = _tensor_scale(reach, levels, scheme) if scheme.two_level else None
+    ideal = divide(reach, levels if tensor is None else levels * tensor)
+    if fmt == E8M0 and scheme.scale != "ceil":
+        exponent = (to_bits(reach) >> 23).astype(jnp.int32) - math.floor(math.log2(levels))
+        ideal = decode(jnp.clip(exponent, 0, 254), E8M0)
+    elif fmt == E8M0:  # the quotient may have flushed, or rounded down to a power of two
+        ideal = jnp.where(reach > levels * 2.0**-127, jnp.maximum(ideal, SMALLEST_NORMAL), 0)
+    else:
+        ideal = jnp.where(reach == 0, 1, ideal)
+    codes = _storable(ideal, tensor, scheme, "up" if scheme.scale == "ceil" else "nearest_even")
+    scales = _with_zero_point(Scales(codes, scheme.implied_zero, tensor), below, scheme)
+    if scheme.scale == "search":
+        scales = _search(blocks, scales, below, reach, scheme)
+    nan = encode(np.float32(np.nan), fmt)
+    return lax.optimization_barrier(scales._replace(codes=jnp.where(finite, scales.codes, nan)))
+
+
+def _scale_format(scheme: Scheme) -> FloatFormat:
+    assert scheme.scale_format is not None
+    return scheme.scale_format
+
+
+def _block_max(magnitudes: jax.Array) -> jax.Array:
+    """The maximum of float bits, among which NaN sorts highest."""
+    # XLA on CPU fuses an integer maximum of up to 32 values, and is ten times slower otherwise.
+    # The mask keeps it from merging the stages again.
+    while magnitudes.shape[-1] > 32:
+        padded = pad_axis(magnitudes, 32)
+        runs = padded.reshape(*padded.shape[:-1], padded.shape[-1] // 32, 32)
+        magnitudes = lax.optimization_barrier(runs.max(-1)) & MAGNITUDE
+    return lax.optimization_barrier(magnitudes.max(-1, keepdims=True, initial=0))
+
+
+def _tensor_scale(reach: jax.Array, levels: float, scheme: Scheme) -> jax.Array:
+    # A search also tries larger scales. Halving keeps every absmax scale among those storable.
+    top = _scale_format(scheme).max / (2 if scheme.scale == "search" else 1)
+    largest = from_bits(to_bits(reach).max(initial=0))
+    return jnp.maximum(divide(largest, levels * top), SMALLEST_NORMAL)
+
+
+def _storable(
+    scale: jax.Array, tensor: jax.Array | None, scheme: Scheme, rounding: Rounding = "nearest_even"
+) -> jax.Array:
+    """The code of a scale, kept where no step flushes to zero and no value overflows."""
+    fmt = _scale_format(scheme)
+    widest = max(-scheme.range[0], scheme.range[1], 1.0)
+    ceiling = jnp.float32(_FLOAT32_MAX / widest * (1 - 2.0**-22))
+    floor = jnp.float32(fmt.smallest if fmt == E8M0 else max(fmt.smallest, SMALLEST_NORMAL))
+    if tensor is not None:
+        floor = jnp.maximum(floor, SMALLEST_NORMAL / from_bits(to_bits(tensor) & INFINITY))
+        ceiling /= jnp.maximum(tensor, 1)
+    return jnp.clip(encode(scale, fmt, rounding), encode(floor, fmt), encode(ceiling, fmt, "down"))
+
+
+def _with_zero_point(scales: Scales, below: jax.Array | None, scheme: Scheme) -> Scales:
+    """Put the zero point where the block's least value, `-below`, meets the least element."""
+    if below is None:
+        return scales
+    low, high = scheme.element.min, scheme.element.max
+    zero = low + jnp.round(divide(below, scales.grid(scheme).step))
+    return scales._replace(zero=jnp.clip(jnp.nan_to_num(zero), low, high))
+
+
+def _search(
+    blocks: jax.Array, start: Scales, below: jax.Array | None, reach: jax.Array, scheme: Scheme
+) -> Scales:
+    """Try scales around `start`, and keep each block's best. None ends worse than it began."""
+    fmt = _scale_format(scheme)
+    unit = 1 / jnp.clip(reach, 2.0**-120, 2.0**120)  # keeps the squares within float32
+    first = decode(start.codes, fmt)
+
+    def rounded(scales: Scales) -> jax.Array:
+        grid = scales.grid(scheme)
+        return decode_elements(encode_elements(blocks, grid, scheme), grid, scheme) * unit
+
+    def total(x: jax.Array) -> jax.Array:
+        return lax.optimization_barrier(x).sum(-1, keepdims=True)
+
+    def error(scales: Scales) -> jax.Array:
+        return total(jnp.square(rounded(scales) - blocks * unit))
+
+    def attempt(best: tuple[Scales, jax.Array], trial: Scales) -> tuple[Scales, jax.Array]:
+        (scales, least), loss = best, error(trial)
+        codes = jnp.where(loss < least, trial.codes, scales.codes)
+        zero = scales.zero if below is None else jnp.where(loss < least, trial.zero, scales.zero)
+        return Scales(codes, zero, scales.tensor), jnp.fmin(loss, least)
+
+    def neighbour(best: tuple[Scales, jax.Array], move: jax.Array) -> tuple[tuple, None]:
+        if fmt.mantissa_bits <= 3:
+            scale = decode(jnp.clip(start.codes.astype(jnp.int32) + move, 0, fmt.max_code), fmt)
+        else:
+            scale = first * move
+        trial = start._replace(codes=_storable(scale, start.tensor, scheme))
+        shrunk = None if below is None else below * divide(scale, first)
+        return attempt(best, _with_zero_point(trial, shrunk, scheme)), None
+
+    def refit(_: int, best: tuple[Scales, jax.Array]) -> tuple[Scales, jax.Array]:
+        """The least-squares scale for the elements chosen so far."""
+        values = rounded(best[0])
+        ratio = jnp.nan_to_num(total(values * (blocks * unit)) / total(values * values), nan=1)
+        codes = _storable(decode(best[0].codes, fmt) * ratio, start.tensor, scheme)
+        return attempt(best, best[0]._replace(codes=codes))
+
+    best, _ = lax.scan(neighbour, (start, error(start)), _moves(scheme))
+    if fmt.mantissa_bits > 3:
+        best = lax.fori_loop(0, _REFITS, refit, best)
+    return best[0]
+
+
+def _moves(scheme: Scheme) -> np.ndarray:
+    """Steps between codes for a coarse scale type; factors for a fine one.
+
+    Float elements gain nothing past twice the absmax scale, as their grid then repeats.
+    """
+    fmt, element = _scale_format(scheme), scheme.element
+    if fmt.mantissa_bits <= 3:
+        octave = 2**fmt.mantissa_bits
+        steps = range(-max(1, octave * 3 // 4), octave + 1)
+        return np.array([step for step in steps if step], np.int32)
+    if isinstance(element, FloatFormat):
+        return np.geomspace(1 - 0.5 ** (element.mantissa_bits + 1), 1.95, 20, dtype=np.float32)
+    return np.linspace(max(0.3, 1 - 1.8 / 1.45**element.bits), 1.06, 20, dtype=np.float32)

@@ -1,0 +1,131 @@
+"""Schemes: an element format, and how scales are shared, stored and chosen."""
+
+import dataclasses
+from typing import Any, Literal, get_args
+
+from numfmt.formats import FloatFormat, Format, IntFormat, get_format
+from numfmt.formats.registry import BF16, E2M1, E4M3, E8M0, FP16, FP32, NF4, native_dtype
+
+Block = int | tuple[int, int] | Literal["channel", "tensor"]
+ScaleRule = Literal["absmax", "ceil", "search"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Scheme:
+    """How a tensor is stored: `value = (element - zero_point) * (scale * tensor_scale)`.
+
+    Attributes:
+      element: the format of each value.
+      block: what shares a scale. A length along the quantized axis; `(rows, length)` for a tile;
+        `"channel"` for the whole axis; or `"tensor"`.
+      scale_format: the type of a stored scale, or None for no scales.
+      scale: the rule that picks each scale. `"absmax"` maps the largest magnitude to the largest
+        element (with E8M0 scales, the OCP floor rule); `"ceil"` rounds that scale up, so that
+        nothing clips; `"search"` looks for the storable scale of least squared error.
+      symmetric: if false, each block of an integer format has a zero point.
+      two_level: whether a float32 scale for the tensor multiplies the block scales.
+      name: for display; it takes no part in equality.
+    """
+
+    element: Format
+    _: dataclasses.KW_ONLY
+    block: Block = "channel"
+    scale_format: FloatFormat | None = FP32
+    scale: ScaleRule = "absmax"
+    symmetric: bool = True
+    two_level: bool = False
+    name: str = dataclasses.field(default="custom", compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "element", get_format(self.element))
+        if isinstance(self.block, list):
+            object.__setattr__(self, "block", tuple(self.block))
+        if self.block not in ("channel", "tensor") and not _is_block_size(self.block):
+            raise ValueError(
+                "block must be a positive integer, a pair of them, 'channel' or 'tensor', "
+                f"not {self.block!r}"
+            )
+        if self.scale not in get_args(ScaleRule):
+            raise ValueError(f"unknown scale rule {self.scale!r}; use absmax, ceil or search")
+        if not self.symmetric and not isinstance(self.element, IntFormat):
+            raise ValueError(f"a zero point needs integer elements, not {self.element.name}")
+        if self.scale_format is None:
+            self._check_unscaled()
+        else:
+            object.__setattr__(self, "scale_format", get_format(self.scale_format))
+            self._check_scaled(self.scale_format)
+
+    def _check_unscaled(self) -> None:
+        options = self.block, self.scale, self.two_level
+        if options != ("channel", "absmax", False):
+            raise ValueError(f"{self.name} has no scales, so it takes no block or scale option")
+        if not self.element.has_nan:
+            raise ValueError(f"{self.element.name} has no NaN, so it needs scales to carry one")
+
+    def _check_scaled(self, scale_format: FloatFormat) -> None:
+        if native_dtype(scale_format) is None or not scale_format.has_nan:
+            raise ValueError(f"scales need a float dtype that has NaN, not {scale_format.name}")
+        low, high = self.range
+        if not low < 0 < high or high > 2**17:
+            raise ValueError(
+                f"scaled elements must have both signs and a range within 2^17; "
+                f"{self.element.name} spans {low:g} to {high:g}"
+            )
+        if self.two_level and scale_format.max > 2**17:
+            raise ValueError(f"{scale_format.name} scales need no second level")
+
+    @property
+    def implied_zero(self) -> int:
+        """The zero point when none is stored: the middle of an unsigned integer's range."""
+        unsigned = isinstance(self.element, IntFormat) and not self.element.signed
+        return 1 << self.element.bits - 1 if unsigned else 0
+
+    @property
+    def range(self) -> tuple[float, float]:
+        """The least and greatest of `element - implied_zero`."""
+        return self.element.min - self.implied_zero, self.element.max - self.implied_zero
+
+    @property
+    def transposable(self) -> bool:
+        """Whether blocks are the same along both axes of a matrix."""
+        square = isinstance(self.block, tuple) and self.block[0] == self.block[1]
+        return self.scale_format is None or self.block == "tensor" or square
+
+
+def _is_block_size(block: Any) -> bool:
+    sizes = block if isinstance(block, tuple) and len(block) == 2 else (block,)
+    return all(hasattr(size, "__index__") and size > 0 for size in sizes)
+
+
+SchemeLike = Scheme | str
+
+NAMED_SCHEMES = {
+    scheme.name: scheme
+    for scheme in [
+        Scheme(BF16, scale_format=None, name="bf16"),
+        Scheme(FP16, scale_format=None, name="fp16"),
+        Scheme(E4M3, name="fp8"),
+        Scheme(E4M3, block="tensor", name="fp8-tensor"),
+        Scheme(E4M3, block=(128, 128), name="fp8-block"),
+        Scheme(IntFormat(8), name="int8"),
+        Scheme(get_format("uint4"), block=128, scale_format=BF16, symmetric=False, name="int4"),
+        Scheme(E2M1, block=16, scale_format=E4M3, two_level=True, name="nvfp4"),
+        Scheme(E2M1, block=32, scale_format=E8M0, name="mxfp4"),
+        Scheme(get_format("e2m3"), block=32, scale_format=E8M0, name="mxfp6"),
+        Scheme(E4M3, block=32, scale_format=E8M0, name="mxfp8"),
+        Scheme(NF4, block=64, name="nf4"),
+    ]
+}
+
+
+def get_scheme(scheme: SchemeLike, **options: Any) -> Scheme:
+    """Look up a scheme by name (in any case), and replace any of `Scheme`'s fields.
+
+    >>> get_scheme("int4", block=64, symmetric=True).block
+    64
+    """
+    if not isinstance(scheme, Scheme):
+        if not isinstance(scheme, str) or scheme.lower() not in NAMED_SCHEMES:
+            raise ValueError(f"unknown scheme {scheme!r}; use one of {', '.join(NAMED_SCHEMES)}")
+        scheme = NAMED_SCHEMES[scheme.lower()]
+    return dataclasses.replace(scheme, **options) if options else scheme

@@ -1,0 +1,1 @@
+"""bf16 activations times packed weights, which are decoded in registers on Hopper."""
