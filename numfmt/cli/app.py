@@ -1,0 +1,38 @@
+"""The commands, and how a mistake ends one."""
+
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from numfmt.cli import bench, inspect, quality
+
+app = typer.Typer(
+    help="What low-precision number formats save, and what they cost.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command()(quality.compare)
+app.command("eval")(quality.evaluate)
+# So that a negative value is not read as an option.
+app.command(context_settings={"ignore_unknown_options": True})(inspect.inspect)
+app.command()(bench.tune)
+benchmarks = typer.Typer(help="Measure speed on this machine.\n\nExample: nfmt bench ops")
+benchmarks.command()(bench.ops)
+benchmarks.command()(bench.gpu)
+app.add_typer(benchmarks, name="bench")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command. A user's mistake gives one line and status 2."""
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    try:
+        return app(arguments or ["--help"], prog_name="nfmt", standalone_mode=False) or 0
+    except typer.TyperException as error:
+        message = error.format_message()
+    except OSError as error:
+        message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+    except ValueError as error:
+        message = str(error)
+    print("nfmt:", " ".join(message.split()), file=sys.stderr)
+    return 2

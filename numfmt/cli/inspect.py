@@ -1,0 +1,85 @@
+"""`nfmt inspect`: a format's range and layout, and how it stores a value."""
+
+import math
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import numfmt as nf
+from numfmt.cli.output import JsonFile, write_json
+
+if TYPE_CHECKING:
+    from numfmt.formats import FloatFormat, Format
+
+_SPECIALS = {
+    "ieee": "infinities and NaNs in the top exponent",
+    "fn": "NaN is all ones; no infinity",
+    "fnuz": "NaN takes the code of -0; no infinity",
+    "finite": "none",
+}
+
+
+def inspect(
+    name: Annotated[str, typer.Argument(metavar="FORMAT", help="Such as e4m3, int4 or e3m3.")],
+    value: Annotated[float | None, typer.Argument(help="A number to encode.")] = None,
+    json_file: JsonFile = None,
+) -> None:
+    """Show a format's range, precision and bit layout, and how it stores a value.
+
+    Example: nfmt inspect e4m3 1.5
+    """
+    fmt = nf.get_format(name)
+    facts = _facts(fmt) | ({} if value is None else _stored(fmt, value))
+    for label, fact in facts.items():
+        print(label.replace("_", " ").ljust(18), f"{fact:.9g}" if isinstance(fact, float) else fact)
+    write_json(json_file, facts)
+
+
+def _facts(fmt: "Format") -> dict[str, Any]:
+    facts = {"format": fmt.name, "bits": fmt.bits, "min": fmt.min, "max": fmt.max}
+    if isinstance(fmt, nf.IntFormat):
+        return facts | {"layout": "two's complement" if fmt.signed else "unsigned", "step": 1}
+    if isinstance(fmt, nf.TableFormat):
+        values = " ".join(f"{value:.4g}" for value in fmt.values)
+        return facts | {"layout": "an index into the values", "values": values}
+    letters = "S" * fmt.signed + "E" * fmt.exponent_bits + "M" * fmt.mantissa_bits
+    return facts | {
+        "layout": " ".join(filter(None, _fields(letters, fmt))),
+        "exponent_bias": fmt.bias,
+        "smallest_normal": math.ldexp(1, fmt.min_exponent),
+        "smallest_positive": fmt.smallest,
+        "precision": f"{fmt.mantissa_bits + 1} bits; relative step {2.0**-fmt.mantissa_bits:g}",
+        "special_values": _SPECIALS[fmt.specials] + ("" if fmt.subnormals else "; no zero"),
+    }
+
+
+def _fields(digits: str, fmt: "FloatFormat") -> tuple[str, str, str]:
+    end = fmt.signed + fmt.exponent_bits
+    return digits[: fmt.signed], digits[fmt.signed : end], digits[end:]
+
+
+def _stored(fmt: "Format", value: float) -> dict[str, Any]:
+    import numpy as np
+
+    if math.isnan(value) and not fmt.has_nan:
+        raise ValueError(f"{fmt.name} has no NaN")
+    has_infinity = isinstance(fmt, nf.FloatFormat) and fmt.specials == "ieee"
+    # Formats this close to float32 take nothing wider.
+    fine = isinstance(fmt, nf.FloatFormat) and fmt.mantissa_bits > 21
+    x = np.float32(value) if fine else value
+    code = int(nf.encode(x, fmt, saturate=not (has_infinity and math.isinf(value))))
+    stored = float(np.asarray(nf.decode(np.uint32(code), fmt)))
+    digits, decoding = f"{code:0{fmt.bits}b}", f"{stored:.9g}"
+    if isinstance(fmt, nf.FloatFormat):
+        sign, exponent, mantissa = fields = _fields(digits, fmt)
+        digits = " ".join(filter(None, fields))
+        normal = int(exponent, 2) > 0 or not fmt.subnormals
+        if math.isfinite(stored):
+            decoding = (
+                f"{'-' if sign == '1' else '+'}2^({int(exponent, 2) + (not normal)} - {fmt.bias})"
+                f" x ({int(normal)} + {int(mantissa or '0', 2)}/{2**fmt.mantissa_bits}) = {decoding}"
+            )
+    facts = {"value": value, "code": digits, "decodes_as": decoding, "stored": stored}
+    outside = math.isfinite(stored) and not fmt.min <= value <= fmt.max
+    error = {"error": stored - value} if math.isfinite(stored - value) else {}
+    return facts | error | ({"note": "out of range, so it saturates"} if outside else {})

@@ -1,0 +1,65 @@
+"""Quantize a decoder's blocks, and account for what that saves and disturbs."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from numfmt.llm.model import Llama
+from numfmt.nn.swap import swap_linears
+from numfmt.quant import QArray, Scheme, error_report, quantize
+from numfmt.quant.qarray import leaf_bytes
+
+
+@dataclasses.dataclass(frozen=True)
+class Footprint:
+    """Sizes as stored, scales included. `bits_per_weight` covers the quantized layers only."""
+
+    bits_per_weight: float
+    model_bytes: int
+    sqnr_db: float
+    layer_sqnr_db: dict[str, float]
+
+
+def in_a_block(path: str, _: nnx.Linear) -> bool:
+    """The embedding and the output head stay as they are."""
+    return path.startswith("layers/")
+
+
+def block_kernels(model: Llama) -> list[jax.Array]:
+    modules = nnx.iter_modules(model.layers)  # type: ignore[arg-type]
+    return [module.kernel[...] for _, module in modules if isinstance(module, nnx.Linear)]
+
+
+def original_footprint(model: Llama) -> Footprint:
+    kernels = block_kernels(model)
+    bits = 8 * leaf_bytes(kernels) / sum(kernel.size for kernel in kernels)
+    return Footprint(bits, leaf_bytes(model), np.inf, {})
+
+
+def quantize_blocks(
+    model: Llama, scheme: Scheme, on_layer: Callable[[], None] = lambda: None
+) -> tuple[Llama, Footprint]:
+    """The model with each block's linear layers rounded to nearest, and its footprint."""
+    sqnr, power, stored = {}, {}, {}
+
+    def quantized_kernel(path: str, kernel: jax.Array) -> QArray:
+        weight = kernel.T  # contiguous blocks are several times faster
+        q = quantize(weight, scheme)
+        sqnr[path], stored[path] = float(error_report(weight, q).sqnr_db), q.nbytes
+        power[path] = float(jnp.square(weight.astype(jnp.float32)).sum())
+        on_layer()
+        return q.T
+
+    quantized = swap_linears(model, quantized_kernel, in_a_block, None)
+    kernels, packed = block_kernels(model), sum(stored.values())
+    noise = sum(power[path] * 10 ** (-sqnr[path] / 10) for path in sqnr)
+    return quantized, Footprint(
+        bits_per_weight=8 * packed / sum(kernel.size for kernel in kernels),
+        model_bytes=leaf_bytes(model) - leaf_bytes(kernels) + packed,
+        sqnr_db=float(10 * np.log10(sum(power.values()) / noise)) if noise else np.inf,
+        layer_sqnr_db=sqnr,
+    )

@@ -1,0 +1,175 @@
+"""The decoder. Its modules have the names that Hugging Face checkpoints use."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from numfmt.llm.config import Config
+from numfmt.llm.rope import rotate
+
+KeysValues = tuple[jax.Array, jax.Array]
+# The default would let a GPU round float32 operands to 10 mantissa bits.
+_PRECISION = lax.Precision.HIGHEST
+
+
+class Cache(NamedTuple):
+    """The keys and values of the `length` positions seen so far. Its layout may change."""
+
+    layers: tuple[KeysValues, ...]
+    length: jax.Array
+
+
+class Attention(nnx.Module):
+    def __init__(self, config: Config, layer: int, linear: Any, norm: Any) -> None:
+        width, self.head_dim = config.hidden_size, config.head_dim
+        queries = config.num_attention_heads * self.head_dim
+        keys = config.num_key_value_heads * self.head_dim
+        self.q_proj = linear(width, queries, use_bias=config.qkv_bias)
+        self.k_proj = linear(width, keys, use_bias=config.qkv_bias)
+        self.v_proj = linear(width, keys, use_bias=config.qkv_bias)
+        self.o_proj = linear(queries, width, use_bias=config.output_bias)
+        self.q_norm = norm(self.head_dim) if config.qk_norm else None
+        self.k_norm = norm(self.head_dim) if config.qk_norm else None
+        self.window = config.windows[layer]
+        self.rope = config.rope if config.uses_rope[layer] else None
+
+    def __call__(
+        self, x: jax.Array, start: jax.Array, past: KeysValues | None
+    ) -> tuple[jax.Array, KeysValues | None]:
+        batch, length, _ = x.shape
+        q, k, v = (
+            project(x).reshape(batch, length, -1, self.head_dim).swapaxes(1, 2)
+            for project in (self.q_proj, self.k_proj, self.v_proj)
+        )
+        if self.q_norm is not None and self.k_norm is not None:
+            q, k = self.q_norm(q), self.k_norm(k)
+        positions = start + jnp.arange(length, dtype=start.dtype)
+        if self.rope is not None:
+            cos, sin = self.rope.rotations(positions, self.head_dim)
+            q, k = rotate(q, cos, sin), rotate(k, cos, sin)
+        if past is not None:
+            k = lax.dynamic_update_slice_in_dim(past[0], k, start, 2)
+            v = lax.dynamic_update_slice_in_dim(past[1], v, start, 2)
+            past = k, v
+
+        age = positions[:, None] - jnp.arange(k.shape[2], dtype=start.dtype)[None]
+        visible = age >= 0 if self.window is None else (age >= 0) & (age < self.window)
+        q = q.reshape(batch, k.shape[1], -1, length, self.head_dim) * self.head_dim**-0.5
+        scores = _einsum("bgqtd,bgsd->bgqts", q, k)
+        weights = jax.nn.softmax(jnp.where(visible[None, None, None], scores, -jnp.inf))
+        mixed = _einsum("bgqts,bgsd->bgqtd", weights.astype(v.dtype), v).astype(v.dtype)
+        # A write past the end would have been moved back, over earlier positions.
+        mixed = jnp.where(start + length > k.shape[2], jnp.nan, mixed)
+        return self.o_proj(mixed.transpose(0, 3, 1, 2, 4).reshape(batch, length, -1)), past
+
+
+class Mlp(nnx.Module):
+    def __init__(self, config: Config, linear: Any) -> None:
+        sizes = config.hidden_size, config.intermediate_size
+        self.gate_proj = linear(*sizes, use_bias=config.mlp_bias)
+        self.up_proj = linear(*sizes, use_bias=config.mlp_bias)
+        self.down_proj = linear(*sizes[::-1], use_bias=config.mlp_bias)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.down_proj(jax.nn.silu(self.gate_proj(x)) * self.up_proj(x))
+
+
+class Block(nnx.Module):
+    def __init__(self, config: Config, layer: int, linear: Any, norm: Any) -> None:
+        self.input_layernorm = norm(config.hidden_size)
+        self.self_attn = Attention(config, layer, linear, norm)
+        self.post_attention_layernorm = norm(config.hidden_size)
+        self.mlp = Mlp(config, linear)
+
+    def __call__(
+        self, x: jax.Array, start: jax.Array, past: KeysValues | None
+    ) -> tuple[jax.Array, KeysValues | None]:
+        attended, past = self.self_attn(self.input_layernorm(x), start, past)
+        x += attended
+        return x + self.mlp(self.post_attention_layernorm(x)), past
+
+
+# Layers that are alike share one trace and, outside another jit, one compilation.
+_run_block = jax.jit(Block.__call__)
+
+
+class Llama(nnx.Module):
+    """A Llama, Mistral, Qwen2, Qwen3 or SmolLM decoder that computes in `dtype`."""
+
+    def __init__(self, config: Config, *, dtype: DTypeLike = jnp.float32, rngs: nnx.Rngs) -> None:
+        self.config, self.dtype = config, jnp.dtype(dtype)
+        linear = functools.partial(nnx.Linear, dtype=self.dtype, precision=_PRECISION, rngs=rngs)
+        norm = functools.partial(
+            nnx.RMSNorm, epsilon=config.rms_norm_eps, dtype=self.dtype, rngs=rngs
+        )
+        self.embed_tokens = nnx.Embed(config.vocab_size, config.hidden_size, rngs=rngs)
+        self.layers = nnx.List(
+            [Block(config, layer, linear, norm) for layer in range(config.num_hidden_layers)]
+        )
+        self.norm = norm(config.hidden_size)
+        self.lm_head = (
+            None
+            if config.tie_word_embeddings
+            else linear(config.hidden_size, config.vocab_size, use_bias=False)
+        )
+
+    def __call__(self, tokens: ArrayLike) -> jax.Array:
+        """float32 logits `[batch, length, vocabulary]` for tokens `[batch, length]`."""
+        return logits(self, hidden_states(self, tokens, None)[0])
+
+    def init_cache(self, batch: int, capacity: int) -> Cache:
+        """An empty cache with room for `capacity` positions."""
+        shape = batch, self.config.num_key_value_heads, capacity, self.config.head_dim
+        layers = [(jnp.zeros(shape, self.dtype), jnp.zeros(shape, self.dtype)) for _ in self.layers]
+        return Cache(tuple(layers), jnp.int32(0))
+
+    def extend(self, tokens: ArrayLike, cache: Cache) -> tuple[jax.Array, Cache]:
+        """Logits for tokens that follow those in `cache`, and the longer cache.
+
+        Tokens that do not fit are an error, or under `jit` give NaN.
+        """
+        hidden, longer = hidden_states(self, tokens, cache)
+        assert longer is not None
+        return logits(self, hidden), longer
+
+
+def hidden_states(
+    model: Llama, tokens: ArrayLike, cache: Cache | None
+) -> tuple[jax.Array, Cache | None]:
+    """The last block's output."""
+    tokens = jnp.asarray(tokens)
+    if tokens.ndim != 2 or not tokens.size or not jnp.issubdtype(tokens.dtype, jnp.integer):
+        raise ValueError(f"tokens must be integers [batch, length], not {tokens.dtype} {tokens.shape}")
+    if cache is not None and not isinstance(cache.length, jax.core.Tracer):
+        needed, capacity = int(cache.length) + tokens.shape[1], cache.layers[0][0].shape[2]
+        if needed > capacity:
+            raise ValueError(f"the cache has room for {capacity} positions, not {needed}")
+    x = jnp.take(model.embed_tokens.embedding[...], tokens, 0).astype(model.dtype)
+    start = jnp.int32(0) if cache is None else cache.length
+    layers = []
+    for index, block in enumerate(model.layers):
+        x, past = _run_block(block, x, start, None if cache is None else cache.layers[index])
+        layers.append(past)
+    return x, None if cache is None else Cache(tuple(layers), start + tokens.shape[1])
+
+
+def logits(model: Llama, hidden: jax.Array) -> jax.Array:
+    head = model.lm_head if model.lm_head is not None else model.embed_tokens
+    return _run_head(model.norm, head, hidden)
+
+
+@jax.jit
+def _run_head(norm: Any, head: Any, hidden: jax.Array) -> jax.Array:
+    x = norm(hidden)
+    if isinstance(head, nnx.Embed):
+        return _einsum("...d,vd->...v", x, head.embedding[...].astype(x.dtype))
+    return head(x).astype(jnp.float32)
+
+
+def _einsum(pattern: str, a: jax.Array, b: jax.Array) -> jax.Array:
+    return jnp.einsum(pattern, a, b, precision=_PRECISION, preferred_element_type=jnp.float32)

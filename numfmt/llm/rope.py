@@ -1,0 +1,85 @@
+"""Rotary position embeddings, and the scalings that stretch them to longer contexts."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+_KINDS = ("default", "linear", "dynamic", "llama3", "yarn")
+
+
+@dataclasses.dataclass(frozen=True)
+class Rope:
+    """Fields have their `config.json` names, except that `context` is the unscaled length."""
+
+    theta: float = 10_000.0
+    kind: str = "default"
+    factor: float = 1.0
+    context: int = 2048
+    low_freq_factor: float = 1.0
+    high_freq_factor: float = 4.0
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
+    truncate: bool = True
+    attention_factor: float | None = None
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any], context: int) -> "Rope":
+        given = config.get("rope_scaling") or config.get("rope_parameters") or {}
+        options = {key: value for key, value in given.items() if value is not None}
+        kind = options.pop("rope_type", options.pop("type", "default"))
+        if kind not in _KINDS:
+            raise ValueError(f"rope_type {kind!r} is not supported; these are: {', '.join(_KINDS)}")
+        if kind != "default" and "factor" not in options:
+            raise ValueError(f"rope_type {kind!r} needs a factor")
+        theta = options.pop("rope_theta", config.get("rope_theta", cls.theta))
+        original = options.pop("original_max_position_embeddings", context)
+        if options.pop("partial_rotary_factor", config.get("partial_rotary_factor", 1)) != 1:
+            raise ValueError("the config option partial_rotary_factor is supported only at 1")
+        known = {field.name for field in dataclasses.fields(cls)} - {"theta", "kind", "context"}
+        if unknown := sorted(options.keys() - known):
+            raise ValueError(f"the RoPE option {unknown[0]} is not supported")
+        return cls(float(theta), kind, context=context if kind == "dynamic" else original, **options)
+
+    def rotations(self, positions: jax.Array, head_dim: int) -> tuple[jax.Array, jax.Array]:
+        """Cosines and sines, `[positions, head_dim / 2]`, in float32."""
+        powers = np.arange(0, head_dim, 2) / head_dim
+        frequencies = self.theta**-powers
+        kept = self._share_unscaled(frequencies, head_dim)
+        rates = jnp.asarray(frequencies * (kept + (1 - kept) / self.factor), jnp.float32)
+        if self.kind == "dynamic":  # the base grows once the sequence outruns the context
+            excess = jnp.maximum((positions[-1] + 1).astype(jnp.float32) / self.context - 1, 0)
+            rates *= (1 + self.factor * excess) ** np.float32(-powers * head_dim / (head_dim - 2))
+        angles = positions.astype(jnp.float32)[:, None] * rates[None]
+        gain = 1.0
+        if self.kind == "yarn":
+            gain = self.attention_factor or 1 + 0.1 * math.log(max(self.factor, 1))
+        return jnp.cos(angles) * gain, jnp.sin(angles) * gain
+
+    def _share_unscaled(self, frequencies: np.ndarray, head_dim: int) -> np.ndarray | float:
+        """Fast rotations keep their rate, slow ones are divided by the factor, and some blend."""
+        if self.kind == "llama3":
+            turns = self.context * frequencies / (2 * math.pi)
+            return np.interp(turns, [self.low_freq_factor, self.high_freq_factor], [0, 1])
+        if self.kind == "yarn":
+            low, high = (
+                head_dim * math.log(self.context / (2 * math.pi * turns), self.theta) / 2
+                for turns in (self.beta_fast, self.beta_slow)
+            )
+            if self.truncate:
+                low, high = math.floor(low), math.ceil(high)
+            low, high = max(low, 0), min(high, head_dim - 1)
+            return 1 - np.clip((np.arange(head_dim // 2) - low) / (high - low or 0.001), 0, 1)
+        return 0.0 if self.kind == "linear" else 1.0
+
+
+def rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
+    """Turn `[batch, heads, positions, head_dim]`, pairing each index with the one half a head on."""
+    first, second = jnp.split(x.astype(jnp.float32), 2, -1)
+    cos, sin = cos[None, None], sin[None, None]
+    turned = [first * cos - second * sin, second * cos + first * sin]
+    return jnp.concatenate(turned, -1).astype(x.dtype)

@@ -1,0 +1,49 @@
+"""A linear layer that multiplies from packed weights."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+from numfmt.ops import Prepared, matmul, prepare
+from numfmt.quant import QArray, fake_quantize, get_scheme
+from numfmt.quant.scheme import SchemeLike
+
+
+class QuantizedLinear(nnx.Module):
+    """`x @ kernel + bias`. The kernel is not an `nnx.Param`, so optimizers leave it alone.
+
+    Args:
+      kernel: `[in, out]`, with blocks along `in`.
+      bias: `[out]`, or None.
+      activations: a scheme that the input is rounded to on each call, along its last axis, with
+        a straight-through gradient.
+      dtype: the type to compute in; by default the input's, promoted with `param_dtype`.
+      param_dtype: the type that the kernel had before it was quantized.
+    """
+
+    def __init__(
+        self,
+        kernel: QArray | Prepared,
+        bias: jax.Array | nnx.Variable | None = None,
+        *,
+        activations: SchemeLike | None = None,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.bfloat16,
+    ) -> None:
+        self.in_features, self.out_features = kernel.shape[-2:]
+        self.kernel = nnx.Variable(prepare(kernel))
+        wrapped = bias is None or isinstance(bias, nnx.Variable)
+        self.bias = nnx.data(bias if wrapped else nnx.Param(bias))
+        self.activations = None if activations is None else get_scheme(activations)
+        self.dtype = dtype
+        self.param_dtype = param_dtype
+
+    def __call__(self, inputs: jax.Array) -> jax.Array:
+        x = jnp.asarray(inputs, self.dtype or jnp.result_type(inputs, self.param_dtype))
+        if self.activations is not None:
+            x = fake_quantize(x, self.activations)
+        y = matmul(x, self.kernel.get_value())
+        if self.bias is None:
+            return y
+        return y + jnp.broadcast_to(self.bias[...].astype(y.dtype), y.shape)

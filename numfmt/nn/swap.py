@@ -1,0 +1,81 @@
+"""Replace the linear layers of any NNX model."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+from flax import nnx
+
+from numfmt.nn.linear import QuantizedLinear
+from numfmt.quant import QArray, get_scheme, quantize
+from numfmt.quant.scheme import SchemeLike
+
+Model = TypeVar("Model", bound=nnx.Module)
+Filter = Callable[[str, nnx.Linear], bool]
+
+
+def quantize_model(
+    model: Model,
+    scheme: SchemeLike,
+    *,
+    where: Filter | None = None,
+    activations: SchemeLike | None = None,
+) -> Model:
+    """A copy of `model` with `QuantizedLinear` in place of each `nnx.Linear`.
+
+    The copy shares all other arrays with `model`, which is unchanged. A layer used in two places
+    stays one layer. A subclass or layer with its own product is left alone, with a warning.
+
+    Args:
+      model: any NNX module.
+      scheme: for the weights.
+      where: called with a path such as `"layers/0/mlp/up_proj"` and the layer; says whether to
+        replace it.
+      activations: a scheme for each layer's input, or None to leave inputs as they are.
+
+    >>> model = nnx.Sequential(nnx.Linear(64, 8, rngs=nnx.Rngs(0)), nnx.relu)
+    >>> type(quantize_model(model, "int8").layers[0]).__name__
+    'QuantizedLinear'
+    """
+    scheme = get_scheme(scheme)
+
+    def quantized_kernel(_: str, kernel: jax.Array) -> QArray:
+        convert = functools.partial(quantize, scheme=scheme, axis=0)
+        for _axis in kernel.shape[:-2]:  # layers stacked for a scan each get their own scales
+            convert = jax.vmap(convert)  # type: ignore[assignment]
+        return convert(kernel)
+
+    return swap_linears(model, quantized_kernel, where, activations)
+
+
+def swap_linears(
+    model: Model,
+    quantized_kernel: Callable[[str, jax.Array], QArray],
+    where: Filter | None,
+    activations: SchemeLike | None,
+) -> Model:
+    """As `quantize_model`, with the caller making each kernel from its path and values."""
+    swapped = []
+
+    def visit(path: tuple, node: Any) -> Any:
+        name = "/".join(map(str, path))
+        if not isinstance(node, nnx.Linear) or (where is not None and not where(name, node)):
+            return node
+        if type(node).__call__ is not nnx.Linear.__call__ or node.dot_general is not jax.lax.dot_general:
+            warnings.warn(f"{name} has its own product, so it is not quantized", stacklevel=2)
+            return node
+        swapped.append(name)
+        return QuantizedLinear(
+            quantized_kernel(name, node.kernel[...]),
+            node.bias,
+            activations=activations,
+            dtype=node.dtype,
+            param_dtype=node.kernel.dtype,
+        )
+
+    copy = nnx.recursive_map(visit, model)
+    if not swapped:
+        raise ValueError("the model has no nnx.Linear layer" + (" that `where` accepts" * bool(where)))
+    return copy
