@@ -19,7 +19,6 @@ app.command(context_settings={"ignore_unknown_options": True})(inspect.inspect)
 app.command()(bench.tune)
 benchmarks = typer.Typer(help="Measure speed on this machine.\n\nExample: nfmt bench ops")
 benchmarks.command()(bench.ops)
-benchmarks.command()(bench.gpu)
 app.add_typer(benchmarks, name="bench")
 
 

@@ -1,4 +1,94 @@
-def tune_if_needed(): pass
-def tune(): pass
-def ops(): pass
-def gpu(): pass
+"""`nfmt tune` and `nfmt bench`."""
+
+import dataclasses
+import sys
+from typing import Annotated
+
+import typer
+
+import numfmt as nf
+from numfmt.cli.output import JsonFile, number, print_table, write_json
+from numfmt.cli.progress import progress
+
+_TIMED_SCHEMES = ["fp8", "int8", "mxfp8", "int4", "nvfp4", "mxfp4", "nf4"]
+
+
+def tune(json_file: JsonFile = None) -> None:
+    """Check and time the kernels on this GPU, and admit those that beat XLA.
+
+    Example: nfmt tune
+    """
+    from numfmt.bench import tuning
+    from numfmt.ops import admission
+
+    with progress() as stage:
+        record = tuning.tune(stage)
+    print_table(
+        ["Weight", "Rows", "Kernel µs", "XLA µs", "Admitted"],
+        (
+            [
+                "{inputs}x{outputs}".format(**case),
+                str(case["rows"]),
+                number(case["kernel_us"], ".1f"),
+                number(case["xla_us"], ".1f"),
+                "yes" if case["admitted"] else "no",
+            ]
+            for case in record["cases"]
+        ),
+    )
+    for failure in sorted({failure for case in record["cases"] for failure in case["failures"]}):
+        print("Failed:", failure)
+    print(f"Saved for {record['device']} in {admission.cache_path()}")
+    write_json(json_file, record)
+
+
+def tune_if_needed(dtype: str) -> None:
+    """Tune on a Hopper GPU that has no record, if a model in `dtype` could use a kernel."""
+    from numfmt.bench import tuning
+    from numfmt.ops import admission
+
+    if dtype == "bfloat16" and not admission.why_no_kernels() and admission.load() is None:
+        print("This GPU has no tuning record yet, so tuning comes first.", file=sys.stderr)
+        with progress() as stage:
+            tuning.tune(stage)
+
+
+def ops(
+    scheme: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help=f"Repeatable. Default: {', '.join(_TIMED_SCHEMES)}."),
+    ] = None,
+    size: Annotated[
+        int, typer.Option(min=128, max=16384, metavar="N", help="Rows and columns of the weight.")
+    ] = 4096,
+    rounds: Annotated[int, typer.Option(min=1, metavar="N", help="Turns that each form gets.")] = 9,
+    json_file: JsonFile = None,
+) -> None:
+    """Time encoding, quantizing and matmul against ml_dtypes, qwix and dense products.
+
+    Example: nfmt bench ops --scheme nvfp4
+    """
+    schemes = [nf.get_scheme(name) for name in scheme or _TIMED_SCHEMES]
+    if size % 128:
+        raise ValueError(f"--size must be a multiple of 128, which qwix needs, not {size}")
+    import jax
+
+    from numfmt.bench.ops import compare_ops, has_qwix
+
+    rows = []
+    with progress() as stage:
+        advance = stage("Timing", 2 + 2 * len(schemes))
+        for comparisons in compare_ops(size, schemes, rounds):
+            rows += comparisons
+            advance()
+    setting = {"device": jax.devices()[0].device_kind, "jax": jax.__version__, "size": size}
+    print("{size}x{size} on {device}, jax {jax}; medians of interleaved rounds".format(**setting))
+    print_table(
+        ["Work", "Peer, in its fastest form", "Ours ms", "Peer ms", "Speed-up"],
+        ([r.work, r.peer, f"{r.ms:.2f}", f"{r.peer_ms:.2f}", f"{r.speedup:.2f}x"] for r in rows),
+        left=2,
+    )
+    if not has_qwix():
+        print("qwix is not installed, so its rows are missing.")
+    results = [dataclasses.asdict(row) | {"speedup": row.speedup} for row in rows]
+    write_json(json_file, setting | {"rows": results})

@@ -66,7 +66,7 @@ def compare(
     from numfmt.llm import compression, evaluation
 
     tokens = _text_tokens(model, text, windows, length)
-    tune_if_needed()
+    tune_if_needed(dtype)
     original = nf.llm.load_model(model, dtype=dtype.value)
     with progress() as stage:
         scored = _sampled(original, windows, length, stage) if tokens is None else tokens
@@ -109,7 +109,7 @@ def evaluate(
     if reference is not None:
         _check_comparable(reference, model, length)
     tokens = _text_tokens(sources[0], text, windows, length)
-    tune_if_needed()
+    tune_if_needed(dtype)
     first, *others = (nf.llm.load_model(source, dtype=dtype.value) for source in sources)
     with progress() as stage:
         scored = _sampled(first, windows, length, stage) if tokens is None else tokens

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import platformdirs
 
 import pallas_kernels
 
@@ -45,7 +44,11 @@ def source_hash() -> str:
 
 
 def cache_path() -> Path:
-    folder = os.environ.get("NUMFMT_CACHE") or platformdirs.user_cache_dir("numfmt")
+    folder = os.environ.get("NUMFMT_CACHE")
+    if not folder:
+        import platformdirs  # here, so that `make gpu` runs on a machine without it
+
+        folder = platformdirs.user_cache_dir("numfmt")
     return Path(folder) / (re.sub(r"[^\w.]+", "-", "-".join(identity().values())).lower() + ".json")
 
 

@@ -13,7 +13,7 @@ from numfmt.quant import Scheme
 from pallas_kernels.weight_only.config import MAX_ROWS, TILE_INPUTS, TILE_OUTPUTS, Config
 
 Implementation = Literal["xla", "pallas", "interpret"]
-_HOPPER_SMS = 132
+HOPPER_SMS = 132
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,8 +49,8 @@ def choose(
     if not case:
         return Choice("xla", _say_once("no kernel is admitted on this GPU yet; run `nfmt tune`"))
     where = f"at {case['rows']} rows of {case['inputs']}x{case['outputs']}, the nearest case tuned"
-    if config is None:
-        return Choice("xla", f"no kernel setting gave the right result {where}")
+    if config is None or not case["xla_us"]:
+        return Choice("xla", f"no kernel setting proved right and faster {where}")
     speed = f"the kernel ran at {case['xla_us'] / case['kernel_us']:.2f}x XLA's speed {where}"
     return Choice("pallas", speed, config) if case["admitted"] else Choice("xla", speed)
 
@@ -58,7 +58,7 @@ def choose(
 def untuned_config(inputs: int, outputs: int) -> Config:
     """Split the inputs until every SM has a block or two."""
     blocks, steps = -(-outputs // TILE_OUTPUTS), -(-inputs // TILE_INPUTS)
-    return Config(split=max(1, min(-(-_HOPPER_SMS // blocks), steps // 2)))
+    return Config(split=max(1, min(-(-HOPPER_SMS // blocks), steps // 2)))
 
 
 def _why_not_these_operands(

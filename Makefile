@@ -1,0 +1,37 @@
+# Each target but `gpu` creates its own environment from the pinned versions in constraints/.
+PYTHON ?= python3
+VENV ?= .venv
+EXTRAS ?= dev
+BIN := $(VENV)/bin
+NEW_JAX := $(shell $(PYTHON) -c 'import sys; print(sys.version_info >= (3, 12))')
+CONSTRAINTS := constraints/$(if $(filter True,$(NEW_JAX)),python312,python311).txt
+REPORT ?= reports/gpu.json
+
+.PHONY: compare test lint bench exhaustive gpu
+
+compare: $(VENV)/.installed
+	$(BIN)/nfmt compare $(ARGS)
+
+test: $(VENV)/.installed
+	JAX_PLATFORMS=cpu $(BIN)/pytest -q -n auto --maxprocesses 4 $(ARGS)
+
+lint: $(VENV)/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/.installed
+	$(BIN)/nfmt bench ops $(ARGS)
+
+exhaustive: $(VENV)/.installed
+	$(BIN)/python -m tests.formats.exhaustive
+
+# Installs nothing: $(PYTHON) must already have JAX with CUDA, and pytest.
+gpu:
+	$(PYTHON) -m numfmt.bench.gpu_report $(REPORT) $(ARGS)
+
+$(VENV)/.installed: pyproject.toml $(CONSTRAINTS)
+	@$(PYTHON) -c 'import sys; sys.exit("numfmt needs Python 3.11 or later" if sys.version_info < (3, 11) else 0)'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -q --no-compile --disable-pip-version-check -c $(CONSTRAINTS) -e '.[$(EXTRAS)]'
+	touch $@

@@ -1,0 +1,1 @@
+"""Timing, kernel tuning and offline compilation. Reached through `nfmt`; not a public API."""

@@ -1,0 +1,93 @@
+"""`make gpu`: the GPU tests, tuning and benchmarks, in one JSON report. Run it in a checkout."""
+
+import argparse
+import datetime
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+from numfmt.bench import tuning, weight_only
+from numfmt.ops import admission
+
+_TEST_SECONDS = 150
+
+
+def run_tests(rehearse: bool) -> dict[str, Any]:
+    """Workers that crash are replaced, so one kernel's fault does not stop the other tests."""
+    with tempfile.TemporaryDirectory() as folder:
+        log = Path(folder) / "tests.xml"
+        workers = 1 if rehearse else min(len(os.sched_getaffinity(0)), 12)
+        command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", f"-n{workers}"]
+        command += [f"--junitxml={log}", f"--timeout={_TEST_SECONDS - 30}", "--timeout-method=thread"]
+        status = subprocess.run(command, timeout=_TEST_SECONDS, check=False).returncode
+        cases = list(ElementTree.parse(log).iter("testcase"))
+    failures = [
+        f"{case.get('classname')}.{case.get('name')}: {fault.get('message')}"[:500]
+        for case in cases
+        for fault in [*case.iter("failure"), *case.iter("error")]
+    ]
+    skipped = sum(case.find("skipped") is not None for case in cases)
+    return {
+        "passed": len(cases) - skipped - len(failures),
+        "skipped": skipped,
+        "failures": failures or ([f"pytest ended with status {status}"] if status else []),
+    }
+
+
+def run_tuning(rehearse: bool) -> admission.Record:
+    return tuning.tune(lambda *_: lambda: None, rehearse)
+
+
+def run_benchmarks(rehearse: bool) -> dict[str, Any]:
+    plan = weight_only.REHEARSAL if rehearse else weight_only.ON_GPU
+    with tempfile.TemporaryDirectory() as folder:
+        return {"cases": weight_only.against_cublas(plan, Path(folder))}
+
+
+def write_report(path: Path, parts: dict[str, Callable[[bool], Any]], rehearse: bool) -> bool:
+    """Run each part, whatever became of the last. True if nothing failed."""
+    report: dict[str, Any] = admission.identity() | {"date": str(datetime.date.today())}
+    if rehearse:
+        report["rehearsal"] = "run on the CPU interpreter; no time here is a GPU result"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    failed = False
+    for name, run in parts.items():
+        start = time.monotonic()
+        try:
+            part = run(rehearse)
+        except Exception as error:
+            traceback.print_exc()
+            part = {"failures": [f"{type(error).__name__}: {error}"[:500]]}
+        report[name] = part | {"seconds": round(time.monotonic() - start)}
+        failures = {f for each in [part, *part.get("cases", [])] for f in each.get("failures", [])}
+        failed |= bool(failures)
+        print(f"{name}: {report[name]['seconds']} s", *sorted(failures), sep="\n  ", flush=True)
+        path.write_text(json.dumps(report, indent=1) + "\n", encoding="utf-8")
+    return not failed
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("report", type=Path)
+    parser.add_argument("--rehearse", action="store_true", help="use the CPU interpreter")
+    options = parser.parse_args()
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # many processes share the GPU
+    obstacle = admission.why_no_interpreter() if options.rehearse else admission.why_no_kernels()
+    if obstacle:
+        parser.exit(2, f"make gpu: {obstacle}\n")
+    parts = {"tests": run_tests, "tuning": run_tuning, "benchmarks": run_benchmarks}
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ.setdefault("NUMFMT_CACHE", cache)
+        return 0 if write_report(options.report, parts, options.rehearse) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

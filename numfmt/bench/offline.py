@@ -1,0 +1,92 @@
+"""Compile for a GPU on a machine that has none, and read the machine code.
+
+Needs the `offline` extra and `JAX_PLATFORMS=cpu`. A process can compile kernels for only one
+architecture.
+"""
+
+import collections
+import dataclasses
+import importlib.metadata
+import os
+import re
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import jax
+from jax.experimental import topologies
+
+_INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)([^;]*);")
+# XLA's cost model alone reads the rates. Without a CUDA version it would widen FP8 products.
+_H100 = """
+  platform_name: "CUDA" device_description_str: "NVIDIA H100 80GB HBM3"
+  runtime_version { major: 13 }
+  gpu_device_info {
+    runtime_version: "13.0.0" driver_version: "13.0.0"
+    cuda_compute_capability { major: 9 minor: 0 feature_extension: ACCELERATED_FEATURES }
+    core_count: 132 fpus_per_core: 128 clock_rate_ghz: 1.7
+    threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
+    registers_per_block_limit: 65536 registers_per_core_limit: 65536
+    shared_memory_per_block: 49152 shared_memory_per_block_optin: 232448
+    shared_memory_per_core: 233472
+    block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+    device_memory_size: 80000000000 memory_bandwidth: 3000000000000 l2_cache_size: 52428800
+  }"""
+
+
+@dataclasses.dataclass(frozen=True)
+class MachineCode:
+    """One kernel's SASS. `main_loop` counts opcodes in the tightest loop with tensor-core work."""
+
+    registers: int
+    spilled_bytes: int
+    serialized: bool
+    main_loop: collections.Counter[str]
+    sass: str = dataclasses.field(repr=False)
+
+
+def compile_for_hopper(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """The arguments need only shapes and dtypes; `options` go to XLA."""
+    topology = topologies.get_topology_desc("sm_90a", "cuda", target_config=_H100, topology="1x1x1")
+    device = topology.devices[0]
+    where = jax.NamedSharding(jax.sharding.Mesh([device], ("device",)), jax.P())
+    shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=where), arguments)
+    with jax.default_device(device):  # Mosaic takes its target from here, not from the operands
+        return jax.jit(function).lower(*shapes).compile(options or None)
+
+
+def machine_code(function: Callable[..., Any], *arguments: Any) -> MachineCode:
+    """Compile a function that holds one Mosaic GPU kernel, which this process has not yet seen."""
+    # Counts depend on the version of ptxas, and Mosaic prefers one on the path to the wheel's.
+    wheel = importlib.metadata.distribution("nvidia-cuda-nvcc")
+    path = f"{wheel.locate_file('nvidia/cu13/bin')}{os.pathsep}{os.environ['PATH']}"
+    with tempfile.TemporaryDirectory() as folder:
+        with mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=folder, PATH=path):
+            compile_for_hopper(function, *arguments)
+        (log,), (sass,) = (
+            [file.read_text(errors="replace") for file in Path(folder).glob(pattern)]
+            for pattern in ("*.ptxas", "*.sass*")
+        )
+    registers, spilled = (
+        int(re.findall(pattern, log)[0]) for pattern in (r"(\d+) registers", r"(\d+) bytes spill st")
+    )
+    return MachineCode(registers, spilled, "serialized" in log, _main_loop(sass), sass)
+
+
+def _main_loop(sass: str) -> collections.Counter[str]:
+    opcodes: list[str] = []
+    labels: dict[str, int] = {}
+    loops = []
+    for line in sass.splitlines():
+        if label := re.match(r"\s*(\.L\w+):", line):
+            labels[label[1]] = len(opcodes)
+        elif instruction := _INSTRUCTION.search(line):
+            opcodes.append(instruction[2])
+            target = re.search(r"\.L\w+", instruction[3])
+            if instruction[2].startswith("BRA") and target and target[0] in labels:
+                loops.append(opcodes[labels[target[0]] :])
+    # A barrier's retry path lies after the kernel's end, and jumps back into the loop.
+    working = [loop for loop in loops if "EXIT" not in loop and any("GMMA" in op for op in loop)]
+    return collections.Counter(min(working, key=len, default=opcodes))

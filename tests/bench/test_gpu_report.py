@@ -1,0 +1,28 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from numfmt.bench.gpu_report import write_report
+
+
+@pytest.mark.kernel
+def test_rehearsal_runs_every_part(tmp_path, pytestconfig):
+    path = tmp_path / "report.json"
+    command = [sys.executable, "-m", "numfmt.bench.gpu_report", "--rehearse", path]
+    subprocess.run(command, check=True, cwd=pytestconfig.rootpath)
+    report = json.loads(path.read_text())
+    assert "no time here is a GPU result" in report["rehearsal"]
+    assert report["tests"]["passed"] + report["tests"]["skipped"] > 10
+    assert all(case["config"] and case["xla_us"] for case in report["tuning"]["cases"])
+    assert all(case["speedup"] is not None for case in report["benchmarks"]["cases"])
+    assert not (tmp_path / "cache").exists()
+
+
+def test_one_failure_does_not_stop_the_rest(tmp_path):
+    parts = {"first": lambda _: 1 / 0, "second": lambda _: {"answer": 42}}
+    assert not write_report(tmp_path / "report.json", parts, rehearse=False)
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert report["first"]["failures"] == ["ZeroDivisionError: division by zero"]
+    assert report["second"]["answer"] == 42
