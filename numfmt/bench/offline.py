@@ -18,7 +18,7 @@ from unittest import mock
 import jax
 from jax.experimental import topologies
 
-_INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)([^;]*);")
+_INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)(.*)")
 # XLA's cost model alone reads the rates. Without a CUDA version it would widen FP8 products.
 _H100 = """
   platform_name: "CUDA" device_description_str: "NVIDIA H100 80GB HBM3"

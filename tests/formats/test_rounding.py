@@ -1,4 +1,3 @@
-import gfloat
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +9,7 @@ import numfmt as nf
 from numfmt.formats.registry import NAMED_FORMATS
 from tests.support import assert_same_floats
 
+gfloat = pytest.importorskip("gfloat")  # absent from GPU machines
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 MODES = {
     "nearest_even": gfloat.RoundMode.TiesToEven,
