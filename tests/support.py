@@ -24,7 +24,9 @@ def assert_same_floats(actual, expected):
     actual, expected = np.asarray(actual, np.float32), np.asarray(expected, np.float32)
     np.testing.assert_array_equal(np.isnan(actual), np.isnan(expected))
     numbers = ~np.isnan(expected)
-    np.testing.assert_array_equal(actual[numbers].view(np.uint32), expected[numbers].view(np.uint32))
+    np.testing.assert_array_equal(
+        actual[numbers].view(np.uint32), expected[numbers].view(np.uint32)
+    )
 
 
 def relative_error(actual, expected):

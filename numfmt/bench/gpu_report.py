@@ -26,7 +26,11 @@ def run_tests(rehearse: bool) -> dict[str, Any]:
         log = Path(folder) / "tests.xml"
         workers = 1 if rehearse else min(len(os.sched_getaffinity(0)), 12)
         command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", f"-n{workers}"]
-        command += [f"--junitxml={log}", f"--timeout={_TEST_SECONDS - 30}", "--timeout-method=thread"]
+        command += [
+            f"--junitxml={log}",
+            f"--timeout={_TEST_SECONDS - 30}",
+            "--timeout-method=thread",
+        ]
         status = subprocess.run(command, timeout=_TEST_SECONDS, check=False).returncode
         cases = list(ElementTree.parse(log).iter("testcase"))
     failures = [

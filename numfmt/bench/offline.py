@@ -52,7 +52,9 @@ def compile_for_hopper(function: Callable[..., Any], *arguments: Any, **options:
     topology = topologies.get_topology_desc("sm_90a", "cuda", target_config=_H100, topology="1x1x1")
     device = topology.devices[0]
     where = jax.NamedSharding(jax.sharding.Mesh([device], ("device",)), jax.P())
-    shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=where), arguments)
+    shapes = jax.tree.map(
+        lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=where), arguments
+    )
     with jax.default_device(device):  # Mosaic takes its target from here, not from the operands
         return jax.jit(function).lower(*shapes).compile(options or None)
 
@@ -70,7 +72,8 @@ def machine_code(function: Callable[..., Any], *arguments: Any) -> MachineCode:
             for pattern in ("*.ptxas", "*.sass*")
         )
     registers, spilled = (
-        int(re.findall(pattern, log)[0]) for pattern in (r"(\d+) registers", r"(\d+) bytes spill st")
+        int(re.findall(pattern, log)[0])
+        for pattern in (r"(\d+) registers", r"(\d+) bytes spill st")
     )
     return MachineCode(registers, spilled, "serialized" in log, _main_loop(sass), sass)
 

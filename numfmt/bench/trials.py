@@ -121,7 +121,9 @@ class _Child:
             Timing.of(seconds) if error <= self.trial.tolerance else None
             for error, *seconds in zip(errors, *rounds, strict=True)
         ]
-        return Outcome(timings, None if all(timings) else f"wrong result: off by {np.max(errors):.2g}")
+        return Outcome(
+            timings, None if all(timings) else f"wrong result: off by {np.max(errors):.2g}"
+        )
 
 
 def _serve(trial: Trial, pipe: Connection) -> None:

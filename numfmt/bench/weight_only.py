@@ -67,11 +67,15 @@ def tune(plan: Plan, folder: Path, on_trial: Callable[[], None]) -> list[dict[st
     for shape in plan.shapes:
         xs, q, expected = _problem(shape, plan.rows)
         plain = save_problem(folder / f"xla{shape}", xs, prepare(q, "xla"), expected)
-        tiled = save_problem(folder / f"kernel{shape}", xs, prepare(q, "interpret")._layout, expected)
+        tiled = save_problem(
+            folder / f"kernel{shape}", xs, prepare(q, "interpret")._layout, expected
+        )
         xla = functools.partial(matmul, implementation="xla")
         trials[shape, None] = Trial(xla, plain, _TOLERANCE, min(plan.calls, 8))
         for config in candidates(shape):
-            kernel = functools.partial(tiles.kernel_product, config=config, interpret=plan.interpret)
+            kernel = functools.partial(
+                tiles.kernel_product, config=config, interpret=plan.interpret
+            )
             trials[shape, config] = Trial(kernel, tiled, _TOLERANCE, plan.calls)
     outcomes = dict(zip(trials, run_trials([*trials.values()], plan.rounds, on_trial), strict=True))
     return [

@@ -215,5 +215,7 @@ def _print_comparison(setting: dict, layers: int, baseline: dict, rows: list[dic
     print(f"Bits and SQNR cover the {layers} quantized layers; size is the whole model's.")
     print("Worst layers, by SQNR in dB:")
     for row in rows:
-        worst = [f"{w['layer'].removeprefix('layers/')} {w['sqnr_db']:.1f}" for w in row["worst_layers"]]
+        worst = [
+            f"{w['layer'].removeprefix('layers/')} {w['sqnr_db']:.1f}" for w in row["worst_layers"]
+        ]
         print(f"  {row['scheme']:<10} {', '.join(worst) or 'none: every layer is exact'}")

@@ -13,7 +13,13 @@ from jax.typing import ArrayLike
 from numfmt.formats.bits import INFINITY, MAGNITUDE, SIGN, ordered, to_bits
 from numfmt.formats.decoding import codes_of, decode
 from numfmt.formats.registry import FP16, FormatLike, get_format, native_dtype
-from numfmt.formats.rounding import Rounding, check_rounding, round_magnitude, round_to_integer, truncates
+from numfmt.formats.rounding import (
+    Rounding,
+    check_rounding,
+    round_magnitude,
+    round_to_integer,
+    truncates,
+)
 from numfmt.formats.types import FloatFormat, Format, IntFormat, TableFormat, code_dtype
 from numfmt.formats.widening import as_real, from_float32, is_wide, to_device, widen
 

@@ -39,9 +39,13 @@ def generate(
             f"of 0 or more; got {tokens.shape}, {max_new_tokens} and {temperature}"
         )
     if (temperature > 0) != (key is not None):
-        raise ValueError("sampling needs both a temperature above 0 and a key; greedy needs neither")
+        raise ValueError(
+            "sampling needs both a temperature above 0 and a key; greedy needs neither"
+        )
     if ((tokens < 0) | (tokens >= model.config.vocab_size)).any():
-        raise ValueError(f"the prompt has a token outside the vocabulary of {model.config.vocab_size}")
+        raise ValueError(
+            f"the prompt has a token outside the vocabulary of {model.config.vocab_size}"
+        )
     cache = model.init_cache(len(tokens), tokens.shape[1] + max_new_tokens - 1)
     # Flattening a model takes longer than a small one's step, so do it once.
     leaves, structure = jax.tree.flatten(model)

@@ -32,7 +32,9 @@ def load_model(source: Source, *, dtype: DTypeLike = jnp.float32) -> Llama:
     graph, state = nnx.split(nnx.eval_shape(lambda: Llama(config, dtype=dtype, rngs=nnx.Rngs(0))))
     wanted = {_tensor_name(path): (path, variable) for path, variable in nnx.to_flat_state(state)}
     for name, tensor in _tensors(folder):
-        if name.endswith("rotary_emb.inv_freq") or (name == "lm_head.weight" and name not in wanted):
+        if name.endswith("rotary_emb.inv_freq") or (
+            name == "lm_head.weight" and name not in wanted
+        ):
             continue  # copies of what the config or the embedding already gives
         if name not in wanted:
             raise ValueError(f"{source} has the tensor {name}, for which its config has no place")
@@ -68,7 +70,9 @@ def _fetch(source: Source, *patterns: str) -> Path:
     if Path(source).is_file():
         raise NotADirectoryError(f"{source} is a file; give the model's folder")
     try:
-        return Path(huggingface_hub.snapshot_download(os.fspath(source), allow_patterns=[*patterns]))
+        return Path(
+            huggingface_hub.snapshot_download(os.fspath(source), allow_patterns=[*patterns])
+        )
     except Exception as error:  # bad names, refusals and network faults share no base class
         cause = str(error).strip().partition("\n")[0]
         raise FileNotFoundError(

@@ -144,7 +144,9 @@ def hidden_states(
     """The last block's output."""
     tokens = jnp.asarray(tokens)
     if tokens.ndim != 2 or not tokens.size or not jnp.issubdtype(tokens.dtype, jnp.integer):
-        raise ValueError(f"tokens must be integers [batch, length], not {tokens.dtype} {tokens.shape}")
+        raise ValueError(
+            f"tokens must be integers [batch, length], not {tokens.dtype} {tokens.shape}"
+        )
     if cache is not None and not isinstance(cache.length, jax.core.Tracer):
         needed, capacity = int(cache.length) + tokens.shape[1], cache.layers[0][0].shape[2]
         if needed > capacity:

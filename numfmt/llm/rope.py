@@ -43,7 +43,9 @@ class Rope:
         known = {field.name for field in dataclasses.fields(cls)} - {"theta", "kind", "context"}
         if unknown := sorted(options.keys() - known):
             raise ValueError(f"the RoPE option {unknown[0]} is not supported")
-        return cls(float(theta), kind, context=context if kind == "dynamic" else original, **options)
+        return cls(
+            float(theta), kind, context=context if kind == "dynamic" else original, **options
+        )
 
     def rotations(self, positions: jax.Array, head_dim: int) -> tuple[jax.Array, jax.Array]:
         """Cosines and sines, `[positions, head_dim / 2]`, in float32."""

@@ -63,7 +63,10 @@ def swap_linears(
         name = "/".join(map(str, path))
         if not isinstance(node, nnx.Linear) or (where is not None and not where(name, node)):
             return node
-        if type(node).__call__ is not nnx.Linear.__call__ or node.dot_general is not jax.lax.dot_general:
+        if (
+            type(node).__call__ is not nnx.Linear.__call__
+            or node.dot_general is not jax.lax.dot_general
+        ):
             warnings.warn(f"{name} has its own product, so it is not quantized", stacklevel=2)
             return node
         swapped.append(name)
@@ -77,5 +80,7 @@ def swap_linears(
 
     copy = nnx.recursive_map(visit, model)
     if not swapped:
-        raise ValueError("the model has no nnx.Linear layer" + (" that `where` accepts" * bool(where)))
+        raise ValueError(
+            "the model has no nnx.Linear layer" + (" that `where` accepts" * bool(where))
+        )
     return copy

@@ -102,7 +102,9 @@ class QArray:
                 f"{'takes no' if scheme.symmetric else 'needs a'} zero_point"
             )
         if tensor_scale is not None and (not scheme.two_level or np.size(tensor_scale) != 1):
-            raise ValueError("tensor_scale is a single number, for a two-level scheme such as nvfp4")
+            raise ValueError(
+                "tensor_scale is a single number, for a two-level scheme such as nvfp4"
+            )
         if scale is not None:
             scale = per_block("scale", _checked_scale(scale, scheme))
             scheme = get_scheme(scheme, scale_format=scale.dtype)
@@ -308,7 +310,9 @@ def _checked_scale(scale: ArrayLike, scheme: Scheme) -> jax.Array:
     if isinstance(codes, jax.core.Tracer) or not np.array_equal(
         decode(codes, fmt), np.asarray(array, np.float32), equal_nan=True
     ):
-        raise ValueError(f"a {scheme.name} scale is {fmt.name}; convert the {array.dtype} one first")
+        raise ValueError(
+            f"a {scheme.name} scale is {fmt.name}; convert the {array.dtype} one first"
+        )
     return codes.view(dtype)
 
 

@@ -55,7 +55,9 @@ def scaled(values: Sequence[jax.Array], factors: Sequence[jax.Array]) -> jax.Arr
                 mov.b32 both, {{{half}, {half}}}; mul.rn.bf16x2 $0, $1, both; }}"""
             product = llvm.inline_asm(word, [value, factor], ptx, "=r,r,r")
             registers.flat[index] = llvm.bitcast(pair, product)
-        return mgpu.FragmentedArray(_registers=registers, _layout=mgpu.WGMMA_LAYOUT, _is_signed=None)
+        return mgpu.FragmentedArray(
+            _registers=registers, _layout=mgpu.WGMMA_LAYOUT, _is_signed=None
+        )
 
     return multiply(*values, *factors)
 

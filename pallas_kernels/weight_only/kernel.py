@@ -47,7 +47,11 @@ def matmul(
     """
     steps, groups, tile_words = tiles.shape
     rows, inputs = x.shape
-    if x.dtype != jnp.bfloat16 or not 1 <= rows <= MAX_ROWS or pl.cdiv(inputs, TILE_INPUTS) != steps:
+    if (
+        x.dtype != jnp.bfloat16
+        or not 1 <= rows <= MAX_ROWS
+        or pl.cdiv(inputs, TILE_INPUTS) != steps
+    ):
         raise ValueError(
             f"expected 1 to {MAX_ROWS} bf16 rows of up to {steps * TILE_INPUTS} inputs, "
             f"got {x.dtype} {x.shape}"

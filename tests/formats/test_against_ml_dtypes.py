@@ -62,7 +62,9 @@ class EncodeTest(chex.TestCase):
 def test_float64_is_rounded_once(name):
     x = np.r_[with_neighbours(ties(name)), 1e300, -1e300, np.inf, np.nan]
     # A neighbour of a tie belongs to its own side, as does a value a little further out.
-    nudged = np.r_[ties(name), ties(name) - abs(ties(name)) / 2**20, ties(name) + abs(ties(name)) / 2**20]
+    nudged = np.r_[
+        ties(name), ties(name) - abs(ties(name)) / 2**20, ties(name) + abs(ties(name)) / 2**20
+    ]
     nudged = np.where(nudged == 0, x[:-4], nudged)
     expected = cast(np.r_[nudged, x[-4:]], name)
     if name in ("bfloat16", "float8_e8m0fnu"):  # their tiny values are not exact in float32

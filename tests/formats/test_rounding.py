@@ -76,7 +76,9 @@ def test_unsigned_modes_agree_with_gfloat(name, mode):
 )
 def test_any_split_agrees_with_gfloat(exponent, mantissa, shift, specials, mode, saturate):
     try:
-        fmt = nf.FloatFormat(exponent, mantissa, bias=2 ** (exponent - 1) + shift, specials=specials)
+        fmt = nf.FloatFormat(
+            exponent, mantissa, bias=2 ** (exponent - 1) + shift, specials=specials
+        )
     except ValueError:
         assume(False)
     assume(fmt.max_code >> mantissa)  # gfloat's maximum is not a code when none is normal
@@ -169,6 +171,8 @@ def test_strict_promotion_and_vmapped_keys():
     keys = jax.random.split(jax.random.key(0), 2)
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         for name in "e4m3", "e8m0", "int4", "nf4":
-            draw = jax.vmap(lambda key, n=name: nf.round_to(jnp.full(64, 0.3), n, "stochastic", key=key))
+            draw = jax.vmap(
+                lambda key, n=name: nf.round_to(jnp.full(64, 0.3), n, "stochastic", key=key)
+            )
             first, second = draw(keys)
             assert (first != second).any()

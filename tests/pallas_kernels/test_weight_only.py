@@ -88,7 +88,9 @@ def test_every_code_times_every_scale_is_exact(interpret):
 
 
 @pytest.mark.kernel
-@pytest.mark.parametrize(("rows", "config"), [(1, Config()), (16, Config(2, 4, 2)), (64, Config(4))])
+@pytest.mark.parametrize(
+    ("rows", "config"), [(1, Config()), (16, Config(2, 4, 2)), (64, Config(4))]
+)
 def test_machine_code_meets_the_instruction_budget(rows, config):
     pytest.importorskip("jax_cuda13_plugin")
     from numfmt.bench.offline import machine_code

@@ -1,0 +1,142 @@
+import functools
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import numfmt as nf
+from numfmt.ops import xla
+from numfmt.quant.scheme import NAMED_SCHEMES
+from tests.support import normal, relative_error
+
+SCHEMES = {
+    **NAMED_SCHEMES,
+    "e5m2": nf.get_scheme("fp8", element="e5m2"),
+    "e3m2": nf.get_scheme("mxfp6", element="e3m2"),
+    "fnuz": nf.get_scheme("fp8", element="float8_e4m3fnuz"),
+    "int3": nf.Scheme("int3", block=32),
+    "int4-symmetric": nf.get_scheme("int4", block=32, symmetric=True),
+    "int8-zero-point": nf.get_scheme("int8", symmetric=False),
+    "odd-block": nf.get_scheme("int4", block=7),
+    "nvfp4-32": nf.get_scheme("nvfp4", block=32),
+}
+
+
+def exact(x, q):
+    return np.asarray(x).astype(np.float64) @ np.asarray(nf.dequantize(q), np.float64)
+
+
+@pytest.mark.parametrize("device", ["default", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", SCHEMES)
+def test_every_scheme_matches_float64(name, device):
+    q = nf.quantize(normal(150, 203), SCHEMES[name]).T
+    prepared = nf.prepare(q)
+    assert prepared.shape == q.shape
+    for x in normal(1, 203, seed=1), normal(9, 203, seed=1):
+        assert relative_error(nf.matmul(x, prepared), exact(x, q)) < 1e-6
+
+
+@pytest.mark.parametrize("name", ["int4", "nvfp4", "nf4"])
+@pytest.mark.parametrize("rows", [1, 3, 70])
+def test_the_accelerator_forms_agree_with_float64(name, rows, monkeypatch):
+    monkeypatch.setattr(xla, "_on_cpu", lambda: False)
+    q, x = nf.quantize(normal(20, 300), name).T, normal(rows, 300, seed=1)
+    y = jax.jit(functools.partial(xla.product))(x, nf.prepare(q, "xla")._layout)
+    assert relative_error(y, exact(x, q)) < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("x_shape", "w_shape"),
+    [
+        ((40,), (40,)),
+        ((3, 40), (40,)),
+        ((40,), (40, 5)),
+        ((2, 3, 40), (40, 5)),
+        ((40,), (2, 40, 5)),
+        ((3, 40), (2, 40, 5)),
+        ((2, 3, 40), (2, 40, 5)),
+        ((4, 1, 3, 40), (2, 40, 5)),
+        ((4, 2, 3, 40), (4, 1, 40, 5)),
+        ((3, 2, 3, 40), (1, 2, 40, 5)),
+    ],
+)
+def test_shapes_follow_jnp_matmul(x_shape, w_shape):
+    q = nf.quantize(normal(*w_shape), "nvfp4", axis=max(-2, -len(w_shape)))
+    x = normal(*x_shape, seed=1)
+    assert relative_error(nf.matmul(x, q), exact(x, q)) < 1e-5
+
+
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(0, 32, 4), (2, 0, 4), (2, 32, 0)])
+def test_empty_operands(rows, inputs, outputs):
+    y = nf.matmul(normal(rows, inputs), nf.quantize(normal(inputs, outputs), "int4", axis=0))
+    np.testing.assert_array_equal(y, np.zeros((rows, outputs), np.float32), strict=True)
+
+
+class Transformations(chex.TestCase):
+    def setUp(self):
+        self.q, self.x = nf.quantize(normal(130, 64), "int4").T, normal(3, 64, seed=1)
+
+    @chex.variants(with_jit=True, without_jit=True)
+    def test_the_result_has_the_dtype_of_the_activations(self):
+        x = jnp.asarray(self.x, jnp.bfloat16)
+        y = self.variant(nf.matmul)(x, self.q)
+        chex.assert_type(y, jnp.bfloat16)
+        assert relative_error(y, exact(x, self.q)) < 2**-8
+
+    @chex.variants(with_jit=True, without_jit=True)
+    def test_quantized_activations(self):
+        x = nf.quantize(self.x, "fp8")
+        y = self.variant(nf.matmul)(x, self.q)
+        assert relative_error(y, exact(nf.dequantize(x), self.q)) < 1e-6
+
+    @chex.variants(with_jit=True, without_jit=True)
+    def test_gradients(self):
+        for x in self.x, self.x[:1]:
+            gradient = self.variant(jax.grad(lambda x, w: (nf.matmul(x, w) ** 2).sum()))(x, self.q)
+            assert relative_error(gradient, exact(2 * exact(x, self.q), self.q.T)) < 1e-6
+
+    @chex.variants(with_jit=True, without_jit=True)
+    def test_vmap_over_either_operand(self):
+        stack = jax.vmap(lambda w: nf.quantize(w, "nvfp4", axis=0))(normal(3, 64, 5))
+        by_row = self.variant(jax.vmap(nf.matmul, (0, None)))(self.x, nf.prepare(self.q))
+        both = self.variant(jax.vmap(nf.matmul))(self.x, nf.prepare(stack))
+        assert relative_error(by_row, exact(self.x, self.q)) < 1e-6
+        assert relative_error(both, exact(self.x[:, None], stack)[:, 0]) < 1e-6
+
+
+def test_a_permuted_weight():
+    q = nf.quantize(normal(5, 64), nf.get_scheme("int4", block=16))
+    order = np.random.default_rng(0).permutation(64)
+    q = nf.QArray.from_codes(q.codes, q.scale, q.scheme, zero_point=q.zero_point, permutation=order)
+    assert relative_error(nf.matmul(normal(2, 64), q.T), exact(normal(2, 64), q.T)) < 1e-6
+
+
+@pytest.mark.parametrize("name", ["bf16", "fp8", "int4", "nvfp4", "mxfp8", "nf4"])
+def test_nan_in_a_weight_reaches_its_output_only(name):
+    w = normal(150, 203)
+    w[2, 5] = np.nan
+    for rows in 1, 9:
+        y = nf.matmul(normal(rows, 203), nf.prepare(nf.quantize(w, name).T))
+        np.testing.assert_array_equal(np.isnan(y), np.tile(np.arange(150) == 2, (rows, 1)))
+
+
+@pytest.mark.parametrize("name", ["nvfp4", "int8", "nf4"])
+@pytest.mark.parametrize("rows", [1, 8])
+def test_few_rows_never_build_the_dense_matrix(name, rows):
+    w = jax.eval_shape(lambda: nf.prepare(nf.quantize(jnp.zeros((4096, 4096)), name).T))
+    compiled = jax.jit(nf.matmul).lower(normal(rows, 4096), w).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 4096 * 4096 * 4 / 3
+
+
+def test_mistakes_name_the_fix():
+    q = nf.quantize(normal(32, 32), "nvfp4")
+    with pytest.raises(ValueError, match=r"pass w\.T"):
+        nf.matmul(normal(32), q)
+    with pytest.raises(ValueError, match="cannot multiply"):
+        nf.matmul(normal(31), q.T)
+    with pytest.raises(TypeError, match="quantize it first"):
+        nf.matmul(normal(32), normal(32, 32))
+    with pytest.raises(TypeError, match="must be floats"):
+        nf.matmul(np.ones(32, np.int32), q.T)
