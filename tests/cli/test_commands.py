@@ -1,0 +1,97 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from numfmt.cli import main
+from tests.llm.tiny import save_model
+
+SHORT = ["--windows", 2, "--length", 16]
+
+
+@pytest.fixture
+def run(capsys, tmp_path):
+    def run(*arguments):
+        """What the command printed, and the JSON that it wrote."""
+        assert main([*map(str, arguments), "--json", str(tmp_path / "out.json")]) == 0
+        return capsys.readouterr().out, json.loads((tmp_path / "out.json").read_bytes())
+
+    return run
+
+
+@pytest.fixture
+def model(tmp_path):
+    return save_model(tmp_path / "[red]$x_$")
+
+
+def test_inspect(run):
+    printed, facts = run("inspect", "e4m3", 1.5)
+    assert "0 0111 100" in printed and "2^(7 - 7) x (1 + 4/8) = 1.5" in printed
+    assert (facts["max"], facts["smallest_positive"]) == (448, 2**-9)
+    assert run("inspect", "int4", -3)[1]["code"] == "1101"
+    assert "saturates" in run("inspect", "e2m1", 100)[0]
+
+
+def test_compare(run, model, tmp_path):
+    schemes = ["--scheme", "int8", "--scheme", "mxfp4", "--block", 16]
+    printed, result = run("compare", model, *schemes, *SHORT, "--plot", tmp_path / "kl.svg")
+    int8, mxfp4 = result["rows"]
+    assert (mxfp4["scheme"], mxfp4["bits_per_weight"]) == ("mxfp4", 4.5)
+    assert 0 < int8["kl"] < mxfp4["kl"] / 10 and int8["model_bytes"] > mxfp4["model_bytes"]
+    assert int8["perplexity"] == pytest.approx(result["original"]["perplexity"], 0.03)
+    assert f"samples from {model}" in printed and f"{mxfp4['kl']:.4f} ±" in printed
+    assert "mxfp4, 4.50 bits" in (tmp_path / "kl.svg").read_text()
+
+
+def test_eval_reads_text_however_it_was_saved(run, model, tmp_path):
+    text, path, results = "a bad café\n" * 9, tmp_path / "text.txt", []
+    for content in text.encode(), text.replace("\n", "\r\n").encode("utf-8-sig"):
+        path.write_bytes(content)
+        results.append(run("eval", model, "--reference", model, "--text", path, *SHORT)[1])
+    assert results[0] == results[1]
+    assert results[0]["kl"] == 0 and results[0]["perplexity"] > 1
+
+
+def test_bench_ops(run):
+    printed, result = run("bench", "ops", "--size", 128, "--rounds", 1, "--scheme", "nvfp4")
+    assert {row["peer"].split()[0] for row in result["rows"]} >= {"ml_dtypes", "astype", "dense"}
+    assert "nvfp4 matmul, 512 rows" in printed
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("compare ./no/such/model", "./no/such/model is not a folder"),
+        ("compare MODEL --scheme int5", "unknown scheme 'int5'"),
+        ("compare MODEL --scheme fp8 --block 32", "--block does not apply"),
+        ("compare MODEL --length 65", "over the 64 positions"),
+        ("compare MODEL --windows 0", "--windows"),
+        ("compare MODEL --json no/such/out.json", "no folder"),
+        ("compare MODEL --plot kl.txt", "must end in"),
+        ("eval MODEL --length 16 --text short.txt", "too short: it has 3 tokens"),
+        ("eval MODEL --length 16 --text latin.txt", "not UTF-8"),
+        ("eval MODEL --length 16 --text absent.txt", "absent.txt: No such file"),
+        ("inspect e9m99", "e9m99"),
+        ("tune", "Hopper"),
+    ],
+)
+def test_a_mistake_gets_one_line(arguments, cause, model, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "short.txt").write_text("abc")
+    (tmp_path / "latin.txt").write_text("café " * 99, encoding="latin-1")
+    assert main([str(model) if word == "MODEL" else word for word in arguments.split()]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert cause in line
+
+
+@pytest.mark.parametrize("command", ["compare", "eval", "inspect", "tune", "bench", "bench ops"])
+def test_help_has_an_example(command, capsys):
+    assert main([*command.split(), "--help"]) == 0
+    assert "Example: nfmt" in capsys.readouterr().out
+
+
+def test_the_core_loads_no_heavy_library():
+    heavy = "flax", "jax.experimental.pallas", "matplotlib", "huggingface_hub"
+    code = f"import sys; from numfmt import *; print([m for m in {heavy} if m in sys.modules])"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"

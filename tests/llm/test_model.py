@@ -1,0 +1,94 @@
+import json
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+import numfmt as nf
+from numfmt.llm.evaluation import evaluate
+from tests.llm.tiny import BASE, TOKENS, VARIANTS, save_model
+
+GOLDEN = json.loads(Path(__file__).with_name("golden.json").read_bytes())
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_logits_match_transformers(name, tmp_path):
+    model = nf.llm.load_model(save_model(tmp_path, **VARIANTS[name]))
+    np.testing.assert_allclose(model(TOKENS)[0, -1, :8], GOLDEN[name], atol=2e-5)
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+def test_the_cache_gives_the_logits_of_a_whole_pass(name, tmp_path):
+    model = nf.llm.load_model(save_model(tmp_path, **VARIANTS[name]))
+    cache, parts = model.init_cache(1, 20), []
+    for tokens in np.split(TOKENS, [18, 19], 1):
+        logits, cache = model.extend(tokens, cache)
+        parts.append(logits)
+    np.testing.assert_allclose(np.hstack(parts), model(TOKENS), atol=2e-5)
+    with pytest.raises(ValueError, match="room for 20 positions"):
+        model.extend(TOKENS[:, :1], cache)
+
+
+def test_generate(tmp_path):
+    model = nf.nn.quantize_model(nf.llm.load_model(save_model(tmp_path)), "int8")
+    prompt = TOKENS[:, :8].reshape(2, 4)
+    greedy = np.asarray(nf.llm.generate(model, prompt, 6))
+    likeliest = model(np.hstack([prompt, greedy])).argmax(-1)
+    np.testing.assert_array_equal(greedy, likeliest[:, 3:-1])
+    stopped = nf.llm.generate(model, prompt, 6, stop_tokens=[greedy[0, 1]])
+    assert (stopped[0, 1:] == greedy[0, 1]).all()
+    first, again, other = (
+        nf.llm.generate(model, prompt, 6, temperature=2.0, key=jax.random.key(seed)) for seed in (0, 0, 1)
+    )
+    assert (first == again).all() and (first != other).any()
+    with pytest.raises(ValueError, match="and a key"):
+        nf.llm.generate(model, prompt, 6, temperature=1.0)
+
+
+def test_scores_match_float64(tmp_path):
+    model = nf.llm.load_model(save_model(tmp_path))
+    other, windows = nf.nn.quantize_model(model, "mxfp4"), TOKENS.reshape(2, 10)
+    p, q = (np.asarray(jax.nn.log_softmax(m(windows)), np.float64)[:, :-1] for m in (model, other))
+    kl = (np.exp(p) * (p - q)).sum(-1).mean(-1)
+    _, score = evaluate(model, [other], windows)
+    loss = -np.take_along_axis(q, windows[:, 1:, None], -1).mean()
+    assert score.perplexity == pytest.approx(np.exp(loss), 1e-5)
+    assert (score.kl, score.kl_standard_error) == pytest.approx((kl.mean(), np.ptp(kl) / 2), 1e-3)
+    assert score.top1_agreement == pytest.approx((p.argmax(-1) == q.argmax(-1)).mean())
+
+
+def test_shards_load_and_a_missing_one_is_named(tmp_path):
+    expected = nf.llm.load_model(save_model(tmp_path))(TOKENS)
+    tensors = load_file(tmp_path / "model.safetensors")
+    (tmp_path / "model.safetensors").unlink()
+    places = {name: f"model-{index % 2}.safetensors" for index, name in enumerate(tensors)}
+    for shard in set(places.values()):
+        save_file({name: tensors[name] for name in tensors if places[name] == shard}, tmp_path / shard)
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    np.testing.assert_array_equal(nf.llm.load_model(tmp_path)(TOKENS), expected)
+    (tmp_path / "model-1.safetensors").unlink()
+    with pytest.raises(FileNotFoundError, match=r"model-1\.safetensors"):
+        nf.llm.load_model(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"model_type": "gpt2"}, "'gpt2' is not supported"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
+        ({"rope_scaling": {"rope_type": "longrope"}}, "longrope"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"hidden_size": "32"}, "hidden_size must be a positive integer"),
+        ({"intermediate_size": 50}, "but the config implies"),
+        ({"num_hidden_layers": 3}, "lacks 9 tensors"),
+        ({"num_hidden_layers": 1}, "has no place"),
+    ],
+)
+def test_what_is_not_supported_is_refused_by_name(options, cause, tmp_path):
+    (save_model(tmp_path) / "config.json").write_text(json.dumps(BASE | options))
+    with pytest.raises(ValueError, match=cause):
+        nf.llm.load_model(tmp_path)
