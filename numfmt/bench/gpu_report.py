@@ -9,7 +9,7 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -56,7 +56,7 @@ def run_benchmarks(rehearse: bool) -> dict[str, Any]:
         return {"cases": weight_only.against_cublas(plan, Path(folder))}
 
 
-def write_report(path: Path, parts: dict[str, Callable[[bool], Any]], rehearse: bool) -> bool:
+def write_report(path: Path, parts: Mapping[str, Callable[[bool], Any]], rehearse: bool) -> bool:
     """Run each part, whatever became of the last. True if nothing failed."""
     report: dict[str, Any] = admission.identity() | {"date": str(datetime.date.today())}
     if rehearse:

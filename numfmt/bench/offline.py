@@ -92,4 +92,5 @@ def _main_loop(sass: str) -> collections.Counter[str]:
                 loops.append(opcodes[labels[target[0]] :])
     # A barrier's retry path lies after the kernel's end, and jumps back into the loop.
     working = [loop for loop in loops if "EXIT" not in loop and any("GMMA" in op for op in loop)]
-    return collections.Counter(min(working, key=len, default=opcodes))
+    tightest = min(working, key=len, default=opcodes)
+    return collections.Counter(tightest)

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from numfmt.bench.timing import Timing
 from numfmt.bench.trials import Outcome, Trial, run_trials, save_problem
 from numfmt.ops import matmul, prepare, tiles
-from numfmt.ops.choice import HOPPER_SMS, untuned_config
+from numfmt.ops.choice import HOPPER_SMS, Implementation, untuned_config
 from numfmt.quant import dequantize, quantize
 from pallas_kernels.weight_only.config import TILE_INPUTS, TILE_OUTPUTS, Config
 
@@ -103,7 +103,7 @@ def verdict(outcomes: dict[Config | None, Outcome], index: int) -> dict[str, Any
 
 def against_cublas(plan: Plan, folder: Path) -> list[dict[str, Any]]:
     """`matmul` as a user calls it, and a dense bf16 product in the faster of its two layouts."""
-    implementation = "interpret" if plan.interpret else None
+    implementation: Implementation | None = "interpret" if plan.interpret else None
     ours = functools.partial(matmul, implementation=implementation)
     results = []
     for shape in plan.shapes:
@@ -151,4 +151,4 @@ def _turned_product(x: jax.Array, w: jax.Array) -> jax.Array:
 
 def _microseconds(outcome: Outcome, index: int) -> float | None:
     timing: Timing | None = outcome.timings[index] if outcome.timings else None
-    return timing and round(timing.median * 1e6, 2)  # type: ignore[return-value]
+    return None if timing is None else round(timing.median * 1e6, 2)

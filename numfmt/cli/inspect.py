@@ -77,7 +77,8 @@ def _stored(fmt: "Format", value: float) -> dict[str, Any]:
         if math.isfinite(stored):
             decoding = (
                 f"{'-' if sign == '1' else '+'}2^({int(exponent, 2) + (not normal)} - {fmt.bias})"
-                f" x ({int(normal)} + {int(mantissa or '0', 2)}/{2**fmt.mantissa_bits}) = {decoding}"
+                f" x ({int(normal)} + {int(mantissa or '0', 2)}/{2**fmt.mantissa_bits})"
+                f" = {decoding}"
             )
     facts = {"value": value, "code": digits, "decodes_as": decoding, "stored": stored}
     outside = math.isfinite(stored) and not fmt.min <= value <= fmt.max

@@ -157,7 +157,9 @@ def _text_tokens(source: str, text: Path | None, windows: int, length: int) -> "
     from numfmt.llm.text import text_windows
 
     _check_length(source, length)
-    return text and text_windows(text, nf.llm.load_tokenizer(source), windows, length)
+    if text is None:
+        return None
+    return text_windows(text, nf.llm.load_tokenizer(source), windows, length)
 
 
 def _sampled(model: "Llama", windows: int, length: int, stage: Any) -> Iterable["np.ndarray"]:

@@ -30,7 +30,7 @@ def in_a_block(path: str, _: nnx.Linear) -> bool:
 
 
 def block_kernels(model: Llama) -> list[jax.Array]:
-    modules = nnx.iter_modules(model.layers)  # type: ignore[arg-type]
+    modules = nnx.iter_modules(model.layers)
     return [module.kernel[...] for _, module in modules if isinstance(module, nnx.Linear)]
 
 

@@ -6,9 +6,12 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jax.typing import ArrayLike
 
 from numfmt.llm.model import Cache, Llama, hidden_states, logits
+
+_MOST_WIDENED = 2**29  # parameters; 2 GiB
 
 
 def generate(
@@ -48,7 +51,7 @@ def generate(
         )
     cache = model.init_cache(len(tokens), tokens.shape[1] + max_new_tokens - 1)
     # Flattening a model takes longer than a small one's step, so do it once.
-    leaves, structure = jax.tree.flatten(model)
+    leaves, structure = jax.tree.flatten(_widened(model))
     output = np.empty((len(tokens), max_new_tokens), np.int32)
     stopped = np.zeros(len(tokens), bool)
     for step in range(max_new_tokens):
@@ -60,6 +63,17 @@ def generate(
         if stopped.all():
             break
     return jnp.asarray(output)
+
+
+def _widened(model: Llama) -> Llama:
+    """XLA on CPU copies a 16-bit matrix to float32 at every use. Do it once, if that is small."""
+    params = nnx.state(model, nnx.Param)
+    count = sum(leaf.size for leaf in jax.tree.leaves(params))
+    if jax.default_backend() != "cpu" or model.dtype != jnp.float32 or count > _MOST_WIDENED:
+        return model
+    wide = nnx.clone(model)
+    nnx.update(wide, jax.tree.map(lambda leaf: leaf.astype(jnp.float32), params))
+    return wide
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnames="cache")

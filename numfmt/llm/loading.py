@@ -69,10 +69,11 @@ def _fetch(source: Source, *patterns: str) -> Path:
         return Path(source)
     if Path(source).is_file():
         raise NotADirectoryError(f"{source} is a file; give the model's folder")
+    name = os.fspath(source)
     try:
-        return Path(
-            huggingface_hub.snapshot_download(os.fspath(source), allow_patterns=[*patterns])
-        )
+        if len(patterns) == 1:  # a snapshot draws a progress bar even for a cached file
+            return Path(huggingface_hub.hf_hub_download(name, patterns[0])).parent
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=[*patterns]))
     except Exception as error:  # bad names, refusals and network faults share no base class
         cause = str(error).strip().partition("\n")[0]
         raise FileNotFoundError(

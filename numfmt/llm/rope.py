@@ -80,7 +80,7 @@ class Rope:
 
 
 def rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
-    """Turn `[batch, heads, positions, head_dim]`, pairing each index with the one half a head on."""
+    """Turn `[batch, heads, positions, head_dim]`, pairing indices that are half a head apart."""
     first, second = jnp.split(x.astype(jnp.float32), 2, -1)
     cos, sin = cos[None, None], sin[None, None]
     turned = [first * cos - second * sin, second * cos + first * sin]

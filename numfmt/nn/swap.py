@@ -44,7 +44,7 @@ def quantize_model(
     def quantized_kernel(_: str, kernel: jax.Array) -> QArray:
         convert = functools.partial(quantize, scheme=scheme, axis=0)
         for _axis in kernel.shape[:-2]:  # layers stacked for a scan each get their own scales
-            convert = jax.vmap(convert)  # type: ignore[assignment]
+            convert = jax.vmap(convert)
         return convert(kernel)
 
     return swap_linears(model, quantized_kernel, where, activations)

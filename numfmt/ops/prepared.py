@@ -65,7 +65,7 @@ def check_weight(w: QArray) -> None:
             f"the weight's blocks run along axis {w.axis} of {w.shape}, but matmul contracts axis "
             f"{contracted}; pass w.T if it is [out, in], or else quantize with axis={contracted}"
         )
-    stacked = jnp.ndim(w.tensor_scale) > 0 if w.scheme.two_level else False
+    stacked = w.tensor_scale is not None and w.tensor_scale.ndim > 0
     tiled = isinstance(w.scheme.block, tuple)
     if len(w._order) > 2 and (stacked or tiled or w.permutation is not None):
         raise ValueError(

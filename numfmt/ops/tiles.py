@@ -41,7 +41,7 @@ def from_words(w: Words, inputs: int) -> Tiles:
 
 
 def xla_product(x: jax.Array, w: Tiles) -> jax.Array:
-    """The kernel's twin, which also serves for many rows: decode the whole matrix, then multiply."""
+    """The kernel's twin, also used for many rows: decode the whole matrix, then multiply."""
     codes, scales = nvfp4.unpack(w.data, w.outputs, w.inputs)
     steps = decode(codes_of(scales, E4M3), E4M3).repeat(nvfp4.BLOCK, 1)[:, : w.inputs]
     return xla.dense_product(x, (decode(codes, E2M1) * steps).T) * w.tensor_scale

@@ -81,6 +81,7 @@ class QArray:
           permutation: position `i` along `axis` of `codes` holds index `permutation[i]`.
         """
         scheme = get_scheme(scheme)
+        scheme_name = scheme.name
         codes = _checked_codes(codes, scheme, "codes")
         stored, order = to_stored(codes, axis)
         blocks = list(scale_shape(scheme.block, stored.shape))
@@ -89,7 +90,7 @@ class QArray:
         def per_block(name: str, array: jax.Array) -> jax.Array:
             if array.shape != tuple(blocks) and not array.size == math.prod(blocks) == 1:
                 raise ValueError(
-                    f"{name} has shape {array.shape}, but {scheme.name} codes of shape "
+                    f"{name} has shape {array.shape}, but {scheme_name} codes of shape "
                     f"{codes.shape} with blocks along axis {axis} need {tuple(blocks)}"
                 )
             return jnp.moveaxis(array.reshape(blocks), axis, -1)
@@ -223,7 +224,7 @@ def assemble(
 
 
 def as_matrices(q: QArray) -> QArray:
-    """`q`, of `[..., K, N]` or `[K]`, as a stack of `[N, K]` that has every batch axis in each leaf."""
+    """`q`, of `[..., K, N]` or `[K]`, as a stack of `[N, K]` with all batch axes in each leaf."""
     batch = q.shape[:-2]
     rank = len(batch) + 2
 

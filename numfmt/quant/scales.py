@@ -150,7 +150,7 @@ def _search(
         codes = _storable(decode(best[0].codes, fmt) * ratio, start.tensor, scheme)
         return attempt(best, best[0]._replace(codes=codes))
 
-    best, _ = lax.scan(neighbour, (start, error(start)), _moves(scheme))
+    best, _ = lax.scan(neighbour, (start, error(start)), jnp.asarray(_moves(scheme)))
     if fmt.mantissa_bits > 3:
         best = lax.fori_loop(0, _REFITS, refit, best)
     return best[0]

@@ -23,15 +23,13 @@ _SHARED_BYTES = 200 * 1024  # for the pipeline; a block may have 227 KiB in all
 _SWIZZLED = plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)
 
 
-@functools.partial(jax.jit, static_argnames=("config", "interpret", "pdl", "drain"))
+@functools.partial(jax.jit, static_argnames=("config", "interpret"))
 def matmul(
     x: jax.Array,
     tiles: jax.Array,
     scale: jax.Array,
     config: Config,
     interpret: bool = False,
-    pdl: int = 0,
-    drain: bool = False,
 ) -> jax.Array:
     """`x @ weights.T * scale`, accumulated in float32.
 
@@ -81,11 +79,6 @@ def matmul(
             window = pl.ds(0, columns), pl.ds((first + step) * TILE_INPUTS, TILE_INPUTS)
             plgpu.copy_gmem_to_smem(x_gmem.at[window], x_smem.at[slot], filled.at[slot])
 
-        if pdl:
-            if pdl > 1:
-                plgpu.griddepcontrol_launch_dependents()
-            plgpu.griddepcontrol_wait()
-
         @pl.when(warpgroup == 0)
         def _() -> None:
             lax.fori_loop(0, jnp.minimum(stages, count), lambda step, _: fetch(step, step), None)
@@ -115,16 +108,12 @@ def matmul(
                             plgpu.barrier_wait(released.at[previous])
                             fetch(step - 1 + stages, previous)
 
-                if drain:
-                    plgpu.wgmma_wait(0)
                 return jnp.where(slot == stages - 1, 0, slot + 1), slot
 
             lax.fori_loop(0, count, run_step, (jnp.int32(0), jnp.int32(0)))
             return acc[...]
 
         y = pl.run_scoped(accumulate, plgpu.ACC((TILE_OUTPUTS, columns), jnp.float32))
-        if pdl == 1:
-            plgpu.griddepcontrol_launch_dependents()
         y = plgpu.layout_cast((y * factor).astype(dtype), plgpu.Layout.WGMMA_TRANSPOSED)
         y_smem.at[warpgroup].T[...] = y
         plgpu.commit_smem()

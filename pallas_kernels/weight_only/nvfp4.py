@@ -30,7 +30,7 @@ CODE_WORDS = TILE_OUTPUTS * CHUNK_INPUTS // 8
 TILE_WORDS = CHUNKS * (CODE_WORDS + TILE_OUTPUTS)
 
 # For each of a thread's four registers, where bits 0 to 3 of its code lie in a half word.
-_BIT_PLACES = np.uint32([[6, 7, 8, 15], [3, 4, 5, 12], [0, 1, 2, 9], [10, 11, 13, 14]])
+_BIT_PLACES = np.array([[6, 7, 8, 15], [3, 4, 5, 12], [0, 1, 2, 9], [10, 11, 13, 14]], np.uint32)
 # output tile, warp, row half, quad | input tile, chunk, block, column half, lane, pair
 _SPLIT = (-1, 4, 2, 8), (-1, CHUNKS, 4, 2, 4, 2)
 # input tile, output tile, chunk, warp, quad, lane, block | column half, row half, pair
@@ -75,7 +75,7 @@ def unpack(tiles: jax.Array, outputs: int, inputs: int) -> tuple[jax.Array, jax.
 
 
 def _places(bit: int) -> np.ndarray:
-    return (_BIT_PLACES[:, bit, None] + np.uint32([0, 16])).reshape(1, 1, 1, 8)
+    return (_BIT_PLACES[:, bit, None] + np.array([0, 16], np.uint32)).reshape(1, 1, 1, 8)
 
 
 def decode(tile: Any, chunk: int, interpret: bool) -> jax.Array:

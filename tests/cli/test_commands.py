@@ -72,7 +72,7 @@ def test_bench_ops(run):
         ("eval MODEL --length 16 --text short.txt", "too short: it has 3 tokens"),
         ("eval MODEL --length 16 --text latin.txt", "not UTF-8"),
         ("eval MODEL --length 16 --text absent.txt", "absent.txt: No such file"),
-        ("inspect e9m99", "e9m99"),
+        ("inspect e9m99", "not 9 and 99"),
         ("tune", "Hopper"),
     ],
 )

@@ -40,7 +40,8 @@ def test_generate(tmp_path):
     stopped = nf.llm.generate(model, prompt, 6, stop_tokens=[greedy[0, 1]])
     assert (stopped[0, 1:] == greedy[0, 1]).all()
     first, again, other = (
-        nf.llm.generate(model, prompt, 6, temperature=2.0, key=jax.random.key(seed)) for seed in (0, 0, 1)
+        nf.llm.generate(model, prompt, 6, temperature=2.0, key=jax.random.key(seed))
+        for seed in (0, 0, 1)
     )
     assert (first == again).all() and (first != other).any()
     with pytest.raises(ValueError, match="and a key"):
@@ -65,7 +66,9 @@ def test_shards_load_and_a_missing_one_is_named(tmp_path):
     (tmp_path / "model.safetensors").unlink()
     places = {name: f"model-{index % 2}.safetensors" for index, name in enumerate(tensors)}
     for shard in set(places.values()):
-        save_file({name: tensors[name] for name in tensors if places[name] == shard}, tmp_path / shard)
+        save_file(
+            {name: tensors[name] for name in tensors if places[name] == shard}, tmp_path / shard
+        )
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
     np.testing.assert_array_equal(nf.llm.load_model(tmp_path)(TOKENS), expected)
     (tmp_path / "model-1.safetensors").unlink()

@@ -36,5 +36,7 @@ def test_search_takes_a_quarter_off_the_nvfp4_error(model):
     for kernel in block_kernels(model)[::11]:
         w = kernel.T.astype(np.float32)
         for rule in errors:
-            errors[rule] += np.square(nf.fake_quantize(w, nf.get_scheme("nvfp4", scale=rule)) - w).sum()
+            errors[rule] += np.square(
+                nf.fake_quantize(w, nf.get_scheme("nvfp4", scale=rule)) - w
+            ).sum()
     assert errors["search"] / errors["absmax"] <= 0.75

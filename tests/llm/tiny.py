@@ -23,11 +23,22 @@ SHORT = {"factor": 4.0, "original_max_position_embeddings": 16}
 VARIANTS = {
     "llama": {"attention_bias": True, "mlp_bias": True, "rope_theta": 500.0},
     "linear": {"rope_scaling": {"type": "linear", "factor": 2.0}},
-    "dynamic": {"rope_scaling": {"rope_type": "dynamic", "factor": 4.0}, "max_position_embeddings": 8},
-    "llama3": {"rope_scaling": SHORT | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}},
+    "dynamic": {
+        "rope_scaling": {"rope_type": "dynamic", "factor": 4.0},
+        "max_position_embeddings": 8,
+    },
+    "llama3": {
+        "rope_scaling": SHORT
+        | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    },
     "yarn": {"rope_parameters": SHORT | {"rope_type": "yarn", "rope_theta": 100.0}},
     "mistral": {"model_type": "mistral", "sliding_window": 5},
-    "qwen2": {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1},
+    "qwen2": {
+        "model_type": "qwen2",
+        "use_sliding_window": True,
+        "sliding_window": 4,
+        "max_window_layers": 1,
+    },
     "qwen3": {"model_type": "qwen3", "head_dim": 16, "tie_word_embeddings": True},
     "smollm3": {"model_type": "smollm3", "no_rope_layer_interval": 2, "tie_word_embeddings": True},
 }
@@ -35,8 +46,17 @@ TOKENS = np.random.default_rng(0).integers(0, 64, (1, 20))
 
 
 def tensors(config):
-    width, inner, head = config["hidden_size"], config["intermediate_size"], config.get("head_dim", 8)
-    attention = {"q": (4 * head, width), "k": (2 * head, width), "v": (2 * head, width), "o": (width, 4 * head)}
+    width, inner, head = (
+        config["hidden_size"],
+        config["intermediate_size"],
+        config.get("head_dim", 8),
+    )
+    attention = {
+        "q": (4 * head, width),
+        "k": (2 * head, width),
+        "v": (2 * head, width),
+        "o": (width, 4 * head),
+    }
     mlp = {"gate": (inner, width), "up": (inner, width), "down": (width, inner)}
     block = {"input_layernorm.weight": (width,), "post_attention_layernorm.weight": (width,)}
     for part, linears, bias in ("self_attn", attention, "attention_bias"), ("mlp", mlp, "mlp_bias"):
@@ -47,11 +67,16 @@ def tensors(config):
     if config["model_type"] == "qwen3":
         block |= {f"self_attn.{name}_norm.weight": (head,) for name in "qk"}
     shapes = {f"model.layers.{i}.{name}": shape for i in (0, 1) for name, shape in block.items()}
-    shapes |= {"model.embed_tokens.weight": (config["vocab_size"], width), "model.norm.weight": (width,)}
+    shapes |= {
+        "model.embed_tokens.weight": (config["vocab_size"], width),
+        "model.norm.weight": (width,),
+    }
     if not config.get("tie_word_embeddings"):
         shapes["lm_head.weight"] = config["vocab_size"], width
     return {
-        name: np.float32(np.random.default_rng(zlib.crc32(name.encode())).normal("norm" in name, 0.25, shape))
+        name: np.float32(
+            np.random.default_rng(zlib.crc32(name.encode())).normal("norm" in name, 0.25, shape)
+        )
         for name, shape in shapes.items()
     }
 
@@ -63,7 +88,11 @@ def save_model(folder, **options):
     tokenizer = {
         "version": "1.0",
         "added_tokens": [],
-        "model": {"type": "BPE", "vocab": {c: i for i, c in enumerate("\n abcdefghé")}, "merges": []},
+        "model": {
+            "type": "BPE",
+            "vocab": {c: i for i, c in enumerate("\n abcdefghé")},
+            "merges": [],
+        },
     }
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     return folder
