@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from numfmt.formats.bits import MAGNITUDE, SIGN, to_bits
+from numfmt.formats.bits import MAGNITUDE, SIGN, from_bits, to_bits
 
 Rounding = Literal["nearest_even", "nearest_away", "toward_zero", "up", "down", "stochastic"]
 
@@ -37,6 +37,8 @@ def round_magnitude(
     """Round |x| to a float with subnormals and no top exponent, and return its uint32 code."""
     magnitude = (bits & MAGNITUDE).astype(jnp.int32)
     lowest = min_exponent + 127  # the target's first normal binade, as a float32 exponent field
+    if rounding == "nearest_even" and 1 <= mantissa_bits < 22 and mantissa_bits + 1 < lowest < 200:
+        return _nearest_even(bits & MAGNITUDE, lowest, mantissa_bits)
     if lowest >= 1:
         exponent = jnp.clip(magnitude >> 23, 1, lowest)
     else:  # float32's subnormals are normal in the target
@@ -62,6 +64,17 @@ def round_magnitude(
     else:
         increment = jnp.where(truncates(bits, rounding), 0, dropped)
     return significand + increment >> shift
+
+
+def _nearest_even(magnitude: jax.Array, lowest: int, mantissa_bits: int) -> jax.Array:
+    """The common case in half the instructions, for targets well inside float32's normal range."""
+    shift = 23 - mantissa_bits
+    offset = np.uint32((1 << shift - 1) - 1 - (lowest - 1 << 23) & 0xFFFF_FFFF)
+    normal = magnitude + offset + (magnitude >> shift & 1) >> shift
+    # Adding a float whose last place is the target's least value rounds to a multiple of that.
+    magic = np.uint32(lowest + shift << 23)
+    subnormal = to_bits(from_bits(magnitude) + magic.view(np.float32)) - magic
+    return jnp.where(magnitude < lowest << 23, subnormal, normal)
 
 
 def round_to_integer(bits: jax.Array, rounding: Rounding, key: jax.Array | None) -> jax.Array:
