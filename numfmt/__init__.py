@@ -7,9 +7,15 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from numfmt import llm as llm
     from numfmt import nn as nn
+    from numfmt import training as training
     from numfmt.formats import *  # noqa: F403
     from numfmt.ops import *  # noqa: F403
     from numfmt.quant import *  # noqa: F403
+    from numfmt.training import BlockScaling as BlockScaling
+    from numfmt.training import CurrentScaling as CurrentScaling
+    from numfmt.training import DelayedScaling as DelayedScaling
+    from numfmt.training import MXFP8Scaling as MXFP8Scaling
+    from numfmt.training import NVFP4Scaling as NVFP4Scaling
 
 __version__ = "0.1.0"
 
@@ -19,6 +25,7 @@ _EXPORTS = {
     "quant": "ErrorReport QArray Scheme dequantize error_report fake_quantize get_scheme quantize"
     " quantize_tree",
     "ops": "Choice Prepared choose_implementation matmul prepare",
+    "training": "BlockScaling CurrentScaling DelayedScaling MXFP8Scaling NVFP4Scaling",
 }
 _HOME = {name: package for package, names in _EXPORTS.items() for name in names.split()}
 _SUBPACKAGES = (*_EXPORTS, "llm", "nn")

@@ -28,3 +28,10 @@ def pytest_runtest_makereport(item):
 def private_cache(tmp_path, monkeypatch):
     """Keep admission records out of the user's cache."""
     monkeypatch.setenv("NUMFMT_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def no_race(capfd):
+    """jax 0.11.2's interpreter prints a race, and raises nothing."""
+    yield
+    assert "RACE" not in capfd.readouterr().out

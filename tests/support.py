@@ -6,6 +6,10 @@ import pytest
 
 SHARED = Path(__file__).parents[2] / "shared"
 ML_FLOATS = [name for name in dir(ml_dtypes) if name.startswith(("float8", "float6", "float4"))]
+EVERYWHERE = [
+    pytest.param(True, marks=pytest.mark.kernel, id="interpreted"),
+    pytest.param(False, marks=pytest.mark.gpu, id="gpu"),
+]
 
 
 def shared(relative):

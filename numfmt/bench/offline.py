@@ -38,12 +38,17 @@ _H100 = """
 
 @dataclasses.dataclass(frozen=True)
 class MachineCode:
-    """One kernel's SASS. `main_loop` counts opcodes in the tightest loop with tensor-core work."""
+    """One kernel's SASS.
+
+    `main_loop` counts opcodes in the tightest loop with tensor-core work, or in the whole kernel if
+    it has none. `skippable` is how many of those a branch can jump over.
+    """
 
     registers: int
     spilled_bytes: int
     serialized: bool
     main_loop: collections.Counter[str]
+    skippable: int
     sass: str = dataclasses.field(repr=False)
 
 
@@ -75,22 +80,27 @@ def machine_code(function: Callable[..., Any], *arguments: Any) -> MachineCode:
         int(re.findall(pattern, log)[0])
         for pattern in (r"(\d+) registers", r"(\d+) bytes spill st")
     )
-    return MachineCode(registers, spilled, "serialized" in log, _main_loop(sass), sass)
+    return MachineCode(registers, spilled, "serialized" in log, *_main_loop(sass), sass)
 
 
-def _main_loop(sass: str) -> collections.Counter[str]:
+def _main_loop(sass: str) -> tuple[collections.Counter[str], int]:
     opcodes: list[str] = []
     labels: dict[str, int] = {}
-    loops = []
+    branches = []
     for line in sass.splitlines():
         if label := re.match(r"\s*(\.L\w+):", line):
             labels[label[1]] = len(opcodes)
         elif instruction := _INSTRUCTION.search(line):
             opcodes.append(instruction[2])
-            target = re.search(r"\.L\w+", instruction[3])
-            if instruction[2].startswith("BRA") and target and target[0] in labels:
-                loops.append(opcodes[labels[target[0]] :])
-    # A barrier's retry path lies after the kernel's end, and jumps back into the loop.
-    working = [loop for loop in loops if "EXIT" not in loop and any("GMMA" in op for op in loop)]
-    tightest = min(working, key=len, default=opcodes)
-    return collections.Counter(tightest)
+            if instruction[2].startswith("BRA") and (to := re.search(r"\.L\w+", instruction[3])):
+                branches.append((len(opcodes), to[0]))
+    jumps = [(after, labels[target]) for after, target in branches]
+
+    def is_working(start: int, end: int) -> bool:
+        # A barrier's retry path lies after the kernel's end, and jumps back into the loop.
+        return "EXIT" not in opcodes[start:end] and any("GMMA" in op for op in opcodes[start:end])
+
+    loops = [range(to, after) for after, to in jumps if is_working(to, after)]
+    loop = min(loops, key=lambda loop: len(loop), default=range(len(opcodes)))
+    skipped = {i for after, to in jumps if after in loop and to in loop for i in range(after, to)}
+    return collections.Counter(opcodes[index] for index in loop), len(skipped)

@@ -79,7 +79,7 @@ def tune(plan: Plan, folder: Path, on_trial: Callable[[], None]) -> list[dict[st
             trials[shape, config] = Trial(kernel, tiled, _TOLERANCE, plan.calls)
     outcomes = dict(zip(trials, run_trials([*trials.values()], plan.rounds, on_trial), strict=True))
     return [
-        {"rows": rows, "inputs": shape[0], "outputs": shape[1]}
+        {"kernel": "nvfp4", "rows": rows, "inputs": shape[0], "outputs": shape[1]}
         | verdict({config: outcomes[shape, config] for config in [None, *candidates(shape)]}, index)
         for shape in plan.shapes
         for index, rows in enumerate(plan.rows)

@@ -76,12 +76,14 @@ def save(record: Record) -> Path:
     return draft.replace(path)
 
 
-def nearest_case(record: Record, rows: int, inputs: int, outputs: int) -> dict[str, Any] | None:
-    """The measured case of the closest shape, with the fewest rows that are enough."""
+def nearest_case(
+    record: Record, kernel: str, rows: int, inputs: int, outputs: int
+) -> dict[str, Any] | None:
+    """The kernel's measured case that is closest in shape."""
 
-    def distance(case: dict[str, Any]) -> tuple[float, int]:
-        ratios = case["inputs"] / inputs, case["outputs"] / outputs
-        return sum(abs(math.log(ratio)) for ratio in ratios), case["rows"]
+    def distance(case: dict[str, Any]) -> float:
+        ratios = case["rows"] / rows, case["inputs"] / inputs, case["outputs"] / outputs
+        return sum(abs(math.log(ratio)) for ratio in ratios)
 
-    cases = [case for case in record["cases"] if case["rows"] >= rows]
+    cases = [case for case in record["cases"] if case["kernel"] == kernel]
     return min(cases, key=distance, default=None)

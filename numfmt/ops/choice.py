@@ -3,12 +3,13 @@
 import dataclasses
 import functools
 import warnings
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from numfmt.ops import admission, tiles
+from numfmt.ops.launch import is_sharded
 from numfmt.quant import Scheme
 from pallas_kernels.weight_only.config import MAX_ROWS, TILE_INPUTS, TILE_OUTPUTS, Config
 
@@ -22,30 +23,45 @@ class Choice:
 
     implementation: Implementation
     reason: str = dataclasses.field(compare=False)
-    _config: Config | None = dataclasses.field(default=None, repr=False)
+    _config: Any = dataclasses.field(default=None, repr=False)
     _named: bool = dataclasses.field(default=False, repr=False)
 
 
 def choose(
-    wanted: Implementation | None, scheme: Scheme, dtype: DTypeLike, shape: tuple[int, int, int]
+    wanted: Implementation | None, w: Any, dtype: DTypeLike, shape: tuple[int, int, int]
 ) -> Choice:
-    """Resolve `implementation=` for a product of `shape`: rows, inputs and outputs."""
+    """Resolve `implementation=` for a weight-only product of `shape`: rows, inputs and outputs."""
+    obstacle = _why_not_these_operands(w.scheme, dtype, shape)
+    return resolve(wanted, "nvfp4", w, shape, obstacle, obstacle or untuned_config(*shape[1:]))
+
+
+def resolve(
+    wanted: Implementation | None,
+    kernel: str,
+    operands: Any,
+    shape: tuple[int, ...],
+    obstacle: str | None,
+    untuned: Any,
+) -> Choice:
+    """Consult the record's cases for `kernel`. `obstacle` says why the operands rule it out."""
     if wanted not in (None, *get_args(Implementation)):
         raise ValueError(f"unknown implementation {wanted!r}; use None, xla, pallas or interpret")
     if wanted == "xla":
         return Choice("xla", "asked for")
     machine = admission.why_no_interpreter if wanted == "interpret" else admission.why_no_kernels
-    obstacle = _why_not_these_operands(scheme, dtype, shape) or machine()
+    obstacle = obstacle or machine()
     if obstacle and wanted:
         raise ValueError(f"implementation={wanted!r} cannot run: {obstacle}")
     if obstacle:
         return Choice("xla", obstacle)
+    if not wanted and is_sharded(operands):
+        return Choice("xla", "a kernel would gather sharded operands; call it inside shard_map")
 
     record = None if wanted == "interpret" else admission.load()
-    case = record and admission.nearest_case(record, *shape)
-    config = Config(**case["config"]) if case and case["config"] else None
+    case = record and admission.nearest_case(record, kernel, *shape)
+    config = type(untuned)(**case["config"]) if case and case["config"] else None
     if wanted:
-        return Choice(wanted, "asked for", config or untuned_config(*shape[1:]), _named=True)
+        return Choice(wanted, "asked for", config or untuned, _named=True)
     if not case:
         return Choice("xla", _say_once("no kernel is admitted on this GPU yet; run `nfmt tune`"))
     where = f"at {case['rows']} rows of {case['inputs']}x{case['outputs']}, the nearest case tuned"

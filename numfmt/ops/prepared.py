@@ -48,10 +48,8 @@ def prepare(w: QArray | Prepared, implementation: Implementation | None = None) 
         return w
     check_weight(w)
     inputs, outputs = (*w.shape, 1) if w.ndim == 1 else w.shape[-2:]
-    choice = choose(implementation, w.scheme, jnp.bfloat16, (1, inputs, outputs))
-    # A kernel cannot be partitioned automatically, so it would gather a sharded weight.
-    sharded = not isinstance(w.data, jax.core.Tracer) and len(w.data.devices()) > 1
-    return _prepare(w, choice.implementation != "xla" and not (sharded and implementation is None))
+    choice = choose(implementation, w, jnp.bfloat16, (1, inputs, outputs))
+    return _prepare(w, choice.implementation != "xla")
 
 
 def check_weight(w: QArray) -> None:

@@ -60,7 +60,7 @@ def _choose(x: jax.Array, w: QArray | Prepared, wanted: Implementation | None) -
     if x.shape[-1:] != (inputs,):
         raise ValueError(f"cannot multiply activations of {x.shape} by a weight of {w.shape}")
     rows = math.prod(x.shape[:-1] if len(w.shape) <= 2 else x.shape[-2:-1])
-    choice = choose(wanted, w.scheme, x.dtype, (rows, inputs, outputs))
+    choice = choose(wanted, w, x.dtype, (rows, inputs, outputs))
     laid_out = isinstance(w, Prepared) and isinstance(w._layout, Tiles)
     if wanted is None and choice.implementation == "pallas" and not laid_out:
         return Choice("xla", "the weight was not prepared for the kernel; pass prepare(w)")

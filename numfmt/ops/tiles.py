@@ -9,6 +9,7 @@ from numfmt.formats import decode
 from numfmt.formats.decoding import codes_of
 from numfmt.formats.registry import E2M1, E4M3
 from numfmt.ops import words, xla
+from numfmt.ops.launch import per_device
 from numfmt.ops.words import Words
 from numfmt.quant import Scheme
 from numfmt.quant.qarray import static
@@ -50,4 +51,5 @@ def xla_product(x: jax.Array, w: Tiles) -> jax.Array:
 def kernel_product(x: jax.Array, w: Tiles, config: Config, interpret: bool) -> jax.Array:
     from pallas_kernels.weight_only import kernel  # Pallas takes a second to import
 
-    return kernel.matmul(x, w.data, w.tensor_scale, config, interpret)[:, : w.outputs]
+    y = per_device(kernel.matmul, x, w.data, w.tensor_scale, config=config, interpret=interpret)
+    return y[:, : w.outputs]

@@ -1,6 +1,5 @@
 """Arrays to `QArray`s and back."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -40,7 +39,7 @@ def quantize(
     4.25
     """
     check_rounding(rounding, key)
-    return _quantize(to_device(as_real(w)), get_scheme(scheme), axis, rounding, key)
+    return quantize_with(to_device(as_real(w)), get_scheme(scheme), axis, rounding, key, None)
 
 
 def dequantize(q: QArray, dtype: DTypeLike = jnp.float32) -> jax.Array:
@@ -114,9 +113,15 @@ def unpermuted(q: QArray, stored: jax.Array) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def _quantize(
-    w: jax.Array, scheme: Scheme, axis: int, rounding: Rounding, key: jax.Array | None
+def quantize_with(
+    w: jax.Array,
+    scheme: Scheme,
+    axis: int,
+    rounding: Rounding,
+    key: jax.Array | None,
+    amax: jax.Array | None,
 ) -> QArray:
+    """`quantize`, where `amax` may stand for a larger tensor's in setting the tensor scale."""
     x, order = qarray.to_stored(widen(lax.stop_gradient(w)), axis)
     if scheme.scale_format is None:  # no scale can mark infinity, so it must not saturate
         codes = encode(x, scheme.element, rounding, key=key)
@@ -124,14 +129,14 @@ def _quantize(
         q = qarray.assemble(codes, None, None, None, scheme, order)
     else:
         blocks = to_blocks(x, scheme.block)
-        scales = choose_scales(blocks, scheme)
+        scales = choose_scales(blocks, scheme, amax)
         grid = lax.optimization_barrier(scales.grid(scheme))
         codes = lax.optimization_barrier(encode_elements(blocks, grid, scheme, rounding, key))
         codes = from_blocks(codes, scheme.block, x.shape)
         scale = scales.codes[..., 0].view(native_dtype(scheme.scale_format))
         zero = None if scheme.symmetric else encode(scales.zero, scheme.element)[..., 0]
         q = qarray.assemble(codes, scale, zero, scales.tensor, scheme, order)
-    return dataclasses.replace(q, _scalar=w.ndim == 0)
+    return qarray.as_scalar(q, w.ndim == 0)
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -223,6 +223,10 @@ def assemble(
     return QArray(data, scale, zeros, tensor_scale, None, scheme, order, (spare_codes, spare_zeros))
 
 
+def as_scalar(q: QArray, scalar: bool) -> QArray:
+    return dataclasses.replace(q, _scalar=scalar)
+
+
 def as_matrices(q: QArray) -> QArray:
     """`q`, of `[..., K, N]` or `[K]`, as a stack of `[N, K]` with all batch axes in each leaf."""
     batch = q.shape[:-2]

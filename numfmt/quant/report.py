@@ -51,7 +51,7 @@ def _report(w: jax.Array, q: QArray) -> ErrorReport:
         step, zero = (unpermuted(q, jnp.broadcast_to(x, shape)) for x in stored_grid(q, shape))
         position = in_steps(jnp.where(step < 0, -w, w), jnp.abs(step), q.scheme)
         position += zero.astype(jnp.float32)
-    low, high = _limits(q.scheme.element)
+    low, high = limits(q.scheme.element)
 
     def share(mask: jax.Array) -> jax.Array:
         return mask.sum(dtype=jnp.float32) / max(mask.size, 1)
@@ -63,7 +63,7 @@ def _report(w: jax.Array, q: QArray) -> ErrorReport:
     )
 
 
-def _limits(fmt: Format) -> tuple[float, float]:
+def limits(fmt: Format) -> tuple[float, float]:
     """Half a step beyond each end of the range."""
     if isinstance(fmt, TableFormat):
         below, above = np.diff(fmt.values)[[0, -1]]

@@ -33,7 +33,7 @@ class Scales(NamedTuple):
         return Grid(step if self.tensor is None else step * self.tensor, self.zero)
 
 
-def choose_scales(blocks: jax.Array, scheme: Scheme) -> Scales:
+def choose_scales(blocks: jax.Array, scheme: Scheme, amax: jax.Array | None = None) -> Scales:
     """Apply the scheme's rule. A block that holds NaN or infinity gets a NaN scale."""
     fmt, bits = _scale_format(scheme), to_bits(blocks)
     largest = _block_max(bits & MAGNITUDE)
@@ -47,7 +47,9 @@ def choose_scales(blocks: jax.Array, scheme: Scheme) -> Scales:
         reach, levels = above / 2 + below / 2, (scheme.element.max - scheme.element.min) / 2
     reach = jnp.where(finite, reach, 0)
 
-    tensor = _tensor_scale(reach, levels, scheme) if scheme.two_level else None
+    tensor = None
+    if scheme.two_level:
+        tensor = _tensor_scale(reach if amax is None else jnp.maximum(reach, amax), levels, scheme)
     ideal = divide(reach, levels if tensor is None else levels * tensor)
     if fmt == E8M0 and scheme.scale != "ceil":
         exponent = (to_bits(reach) >> 23).astype(jnp.int32) - math.floor(math.log2(levels))

@@ -10,6 +10,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.common import interpreter, left_operand, swizzled
 from pallas_kernels.weight_only import nvfp4
 from pallas_kernels.weight_only.config import (
     CHUNK_INPUTS,
@@ -20,7 +21,7 @@ from pallas_kernels.weight_only.config import (
 )
 
 _SHARED_BYTES = 200 * 1024  # for the pipeline; a block may have 227 KiB in all
-_SWIZZLED = plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)
+_SWIZZLED = swizzled(jnp.bfloat16)
 
 
 @functools.partial(jax.jit, static_argnames=("config", "interpret"))
@@ -93,10 +94,7 @@ def matmul(
                 for chunk in range(TILE_INPUTS // CHUNK_INPUTS):
                     weights = nvfp4.decode(w_smem.at[slot, warpgroup], chunk, interpret)
                     window = pl.ds(chunk * CHUNK_INPUTS, CHUNK_INPUTS)
-                    if interpret:  # jax 0.11.2 interprets a wgmma only on references
-                        staging[warpgroup] = weights
-                        plgpu.commit_smem()
-                        weights = staging.at[warpgroup]
+                    weights = left_operand(weights, staging, warpgroup)
                     plgpu.wgmma(acc, weights, x_smem.at[slot, :, window].T)
                     plgpu.wgmma_wait(1)
                     if chunk == 0:  # the last step's products are now done with their stage
@@ -139,6 +137,6 @@ def matmul(
         compiler_params=plgpu.CompilerParams(
             unsafe_no_auto_barriers=True, reduction_scratch_bytes=0
         ),
-        interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
+        interpret=interpreter(interpret),
     )(x, tiles, scale.reshape(1))
     return y[0] if split == 1 else y.sum(0).astype(jnp.bfloat16)

@@ -26,7 +26,14 @@ def pretend_hopper(monkeypatch):
 
 
 def save_case(**case):
-    known = {"rows": 16, "inputs": 512, "outputs": 64, "config": CONFIG, "xla_us": 8}
+    known = {
+        "kernel": "nvfp4",
+        "rows": 16,
+        "inputs": 512,
+        "outputs": 64,
+        "config": CONFIG,
+        "xla_us": 8,
+    }
     return admission.save({"cases": [known | case]})
 
 

@@ -10,12 +10,9 @@ import pytest
 
 from pallas_kernels.weight_only import nvfp4
 from pallas_kernels.weight_only.config import TILE_INPUTS, TILE_OUTPUTS, Config
-from tests.support import normal
+from tests.support import EVERYWHERE, normal
 
-EVERYWHERE = [
-    pytest.param(True, marks=pytest.mark.kernel, id="interpreted"),
-    pytest.param(False, marks=pytest.mark.gpu, id="gpu"),
-]
+pytestmark = pytest.mark.usefixtures("no_race")
 
 
 def values(codes, scales):
@@ -63,9 +60,8 @@ def test_the_layout_keeps_every_value_and_adds_no_bytes():
         (64, 256, 64, Config()),
     ],
 )
-def test_product_matches_float64_without_a_race(rows, inputs, outputs, config, interpret, capfd):
+def test_product_matches_float64_without_a_race(rows, inputs, outputs, config, interpret):
     check_product(rows, inputs, outputs, config, interpret)
-    assert "RACE" not in capfd.readouterr().out  # jax 0.11.2 prints races, and raises nothing
 
 
 @pytest.mark.gpu

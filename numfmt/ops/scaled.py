@@ -1,0 +1,87 @@
+"""Products of two quantized operands, `[..., M, K]` and `[..., K, N]`, with blocks along K."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from numfmt.formats import IntFormat, decode
+from numfmt.formats.registry import E4M3, E5M2, native_dtype
+from numfmt.ops.launch import per_device
+from numfmt.quant import QArray, Scheme, dequantize, qarray
+from numfmt.quant.blocks import spread
+
+
+def has_outer_scales(scheme: Scheme) -> bool:
+    """Whether every scale can wait until after the sum."""
+    plain = scheme.symmetric and not scheme.two_level and scheme.scale_format is not None
+    return plain and scheme.block in ("tensor", "channel") and not scheme.implied_zero
+
+
+def xla_product(a: QArray, b: QArray) -> jax.Array:
+    """In float32. On an accelerator, operands reach the narrowest tensor cores that are exact."""
+    accelerated = jax.default_backend() != "cpu"
+    if all(has_outer_scales(q.scheme) and q.permutation is None for q in (a, b)):
+        left, right = (qarray.from_stored(q, qarray.stored_scale(q)) for q in (a, b))
+        return element_product(a, b, accelerated) * left * right
+    if not (accelerated and _fits_bf16(a.scheme) and _fits_bf16(b.scheme)):
+        return jnp.matmul(dequantize(a), dequantize(b), precision="highest")
+    blocks = (dequantize(dataclasses.replace(q, tensor_scale=None), jnp.bfloat16) for q in (a, b))
+    y = jnp.matmul(*blocks, preferred_element_type=jnp.float32)
+    for q in a, b:
+        y = y if q.tensor_scale is None else y * q.tensor_scale
+    return y
+
+
+def element_product(a: QArray, b: QArray, native: bool) -> jax.Array:
+    """The float32 product without scales; `native` hands 8-bit operands to XLA as they are."""
+    formats = {a.scheme.element, b.scheme.element}
+    if native and formats <= {E4M3, E5M2}:
+        operands = (q.codes.view(native_dtype(q.scheme.element)) for q in (a, b))
+        return _dot(*operands, jnp.float32, None)
+    if (
+        native and formats == {IntFormat(8)} and a.shape[-1] < 2**17
+    ):  # so that int32 cannot overflow
+        return _dot(a.codes.view(jnp.int8), b.codes.view(jnp.int8), jnp.int32, None)
+    values = (
+        qarray.from_stored(q, decode(qarray.stored_codes(q), q.scheme.element)) for q in (a, b)
+    )
+    return _dot(*values, jnp.float32, "highest")
+
+
+def _dot(a: jax.Array, b: jax.Array, accumulator: Any, precision: Any) -> jax.Array:
+    batch = tuple(range(a.ndim - 2))
+    dimensions = ((a.ndim - 1,), (b.ndim - 2,)), (batch, batch)
+    return jax.lax.dot_general(a, b, dimensions, precision, accumulator).astype(jnp.float32)
+
+
+def _fits_bf16(scheme: Scheme) -> bool:
+    """Whether an element times its block's scale has at most 8 significant bits."""
+    widths = [getattr(fmt, "mantissa_bits", 8) + 1 for fmt in (scheme.element, scheme.scale_format)]
+    return sum(widths) <= 8
+
+
+def kernel_product(a: QArray, b: QArray, config: Any, interpret: bool) -> jax.Array:
+    """In bf16, for FP8 matrices with one scale each or with scales for each 128 of K."""
+    from pallas_kernels.fp8 import product
+
+    def by_row(q: QArray) -> tuple[jax.Array, jax.Array]:
+        """The codes and scales of `q`, which is `[rows, K]`."""
+        scale = qarray.stored_scale(q)
+        if isinstance(q.scheme.block, tuple):
+            scale = qarray.from_stored(q, scale)
+            scale = spread(scale, (q.scheme.block[0], 1), (q.shape[0], scale.shape[1]))
+        return q.codes.view(native_dtype(q.scheme.element)), scale
+
+    (left, left_scale), (right, right_scale) = by_row(a), by_row(b.T)
+    if a.scheme.block == "tensor":
+        scale = (left_scale * right_scale).reshape(())
+        return per_device(product.matmul, left, right, scale, config=config, interpret=interpret)
+    scales = (
+        jnp.broadcast_to(scale.T, (scale.shape[1], len(codes)))
+        for codes, scale in ((left, left_scale), (right, right_scale))
+    )
+    return per_device(
+        product.block_matmul, left, right, *scales, config=config, interpret=interpret
+    )

@@ -1,0 +1,105 @@
+"""One cast of a tensor, with the tally of what it did."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from numfmt.formats import Format, encode
+from numfmt.formats.bits import INFINITY, MAGNITUDE, from_bits, to_bits
+from numfmt.formats.packing import pad_axis
+from numfmt.formats.widening import widen
+from numfmt.ops.launch import is_sharded, varying
+from numfmt.quant import QArray, Scheme, qarray
+from numfmt.quant.conversion import quantize_with
+from numfmt.quant.division import divide
+from numfmt.quant.report import error_report, limits
+from numfmt.training import tally
+from numfmt.training.state import usable_amax
+
+HADAMARD_POINTS = 16
+
+
+def amax_of(x: jax.Array) -> jax.Array:
+    """The largest magnitude; NaN if there is one."""
+    magnitudes = _runs(to_bits(widen(x)) & MAGNITUDE).max(-1, initial=0)
+    return from_bits((_settled(magnitudes) & MAGNITUDE).max(initial=0))
+
+
+def shared_amax(x: jax.Array, state_amax: jax.Array) -> jax.Array:
+    """The amax over all `shard_map` devices that share the state, and 0 if it is not finite."""
+    amax = amax_of(x)
+    amax = jnp.where(jnp.isfinite(amax), amax, 0)
+    axes = tuple(varying(x) - varying(state_amax))
+    return lax.pmax(amax, axes) if axes else amax
+
+
+def current_amax(x: jax.Array, state_amax: jax.Array, element: Format) -> jax.Array:
+    amax = shared_amax(x, state_amax)
+    return jnp.where(amax > 0, usable_amax(amax, element), element.max)
+
+
+def multiplier(amax: jax.Array, element: Format) -> jax.Array:
+    """Transformer Engine multiplies by this, which rounds unlike dividing by the stored scale."""
+    return divide(jnp.float32(element.max), amax)
+
+
+def cast_tensor(x: jax.Array, amax: jax.Array, element: Format) -> tuple[QArray, jax.Array]:
+    """Cast with one scale that maps `amax` to the largest element. Infinity becomes NaN."""
+    values = jnp.atleast_1d(widen(x))
+    magnitude = to_bits(values) & MAGNITUDE
+    scaled = values * multiplier(amax, element)
+    saturated = jnp.abs(scaled) > limits(element)[1]
+    flushed = (jnp.abs(scaled) <= element.smallest / 2) & (magnitude > 0)  # type: ignore[union-attr]
+    # Both counts share one pass: a run is too short to carry from the low half into the high.
+    counts = _runs(saturated.astype(jnp.uint32) << 16 | flushed.astype(jnp.uint32))
+    counts = _settled(counts.sum(-1, dtype=jnp.uint32))
+    totals = ((field & 0xFFFF).astype(jnp.float32).sum() for field in (counts >> 16, counts))
+    codes = encode(jnp.where(magnitude < INFINITY, scaled, jnp.nan), element)
+    q = with_one_scale(codes, amax, element)
+    return qarray.as_scalar(q, x.ndim == 0), tally.of_cast(amax_of(values), x.size, *totals)
+
+
+def with_one_scale(codes: jax.Array, amax: jax.Array, element: Format) -> QArray:
+    scale = divide(amax, element.max).reshape((1,) * codes.ndim)
+    name = "fp8-tensor" if element.bits == 8 else "custom"
+    return qarray.assemble(
+        codes, scale, None, None, Scheme(element, block="tensor", name=name), (-1,)
+    )
+
+
+def cast_blocks(
+    x: jax.Array, scheme: Scheme, axis: int, state_amax: jax.Array, key: Any = None
+) -> tuple[QArray, jax.Array]:
+    """Cast with scales from `x` itself; stochastically if there is a key."""
+    amax = shared_amax(x, state_amax) if scheme.two_level else None
+    q = quantize_with(x, scheme, axis, "nearest_even" if key is None else "stochastic", key, amax)
+    report, size = error_report(x, q), float(x.size)
+    return q, tally.of_cast(amax_of(x), x.size, report.clipped * size, report.flushed * size)
+
+
+def hadamard(x: jax.Array, seed: int) -> jax.Array:
+    """Rotate each 16 rows of `[..., M, N]`, which spreads outliers and keeps `x.mT @ y`."""
+    index = np.arange(HADAMARD_POINTS)
+    signs = np.random.default_rng(seed).choice([-1.0, 1.0], HADAMARD_POINTS)
+    matrix = (-1.0) ** np.bitwise_count(index[:, None] & index) * signs / math.sqrt(len(index))
+    x = pad_axis(widen(x), HADAMARD_POINTS, -2)
+    groups = x.reshape(*x.shape[:-2], x.shape[-2] // HADAMARD_POINTS, HADAMARD_POINTS, x.shape[-1])
+    rotated = jnp.einsum("ab,...bn->...an", matrix.astype(np.float32), groups, precision="highest")
+    return rotated.reshape(x.shape)
+
+
+def _runs(x: jax.Array) -> jax.Array:
+    """`x` with a last axis of up to 32 neighbours, the most that XLA on CPU reduces in one pass."""
+    # Reshaping a sharded axis could force a gather.
+    if x.ndim == 0 or is_sharded(x) or jax.default_backend() != "cpu":
+        return x[..., None]
+    run = math.gcd(x.shape[-1], 32)
+    return x.reshape(*x.shape[:-1], x.shape[-1] // run, run)
+
+
+def _settled(per_run: jax.Array) -> jax.Array:
+    return lax.optimization_barrier(per_run) if jax.default_backend() == "cpu" else per_run

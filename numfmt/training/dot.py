@@ -1,0 +1,123 @@
+"""`dot_general` with a state: axes, sharding and bookkeeping around the three products."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from numfmt.ops.choice import Implementation
+from numfmt.ops.launch import varying, varying_along
+from numfmt.training import fp8_kernels, products
+from numfmt.training.recipes import DotState, check_single
+from numfmt.training.state import with_cast
+
+
+def dot_general(
+    lhs: ArrayLike,
+    rhs: ArrayLike,
+    dimension_numbers: lax.DotDimensionNumbers,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    *,
+    state: DotState,
+    update: bool = True,
+    out_sharding: Any = None,
+    implementation: Implementation | None = None,
+) -> tuple[jax.Array, DotState]:
+    """`lax.dot_general` with the product, and both products of its gradient, in low precision.
+
+    Pass the returned state to the next use, and differentiate with `value_and_grad`.
+
+    Args:
+      lhs: the activations.
+      rhs: the weights.
+      dimension_numbers: as in `lax.dot_general`.
+      precision: must be None; the recipe sets the precision, and sums are float32.
+      preferred_element_type: the result's dtype; by default that of the operands.
+      state: from `recipe.init_dot()`.
+      update: if false, the scales are used and the state comes back unchanged.
+      out_sharding: as in `lax.dot_general`.
+      implementation: as in `matmul`.
+
+    >>> import numfmt as nf
+    >>> state = nf.DelayedScaling().init_dot()
+    >>> y, state = dot_general(jnp.ones(4), jnp.full(4, 3.0), (([0], [0]), ([], [])), state=state)
+    >>> float(y), float(state.rhs.latest_amax)
+    (12.0, 3.0)
+    """
+    lhs, rhs = jnp.asarray(lhs), jnp.asarray(rhs)
+    _check(lhs, rhs, precision, state)
+    dimensions: Any = tuple(tuple(map(tuple, pair)) for pair in dimension_numbers)
+    dtype = jnp.dtype(preferred_element_type or jnp.promote_types(lhs.dtype, rhs.dtype))
+    run = functools.partial(
+        _dot, dimensions=dimensions, dtype=dtype, update=update, implementation=implementation
+    )
+    # This also has JAX check the shapes, in its own words.
+    result = jax.eval_shape(
+        lambda a, b: lax.dot_general(
+            a.astype(dtype), b.astype(dtype), dimensions, out_sharding=out_sharding
+        ),
+        lhs,
+        rhs,
+    )
+    if explicit := jax.sharding.get_abstract_mesh().explicit_axes:
+        specs = result.sharding.spec, jax.P()
+        run = jax.sharding.auto_axes(run, axes=explicit, out_sharding=specs)
+    return run(lhs, rhs, state)
+
+
+def _check(lhs: jax.Array, rhs: jax.Array, precision: Any, state: DotState) -> None:
+    if not isinstance(state, DotState):
+        raise TypeError(f"state must come from recipe.init_dot(), not be a {type(state).__name__}")
+    check_single(state.lhs)
+    if precision is not None:
+        raise ValueError(f"the recipe sets the precision, so pass None rather than {precision}")
+    for operand in lhs, rhs:
+        if not jnp.issubdtype(operand.dtype, jnp.floating):
+            raise TypeError(f"operands must be floats, not {operand.dtype}")
+    manual = jax.sharding.get_abstract_mesh().manual_axes
+    if manual and not varying(lax.axis_index(manual[0])):
+        raise ValueError("shard_map needs check_vma=True, or each device would keep its own amax")
+
+
+@functools.partial(jax.jit, static_argnames=("dimensions", "dtype", "update", "implementation"))
+def _dot(
+    lhs: jax.Array,
+    rhs: jax.Array,
+    state: DotState,
+    *,
+    dimensions: Any,
+    dtype: Any,
+    update: bool,
+    implementation: Implementation | None,
+) -> tuple[jax.Array, DotState]:
+    (lhs_inner, rhs_inner), (lhs_batch, rhs_batch) = dimensions
+    rows = [axis for axis in range(lhs.ndim) if axis not in lhs_inner + lhs_batch]
+    columns = [axis for axis in range(rhs.ndim) if axis not in rhs_inner + rhs_batch]
+    x = _as_matrices(lhs, lhs_batch, rows, lhs_inner)
+    w = _as_matrices(rhs, rhs_batch, rhs_inner, columns)
+    # Under shard_map, the transpose of this sums the gradient of a replicated operand.
+    axes = varying(x) | varying(w) | varying(state.lhs.amax)
+    x, w = varying_along(axes, x), varying_along(axes, w)
+
+    choices = fp8_kernels.choose(implementation, x, w, dtype, state)
+    options = products.Options((x.dtype, w.dtype, dtype), update, *choices)
+    scales = lax.stop_gradient(dataclasses.replace(state, _probe=None))
+    probe = state._probe if update else None
+    y, probe, *seen = products.product(x, w, probe, scales, options)
+    if update:
+        left, right = map(with_cast, (state.lhs, state.rhs), lax.stop_gradient(seen))
+        key = products.next_key(state._key)
+        state = DotState(left, right, state.grad, key, probe, state.recipe)
+    shape = [lhs.shape[axis] for axis in (*lhs_batch, *rows)] + [rhs.shape[a] for a in columns]
+    return y.reshape(shape), state
+
+
+def _as_matrices(x: jax.Array, batch: Any, first: Any, second: Any) -> jax.Array:
+    sizes = [math.prod(x.shape[axis] for axis in group) for group in (first, second)]
+    return x.transpose([*batch, *first, *second]).reshape([x.shape[a] for a in batch] + sizes)

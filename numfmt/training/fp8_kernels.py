@@ -1,0 +1,74 @@
+"""The way from a training product to the FP8 kernels, and the choice of whether to take it."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from numfmt.formats import Format
+from numfmt.formats.registry import E4M3, E5M2, native_dtype
+from numfmt.ops.choice import Choice, Implementation, resolve
+from numfmt.ops.launch import per_device
+from numfmt.quant import QArray
+from numfmt.quant.division import divide
+from numfmt.training import casting, tally
+from numfmt.training.recipes import DotState
+from pallas_kernels.fp8.config import TILE, Config
+
+
+def choose(
+    wanted: Implementation | None, x: jax.Array, w: jax.Array, dtype: Any, state: DotState
+) -> tuple[Choice, Choice]:
+    """For a product that is differentiated, and for one that is not.
+
+    Only the second can fuse the cast: the first needs the FP8 copy for its backward pass.
+    """
+    block = state.recipe._scheme(state.lhs.element, "activation").block
+    shape, obstacle = (*x.shape[-2:], w.shape[-1]), None
+    if block not in ("tensor", TILE) or {state.lhs.element, state.grad.element} - {E4M3, E5M2}:
+        obstacle = "the kernels take E4M3 and E5M2, scaled per tensor or per 128"
+    elif {x.dtype, w.dtype, dtype} != {jnp.dtype(jnp.bfloat16)}:
+        obstacle = "the kernels take and return bfloat16"
+    elif x.ndim > 2 or any(size % TILE or not size for size in shape):
+        obstacle = f"the kernels take unbatched matrices in multiples of {TILE}, not {shape}"
+    names = ("fp8_block",) * 2 if block == TILE else ("fp8_two_step", "fp8_forward")
+    two_step, forward_only = (
+        resolve(wanted, name, (x, w), shape, obstacle, Config()) for name in names
+    )
+    return two_step, forward_only
+
+
+def cast(
+    x: jax.Array, amax: jax.Array, element: Format, choice: Choice
+) -> tuple[QArray, QArray, jax.Array]:
+    """`x` quantized, then the same stored transposed, then the tally."""
+    from pallas_kernels.fp8 import cast
+
+    *copies, seen = per_device(
+        cast.cast_transpose,
+        x,
+        casting.multiplier(amax, element),
+        dtype=native_dtype(element),
+        interpret=choice.implementation == "interpret",
+    )
+    plain, turned = (casting.with_one_scale(c.view(jnp.uint8), amax, element) for c in copies)
+    return plain, turned.T, tally.of_cast(seen.amax, x.size, seen.saturated, seen.flushed)
+
+
+def cast_product(
+    x: jax.Array, amax: jax.Array, element: Format, w: QArray, choice: Choice
+) -> tuple[jax.Array, jax.Array]:
+    """The product with no FP8 copy of `x` in memory, and the tally of `x`."""
+    from pallas_kernels.fp8 import fused
+
+    assert w.scale is not None
+    y, seen = per_device(
+        fused.cast_matmul,
+        x,
+        w.T.codes.view(native_dtype(w.scheme.element)),
+        casting.multiplier(amax, element),
+        divide(amax, element.max) * w.scale.reshape(()),
+        config=choice._config,
+        interpret=choice.implementation == "interpret",
+    )
+    return y, tally.of_cast(seen.amax, x.size, seen.saturated, seen.flushed)

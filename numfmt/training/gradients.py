@@ -1,0 +1,131 @@
+"""`value_and_grad`: the loss, the gradients and the new state, as three separate things."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from numfmt.training import recipes, tally
+from numfmt.training.recipes import DotState
+
+
+def value_and_grad(
+    fun: Callable[..., tuple], *, has_aux: bool = False, advance: bool = True
+) -> Callable[..., tuple[Any, Any, Any]]:
+    """Differentiate `fun(params, state, ...) -> (loss, state)` with respect to `params`.
+
+    The result takes the same arguments and returns `(loss, grads, state)`. `state` is any pytree
+    that holds `DotState`s. Each must be threaded through all its uses and returned; otherwise the
+    call raises, under `jit` when it runs.
+
+    Args:
+      fun: the loss.
+      has_aux: if true, `fun` returns `(loss, state, aux)` and the result
+        `((loss, aux), grads, state)`.
+      advance: whether the call ends a step. For microbatches pass False, and call `advance` after
+        the last.
+    """
+
+    @functools.wraps(fun)
+    def differentiated(params: Any, state: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any, Any]:
+        before = _dot_states(state)
+        if not before:
+            raise ValueError("the second argument holds no state from recipe.init_dot()")
+        if any(each._probe is not None for each in before):
+            raise ValueError("a state cannot pass through two nested calls of value_and_grad")
+
+        def probed(params: Any, probes: list[jax.Array]) -> tuple[tuple, tuple]:
+            carried = [
+                dataclasses.replace(s, _probe=p) for s, p in zip(before, probes, strict=True)
+            ]
+            given = _replaced(state, carried)
+            loss, returned, *aux = _checked(fun(params, given, *args, **kwargs), given, has_aux)
+            after = _dot_states(returned)
+            plain = _replaced(returned, [dataclasses.replace(s, _probe=None) for s in after])
+            return (loss, [s._probe for s in after]), (plain, aux)
+
+        zeros = [jnp.zeros_like(each.grad._this_step) for each in before]
+        (loss, _), pull_back, (state, aux) = jax.vjp(probed, params, zeros, has_aux=True)
+        grads, tallies = pull_back((jnp.ones_like(loss), zeros))
+
+        after = _dot_states(state)
+        tallies = _if_threaded(tallies, before, after, _names(state))
+        after = [_with_gradient(*pair) for pair in zip(after, tallies, strict=True)]
+        state = _replaced(state, recipes.advance(after) if advance else after)
+        return (loss, *aux) if has_aux else loss, grads, state
+
+    return differentiated
+
+
+def _is_dot_state(node: Any) -> bool:
+    return isinstance(node, DotState)
+
+
+def _dot_states(tree: Any) -> list[DotState]:
+    return list(filter(_is_dot_state, jax.tree.leaves(tree, is_leaf=_is_dot_state)))
+
+
+def _names(tree: Any) -> list[str]:
+    paths = jax.tree.leaves_with_path(tree, is_leaf=_is_dot_state)
+    return [f"state{jax.tree_util.keystr(path)}" for path, node in paths if _is_dot_state(node)]
+
+
+def _replaced(tree: Any, states: list[DotState]) -> Any:
+    new = iter(states)
+    return jax.tree.map(lambda n: next(new) if _is_dot_state(n) else n, tree, is_leaf=_is_dot_state)
+
+
+def _checked(result: Any, given: Any, has_aux: bool) -> tuple:
+    if not isinstance(result, tuple) or len(result) != 2 + has_aux:
+        raise TypeError(f"the function must return (loss, state{', aux' * has_aux})")
+    if jnp.ndim(result[0]):
+        raise TypeError(f"the loss must be a scalar, not of shape {jnp.shape(result[0])}")
+    shapes = [jax.tree.map(jnp.shape, _dot_states(tree)) for tree in (given, result[1])]
+    if jax.tree.flatten(shapes[0]) != jax.tree.flatten(shapes[1]):
+        raise ValueError(
+            "the function must return the state with the structure and shapes that it was given; "
+            "under vmap, give a shared state None in both in_axes and out_axes"
+        )
+    return result
+
+
+def _with_gradient(state: DotState, seen: jax.Array) -> DotState:
+    grad = dataclasses.replace(state.grad, _this_step=tally.added(state.grad._this_step, seen))
+    return dataclasses.replace(state, grad=grad)
+
+
+def _if_threaded(
+    tallies: list[jax.Array], before: list[DotState], after: list[DotState], names: list[str]
+) -> list[jax.Array]:
+    """`tallies`, or an error if a state was forked, since JAX then sums their amaxes.
+
+    Every use shows in the cotangent, but only those that were threaded show in the state.
+    """
+
+    def forked(seen: jax.Array, old: DotState, new: DotState) -> jax.Array:
+        threaded = new.lhs._this_step - old.lhs._this_step
+        return (threaded != seen)[..., tally.CASTS].any()
+
+    def complain(faults: np.ndarray) -> np.ndarray:
+        if faults.any():
+            raise ValueError(
+                f"{names[np.nonzero(faults)[-1][0]]} was used without being threaded: pass the "
+                "state that each dot_general returns to its next use, and return the last"
+            )
+        return faults
+
+    faults = jnp.stack(list(map(forked, tallies, before, after)))
+    if not isinstance(faults, jax.core.Tracer):
+        complain(np.asarray(faults))
+        return tallies
+
+    def call(faults: jax.Array) -> jax.Array:
+        return jax.pure_callback(complain, faults, faults, vmap_method="expand_dims") | faults
+
+    faults = lax.cond(faults.any(), call, lambda faults: faults, faults)
+    return [jnp.where(faults[index], jnp.inf, seen) for index, seen in enumerate(tallies)]

@@ -1,0 +1,107 @@
+"""The three low-precision products of `x @ w`, for `[..., M, K]` and `[..., K, N]`."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from numfmt.ops import Choice, scaled
+from numfmt.quant import QArray
+from numfmt.training import casting, fp8_kernels, tally
+from numfmt.training.recipes import DelayedScaling, DotState, NVFP4Scaling, Recipe, Role
+from numfmt.training.state import ScalingState
+
+
+class Cast(NamedTuple):
+    """A matrix quantized for contracting its last axis, and for contracting the one before."""
+
+    last: QArray
+    first: QArray
+    seen: jax.Array
+
+
+class Options(NamedTuple):
+    dtypes: tuple[Any, Any, Any]  # of x, w and the result
+    update: bool
+    two_step: Choice
+    forward_only: Choice
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
+def product(
+    x: jax.Array, w: jax.Array, probe: jax.Array | None, state: DotState, options: Options
+) -> tuple[jax.Array, jax.Array | None, jax.Array, jax.Array]:
+    """The result, the probe unchanged, and the tallies of `x` and `w`."""
+    choice = options.forward_only
+    if not (choice._config and choice._config.fused):
+        return _forward(x, w, probe, state, options._replace(two_step=choice))[0]
+    weight = _cast(w, "weight", state.rhs, state.recipe, choice)
+    amax = state.recipe._amax_for(x, state.lhs)
+    y, seen = fp8_kernels.cast_product(x, amax, state.lhs.element, weight.first, choice)
+    return y, probe, seen, weight.seen
+
+
+def _forward(
+    x: jax.Array, w: jax.Array, probe: jax.Array | None, state: DotState, options: Options
+) -> tuple[tuple, tuple]:
+    choice = options.two_step
+    a = _cast(x, "activation", state.lhs, state.recipe, choice)
+    b = _cast(w, "weight", state.rhs, state.recipe, choice)
+    y = _multiply(a.last, b.first, choice).astype(options.dtypes[2])
+    return (y, probe, a.seen, b.seen), (a.first, b.last, state)
+
+
+def _backward(options: Options, residuals: tuple, cotangents: tuple) -> tuple:
+    (x, w, state), (dy, later, *_), choice = residuals, cotangents, options.two_step
+    if later is None and options.update and isinstance(state.recipe, DelayedScaling):
+        raise ValueError(
+            "jax.grad would lose the gradient's amax, so its delayed scale would never change; use "
+            "numfmt's value_and_grad, or pass update=False to freeze the state"
+        )
+    g = _cast(dy, "gradient", state.grad, state.recipe, choice, state._key)
+    dx = _multiply(g.last, w.mT, choice).astype(options.dtypes[0])
+    dw = _multiply(x.mT, g.first, choice).astype(options.dtypes[1])
+    return dx, dw, None if later is None else tally.noted(later, g.seen), None
+
+
+product.defvjp(_forward, _backward)
+
+
+def _cast(
+    x: jax.Array,
+    role: Role,
+    state: ScalingState,
+    recipe: Recipe,
+    choice: Choice,
+    key_data: jax.Array | None = None,
+) -> Cast:
+    scheme = recipe._scheme(state.element, role)
+    if scheme.block == "tensor":
+        amax = recipe._amax_for(x, state)
+        if choice.implementation != "xla":
+            return Cast(*fp8_kernels.cast(x, amax, state.element, choice))
+        q, seen = casting.cast_tensor(x, amax, state.element)
+        return Cast(q, q, seen)
+
+    keys: Any = None, None
+    if key_data is not None:
+        keys = jax.random.split(jax.random.wrap_key_data(key_data, impl="threefry2x32"))
+    last, seen = casting.cast_blocks(x, scheme, -1, state.amax, keys[0])
+    if scheme.transposable:
+        return Cast(last, last, seen)
+    if isinstance(recipe, NVFP4Scaling):
+        x = casting.hadamard(x, recipe.seed)
+    first, seen_first = casting.cast_blocks(x, scheme, -2, state.amax, keys[1])
+    return Cast(last, first, seen_first if role == "weight" else seen)  # as the forward pass casts
+
+
+def _multiply(a: QArray, b: QArray, choice: Choice) -> jax.Array:
+    if choice.implementation == "xla":
+        return scaled.xla_product(a, b)
+    return scaled.kernel_product(a, b, choice._config, choice.implementation == "interpret")
+
+
+def next_key(key_data: jax.Array | None) -> jax.Array | None:
+    """A counter is enough, as the rounding hashes it."""
+    return None if key_data is None else key_data + jnp.array([0, 1], jnp.uint32)

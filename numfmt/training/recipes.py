@@ -1,0 +1,255 @@
+"""Recipes: hashable values that say how each tensor of a product is scaled."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from numfmt.formats import FloatFormat, Format, get_format
+from numfmt.formats.registry import FormatLike
+from numfmt.formats.widening import as_real, to_device
+from numfmt.quant import QArray, Scheme, get_scheme
+from numfmt.quant.qarray import static
+from numfmt.training import casting
+from numfmt.training.state import ScalingState, advanced, initial, with_cast
+
+Tree = TypeVar("Tree")
+Role = Literal["activation", "weight", "gradient"]
+_REDUCTIONS = {"max": jnp.max, "most_recent": lambda history: history[0]}
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class DotState:
+    """The state of one product, from `recipe.init_dot`: its operands' and its gradient's."""
+
+    lhs: ScalingState
+    rhs: ScalingState
+    grad: ScalingState
+    _key: jax.Array | None
+    # Only inside `value_and_grad`: zeros, whose cotangent brings back the gradient's tally.
+    _probe: jax.Array | None
+    recipe: "Recipe" = static()
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """What all recipes share.
+
+    Attributes:
+      forward: the format of activations and weights.
+      backward: the format of gradients.
+    """
+
+    forward: FormatLike = "e4m3"
+    backward: FormatLike = "e4m3"
+
+    def __post_init__(self) -> None:
+        for name in "forward", "backward":
+            object.__setattr__(self, name, self._checked(getattr(self, name)))
+
+    def init(self, element: FormatLike | None = None) -> ScalingState:
+        """The state of one tensor, which is cast to `element`; by default to `forward`."""
+        element = self._checked(self.forward if element is None else element)
+        return initial(element, self._window)
+
+    def init_dot(self, key: jax.Array | None = None) -> DotState:
+        """The state for one `dot_general`. `key` seeds stochastic rounding, if there is any."""
+        return DotState(self.init(), self.init(), self.init(self.backward), None, None, self)
+
+    def cast(self, x: ArrayLike, state: ScalingState) -> tuple[QArray, ScalingState]:
+        """Quantize `x` along its last axis, and note its amax in the state by maximum."""
+        self._check_state(state)
+        return _cast(self, to_device(as_real(x)), state)
+
+    def advance(self, state: Tree) -> Tree:
+        """End a step for each state in a pytree: the noted amax enters the window."""
+        return _advance_each(state, self)
+
+    @property
+    def _window(self) -> int:
+        return 1
+
+    def _scheme(self, element: Format, role: Role) -> Scheme:
+        return Scheme(element, block="tensor")
+
+    def _next_amax(self, history: jax.Array) -> jax.Array:
+        return history[0]
+
+    def _amax_for(self, x: jax.Array, state: ScalingState) -> jax.Array:
+        """What a cast with one scale maps to the largest element."""
+        return casting.current_amax(x, state.amax, state.element)
+
+    def _checked(self, element: FormatLike) -> Format:
+        fmt = get_format(element)
+        one_scale = self._scheme(fmt, "activation").block == "tensor"
+        if not isinstance(fmt, FloatFormat) or (one_scale and not fmt.has_nan):
+            raise ValueError(
+                f"{type(self).__name__} needs a float format{' that has NaN' * one_scale}, "
+                f"not {fmt.name}"
+            )
+        return fmt
+
+    def _check_state(self, state: ScalingState) -> None:
+        if not isinstance(state, ScalingState):
+            raise TypeError(f"expected a state from recipe.init, not {type(state).__name__}")
+        if state.history.shape[-1] != self._window:
+            raise ValueError(
+                f"this state keeps {state.history.shape[-1]} amaxes, so it is not from {self}"
+            )
+
+
+@dataclasses.dataclass(frozen=True)
+class DelayedScaling(Recipe):
+    """One scale a tensor, from the amaxes of earlier steps, as in Transformer Engine.
+
+    Attributes:
+      history: how many steps the window holds.
+      margin: headroom above the amax, in powers of two.
+      reduction: `"max"`, `"most_recent"`, or a function from the window (newest first, and zero
+        where no step has come yet) to one amax. Where it gives zero the scale stays as it was.
+
+    >>> recipe = DelayedScaling(history=16)
+    >>> q, state = recipe.cast(jnp.array([1.0, -896.0]), recipe.init("e4m3"))
+    >>> float(state.saturation), float(recipe.advance(state).scale)
+    (0.5, 2.0)
+    """
+
+    history: int = 1024
+    margin: float = 0
+    reduction: Literal["max", "most_recent"] | Callable[[jax.Array], jax.Array] = "max"
+    backward: FormatLike = dataclasses.field(default="e5m2", kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not hasattr(self.history, "__index__") or self.history < 1:
+            raise ValueError(f"history must be a positive integer, not {self.history!r}")
+        if not -64 <= self.margin <= 64:
+            raise ValueError(f"margin counts powers of two, from -64 to 64, not {self.margin}")
+        if not callable(self.reduction) and self.reduction not in _REDUCTIONS:
+            raise ValueError(
+                f"reduction must be 'max', 'most_recent' or a function, not {self.reduction!r}"
+            )
+
+    @property
+    def _window(self) -> int:
+        return self.history
+
+    def _next_amax(self, history: jax.Array) -> jax.Array:
+        reduce: Any = self.reduction if callable(self.reduction) else _REDUCTIONS[self.reduction]
+        amax = jnp.asarray(reduce(history), jnp.float32)
+        if amax.size != 1:
+            raise ValueError(f"reduction must return one amax, not an array of {amax.shape}")
+        return amax.reshape(()) * 2.0**self.margin
+
+    def _amax_for(self, x: jax.Array, state: ScalingState) -> jax.Array:
+        return state.amax
+
+
+@dataclasses.dataclass(frozen=True)
+class CurrentScaling(Recipe):
+    """Scales from the tensor being cast: one in all, or one a row along each contracted axis."""
+
+    per: Literal["tensor", "row"] = "tensor"
+    backward: FormatLike = dataclasses.field(default="e5m2", kw_only=True)
+
+    def __post_init__(self) -> None:
+        if self.per not in ("tensor", "row"):
+            raise ValueError(f"per must be 'tensor' or 'row', not {self.per!r}")
+        super().__post_init__()
+
+    def _scheme(self, element: Format, role: Role) -> Scheme:
+        return get_scheme("fp8" if self.per == "row" else "fp8-tensor", element=element)
+
+
+@dataclasses.dataclass(frozen=True)
+class BlockScaling(Recipe):
+    """A float32 scale for each 1x128 of activations and gradients, and each 128x128 of weights."""
+
+    def _scheme(self, element: Format, role: Role) -> Scheme:
+        block = (128, 128) if role == "weight" else 128
+        return get_scheme("fp8-block", element=element, block=block)
+
+
+@dataclasses.dataclass(frozen=True)
+class MXFP8Scaling(Recipe):
+    """A power of two for each 32 values, rounded up so that nothing clips."""
+
+    def _scheme(self, element: Format, role: Role) -> Scheme:
+        return get_scheme("mxfp8", element=element, scale="ceil")
+
+
+@dataclasses.dataclass(frozen=True)
+class NVFP4Scaling(Recipe):
+    """NVFP4 in blocks of 16x16 for weights and 1x16 elsewhere.
+
+    Gradients round stochastically, under scales that clip nothing, so they are unbiased. Both
+    operands of the weight-gradient product pass through a 16-point Hadamard transform.
+
+    Attributes:
+      seed: picks the transform's signs, and seeds the rounding if `init_dot` gets no key.
+    """
+
+    seed: int = 0
+    forward: FormatLike = dataclasses.field(default="e2m1", kw_only=True)
+    backward: FormatLike = dataclasses.field(default="e2m1", kw_only=True)
+
+    def init_dot(self, key: jax.Array | None = None) -> DotState:
+        key = jax.random.key(self.seed) if key is None else key
+        return dataclasses.replace(super().init_dot(), _key=jax.random.bits(key, (2,), jnp.uint32))
+
+    def _scheme(self, element: Format, role: Role) -> Scheme:
+        block = (16, 16) if role == "weight" else 16
+        rule = "ceil" if role == "gradient" else "absmax"
+        return get_scheme("nvfp4", element=element, block=block, scale=rule)
+
+
+def advance(state: Tree) -> Tree:
+    """End a step for each `DotState` in a pytree, by its own recipe."""
+    return _advance_each(state, None)
+
+
+def _advance_each(tree: Tree, recipe: Recipe | None) -> Tree:
+    def is_state(node: Any) -> bool:
+        return isinstance(node, DotState | ScalingState)
+
+    def advance_one(node: Any) -> Any:
+        if isinstance(node, DotState):
+            parts = _advance_each((node.lhs, node.rhs, node.grad), node.recipe)
+            return dataclasses.replace(node, lhs=parts[0], rhs=parts[1], grad=parts[2])
+        if not isinstance(node, ScalingState):
+            return node
+        if recipe is None:
+            raise ValueError("a state from recipe.init must be advanced by recipe.advance")
+        recipe._check_state(node)
+        return _advance(recipe, node)
+
+    if not any(map(is_state, jax.tree.leaves(tree, is_leaf=is_state))):
+        raise ValueError(f"there is no scaling state to advance in this {type(tree).__name__}")
+    return jax.tree.map(advance_one, tree, is_leaf=is_state)
+
+
+def check_single(state: ScalingState) -> None:
+    if state.amax.ndim:
+        raise ValueError(f"this is a stack of {state.amax.shape} states; scan or vmap over it")
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _advance(recipe: Recipe, state: ScalingState) -> ScalingState:
+    return advanced(state, recipe._next_amax)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _cast(recipe: Recipe, x: jax.Array, state: ScalingState) -> tuple[QArray, ScalingState]:
+    check_single(state)
+    x, scheme = lax.stop_gradient(x), recipe._scheme(state.element, "activation")
+    if scheme.block == "tensor":
+        q, seen = casting.cast_tensor(x, recipe._amax_for(x, state), state.element)
+    else:
+        q, seen = casting.cast_blocks(x, scheme, -1, state.amax)
+    return q, with_cast(state, seen)

@@ -1,0 +1,60 @@
+"""One pass over a matrix that gives its FP8 copy, the transposed copy, and its amax."""
+
+import functools
+from typing import Any
+
+import jax
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.common import interpreter, swizzled
+from pallas_kernels.fp8 import elements
+from pallas_kernels.fp8.config import TILE
+from pallas_kernels.fp8.elements import ROWS, Seen
+from pallas_kernels.fp8.launch import check_matrices
+
+
+@functools.partial(jax.jit, static_argnames=("dtype", "interpret"))
+def cast_transpose(
+    x: jax.Array, multiplier: jax.Array, dtype: Any, interpret: bool = False
+) -> tuple[jax.Array, jax.Array, Seen]:
+    """`x * multiplier` as `dtype`, its transpose, and what the cast saw. `x` is bf16."""
+    check_matrices(x)
+    tiles = x.shape[0] // TILE, x.shape[1] // TILE
+
+    def body(x_gmem: Any, multiplier_gmem: Any, *refs: Any) -> None:
+        plain_gmem, turned_gmem, seen_gmem, x_smem, plain_smem, turned_smem, filled = refs
+        i, j = lax.axis_index("row"), lax.axis_index("column")
+        rows, columns = pl.ds(i * TILE, TILE), pl.ds(j * TILE, TILE)
+        # Three blocks fit on an SM, and each hides the others' wait.
+        plgpu.copy_gmem_to_smem(x_gmem.at[rows, columns], x_smem, filled)
+        factor = multiplier_gmem[0]
+        plgpu.barrier_wait(filled)
+        seen = elements.nothing_seen(plgpu.Layout.WGMMA)
+        for start in range(0, TILE, ROWS):
+            half = pl.ds(start, ROWS)
+            plain = plgpu.load(x_smem.at[half], layout=plgpu.Layout.WGMMA)
+            seen = elements.also_seen(seen, plain, factor, dtype)
+            plain_smem[half] = elements.to_fp8(plain, factor, dtype, interpret)
+            # The hardware transposes 16-bit values only, so the cast is done twice.
+            turned = plgpu.load(x_smem.at[:, half].T, layout=plgpu.Layout.WGMMA_TRANSPOSED)
+            turned = plgpu.layout_cast(turned, plgpu.Layout.WGMMA)
+            turned_smem[half] = elements.to_fp8(turned, factor, dtype, interpret)
+        plgpu.commit_smem()
+        plgpu.copy_smem_to_gmem(plain_smem, plain_gmem.at[rows, columns])
+        plgpu.copy_smem_to_gmem(turned_smem, turned_gmem.at[columns, rows])
+        elements.store_seen(seen_gmem.at[i, j], seen)
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+    copies = [jax.ShapeDtypeStruct(shape, dtype) for shape in (x.shape, x.shape[::-1])]
+    buffers = [plgpu.SMEM((TILE, TILE), t, transforms=swizzled(t)) for t in (x.dtype, dtype, dtype)]
+    plain, turned, seen = plgpu.kernel(
+        body,
+        out_type=[*copies, elements.seen_type(*tiles)],
+        scratch_types=[*buffers, plgpu.Barrier()],
+        grid=tiles,
+        grid_names=("row", "column"),
+        interpret=interpreter(interpret),
+    )(x, multiplier.reshape(1))
+    return plain, turned, elements.seen_in_all(seen)

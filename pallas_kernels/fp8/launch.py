@@ -1,0 +1,83 @@
+"""What the FP8 kernels share: shapes, the order of tiles, and the way out to memory."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.common import interpreter, swizzled
+from pallas_kernels.fp8.config import TILE
+from pallas_kernels.fp8.elements import ROWS
+
+WARPGROUPS = 2  # that compute; one more only issues copies
+_STORED_COLUMNS = 64
+
+
+def check_matrices(*matrices: jax.Array) -> None:
+    shapes = [matrix.shape for matrix in matrices]
+    tiled = all(len(shape) == 2 and all(n and n % TILE == 0 for n in shape) for shape in shapes)
+    if not tiled or len({shape[1] for shape in shapes}) > 1:
+        raise ValueError(f"expected matrices of one width, in multiples of {TILE}; got {shapes}")
+
+
+def tiled_kernel(
+    body: Callable[..., None],
+    out_type: Any,
+    tiles: tuple[int, int],
+    band: int,
+    interpret: bool,
+    *scratch: Any,
+) -> Callable[..., Any]:
+    """Run `body(*refs, y_smem, *scratch)` for each tile of outputs; see `position`."""
+    band = math.gcd(band, tiles[0])
+    staging = plgpu.SMEM(
+        (WARPGROUPS, ROWS, _STORED_COLUMNS), jnp.bfloat16, transforms=swizzled(jnp.bfloat16)
+    )
+    return plgpu.kernel(
+        body,
+        out_type=out_type,
+        scratch_types=[staging, *scratch],
+        grid=(tiles[0] // band, tiles[1], band),
+        grid_names=("band", "column", "row"),
+        num_threads=WARPGROUPS + 1,
+        thread_name="warpgroup",
+        compiler_params=plgpu.CompilerParams(reduction_scratch_bytes=0),
+        interpret=interpreter(interpret),
+    )
+
+
+def position() -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The tile's row and column, and the warpgroup."""
+    row = lax.axis_index("band") * lax.axis_size("row") + lax.axis_index("row")
+    return row, lax.axis_index("column"), lax.axis_index("warpgroup")
+
+
+def pipeline(
+    step: Callable[..., Any], compute: Callable[..., None], specs: list, steps: int, stages: int
+) -> Callable[..., None]:
+    return plgpu.emit_pipeline_warp_specialized(
+        step,
+        grid=(steps,),
+        in_specs=specs,
+        max_concurrent_steps=stages,
+        memory_registers=40,
+        wg_axis="warpgroup",
+        num_compute_wgs=WARPGROUPS,
+        compute_context=compute,
+    )
+
+
+def store(y: jax.Array, y_smem: Any, y_gmem: Any, row: jax.Array, column: jax.Array) -> None:
+    """Write 64 rows as bf16, a piece at a time: the pipeline leaves little shared memory."""
+    y = y.astype(jnp.bfloat16)
+    for start in range(0, y.shape[1], _STORED_COLUMNS):
+        y_smem[...] = y[:, start : start + _STORED_COLUMNS]
+        plgpu.commit_smem()
+        window = pl.ds(row, ROWS), pl.ds(column + start, _STORED_COLUMNS)
+        plgpu.copy_smem_to_gmem(y_smem, y_gmem.at[window])
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
