@@ -1,6 +1,7 @@
 """The decoder. Its modules have the names that Hugging Face checkpoints use."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from numfmt.llm.config import Config
 from numfmt.llm.rope import rotate
+from numfmt.training.gradients import dot_states
 
 KeysValues = tuple[jax.Array, jax.Array]
 # The default would let a GPU round float32 operands to 10 mantissa bits.
@@ -94,8 +96,16 @@ class Block(nnx.Module):
         return x + self.mlp(self.post_attention_layernorm(x)), past
 
 
-# Layers that are alike share one trace and, outside another jit, one compilation.
-_run_block = jax.jit(Block.__call__)
+def _shared(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Layers that are alike share one trace and, outside another jit, one compilation.
+
+    One that trains in low precision cannot, as `jit` would drop the change to its state.
+    """
+    jitted = jax.jit(function)
+    return lambda layer, *args: (function if dot_states(layer) else jitted)(layer, *args)
+
+
+_run_block = _shared(Block.__call__)
 
 
 class Llama(nnx.Module):
@@ -162,11 +172,11 @@ def hidden_states(
 
 def logits(model: Llama, hidden: jax.Array) -> jax.Array:
     head = model.lm_head if model.lm_head is not None else model.embed_tokens
-    return _run_head(model.norm, head, hidden)
+    return _run_head(head, model.norm, hidden)
 
 
-@jax.jit
-def _run_head(norm: Any, head: Any, hidden: jax.Array) -> jax.Array:
+@_shared
+def _run_head(head: Any, norm: Any, hidden: jax.Array) -> jax.Array:
     x = norm(hidden)
     if isinstance(head, nnx.Embed):
         return _einsum("...d,vd->...v", x, head.embedding[...].astype(x.dtype))

@@ -1,6 +1,25 @@
-"""Flax NNX layers, and swapping them into a model."""
+"""Flax layers, and swapping them into a model."""
 
+from numfmt.nn.dot import Scaling
 from numfmt.nn.linear import QuantizedLinear
+from numfmt.nn.linen import LinenDot
 from numfmt.nn.swap import quantize_model
+from numfmt.nn.training import (
+    LowPrecisionLinear,
+    advance,
+    convert_for_training,
+    scaling_states,
+    value_and_grad,
+)
 
-__all__ = ["QuantizedLinear", "quantize_model"]
+__all__ = [
+    "LinenDot",
+    "LowPrecisionLinear",
+    "QuantizedLinear",
+    "Scaling",
+    "advance",
+    "convert_for_training",
+    "quantize_model",
+    "scaling_states",
+    "value_and_grad",
+]

@@ -8,12 +8,13 @@ from typing import Any, TypeVar
 import jax
 from flax import nnx
 
+from numfmt.nn.dot import Dot
 from numfmt.nn.linear import QuantizedLinear
 from numfmt.quant import QArray, get_scheme, quantize
 from numfmt.quant.scheme import SchemeLike
 
 Model = TypeVar("Model", bound=nnx.Module)
-Filter = Callable[[str, nnx.Linear], bool]
+Filter = Callable[[str, Any], bool]
 
 
 def quantize_model(
@@ -57,30 +58,44 @@ def swap_linears(
     activations: SchemeLike | None,
 ) -> Model:
     """As `quantize_model`, with the caller making each kernel from its path and values."""
-    swapped = []
+
+    def swap(name: str, layer: nnx.Linear) -> QuantizedLinear:
+        return QuantizedLinear(
+            quantized_kernel(name, layer.kernel[...]),
+            layer.bias,
+            activations=activations,
+            dtype=layer.dtype,
+            param_dtype=layer.kernel.dtype,
+        )
+
+    return replace_layers(model, (nnx.Linear,), swap, where)
+
+
+def replace_layers(
+    model: Model, kinds: tuple[type, ...], replace: Callable[[str, Any], Any], where: Filter | None
+) -> Model:
+    """A copy of `model` with `replace(path, layer)` for each chosen layer of these kinds."""
+    replaced = []
 
     def visit(path: tuple, node: Any) -> Any:
         name = "/".join(map(str, path))
-        if not isinstance(node, nnx.Linear) or (where is not None and not where(name, node)):
+        if not isinstance(node, kinds) or (where is not None and not where(name, node)):
             return node
-        if (
-            type(node).__call__ is not nnx.Linear.__call__
-            or node.dot_general is not jax.lax.dot_general
-        ):
-            warnings.warn(f"{name} has its own product, so it is not quantized", stacklevel=2)
+        if _has_own_product(node, kinds):
+            warnings.warn(f"{name} has its own product, so it is left alone", stacklevel=2)
             return node
-        swapped.append(name)
-        return QuantizedLinear(
-            quantized_kernel(name, node.kernel[...]),
-            node.bias,
-            activations=activations,
-            dtype=node.dtype,
-            param_dtype=node.kernel.dtype,
-        )
+        replaced.append(name)
+        return replace(name, node)
 
     copy = nnx.recursive_map(visit, model)
-    if not swapped:
+    if not replaced:
         raise ValueError(
             "the model has no nnx.Linear layer" + (" that `where` accepts" * bool(where))
         )
     return copy
+
+
+def _has_own_product(layer: Any, kinds: tuple[type, ...]) -> bool:
+    usual = layer.dot_general in (None, jax.lax.dot_general) or isinstance(layer.dot_general, Dot)
+    plain_call = any(type(layer).__call__ is kind.__call__ for kind in kinds)
+    return not usual or not plain_call or getattr(layer, "dot_general_cls", None) is not None

@@ -33,7 +33,7 @@ def value_and_grad(
 
     @functools.wraps(fun)
     def differentiated(params: Any, state: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any, Any]:
-        before = _dot_states(state)
+        before = dot_states(state)
         if not before:
             raise ValueError("the second argument holds no state from recipe.init_dot()")
         if any(each._probe is not None for each in before):
@@ -45,7 +45,7 @@ def value_and_grad(
             ]
             given = _replaced(state, carried)
             loss, returned, *aux = _checked(fun(params, given, *args, **kwargs), given, has_aux)
-            after = _dot_states(returned)
+            after = dot_states(returned)
             plain = _replaced(returned, [dataclasses.replace(s, _probe=None) for s in after])
             return (loss, [s._probe for s in after]), (plain, aux)
 
@@ -53,7 +53,7 @@ def value_and_grad(
         (loss, _), pull_back, (state, aux) = jax.vjp(probed, params, zeros, has_aux=True)
         grads, tallies = pull_back((jnp.ones_like(loss), zeros))
 
-        after = _dot_states(state)
+        after = dot_states(state)
         tallies = _if_threaded(tallies, before, after, _names(state))
         after = [_with_gradient(*pair) for pair in zip(after, tallies, strict=True)]
         state = _replaced(state, recipes.advance(after) if advance else after)
@@ -66,7 +66,7 @@ def _is_dot_state(node: Any) -> bool:
     return isinstance(node, DotState)
 
 
-def _dot_states(tree: Any) -> list[DotState]:
+def dot_states(tree: Any) -> list[DotState]:
     return list(filter(_is_dot_state, jax.tree.leaves(tree, is_leaf=_is_dot_state)))
 
 
@@ -85,7 +85,7 @@ def _checked(result: Any, given: Any, has_aux: bool) -> tuple:
         raise TypeError(f"the function must return (loss, state{', aux' * has_aux})")
     if jnp.ndim(result[0]):
         raise TypeError(f"the loss must be a scalar, not of shape {jnp.shape(result[0])}")
-    shapes = [jax.tree.map(jnp.shape, _dot_states(tree)) for tree in (given, result[1])]
+    shapes = [jax.tree.map(jnp.shape, dot_states(tree)) for tree in (given, result[1])]
     if jax.tree.flatten(shapes[0]) != jax.tree.flatten(shapes[1]):
         raise ValueError(
             "the function must return the state with the structure and shapes that it was given; "

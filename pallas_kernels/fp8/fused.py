@@ -43,30 +43,32 @@ def cast_matmul(
         y_gmem, seen_gmem, y_smem, staging = refs
         i, j, warpgroup = launch.position()
         factor = factors_gmem[0]
+        accumulators = []  # only the computing warpgroups allocate one
 
-        def step(index: Any, x_smem: Any, w_smem: Any, carry: tuple) -> tuple[jax.Array, Seen]:
+        def step(index: Any, x_smem: Any, w_smem: Any, seen: Seen) -> Seen:
             rows = x_smem.at[pl.ds(warpgroup * ROWS, ROWS)]
             values = plgpu.load(rows, layout=layout, optimized=False)
-            total, seen = carry
-
-            def multiply(acc: Any) -> None:
-                codes = elements.to_fp8(values, factor, w.dtype, interpret)
-                plgpu.wgmma(acc, left_operand(codes, staging, warpgroup), w_smem.T)
-
             # Counting costs more than casting, so the columns of tiles take turns at it.
             seen = lax.cond(
                 lax.rem(index[0], tiles[1]) == j,
                 lambda: elements.also_seen(seen, values, factor, w.dtype),
                 lambda: seen,
             )
-            return pl.run_state(multiply)(plgpu.ACC.init(total)), seen
+            codes = elements.to_fp8(values, factor, w.dtype, interpret)
+            plgpu.wgmma(accumulators[0], left_operand(codes, staging, warpgroup), w_smem.T)
+            plgpu.wgmma_wait(0)  # meanwhile the other warpgroup casts
+            return seen
 
         def compute(run: Any) -> None:
-            zeros = plgpu.layout_cast(jnp.zeros((ROWS, width), jnp.float32), plgpu.Layout.WGMMA)
-            total, seen = run((zeros, elements.nothing_seen(layout)))
-            elements.store_seen(seen_gmem.at[i, j, warpgroup], seen)
-            row = i * TILE + warpgroup * ROWS
-            launch.store(total * factors_gmem[1], y_smem.at[warpgroup], y_gmem, row, j * width)
+            def accumulate(acc: Any) -> jax.Array:
+                accumulators.append(acc)
+                elements.store_seen(
+                    seen_gmem.at[i, j, warpgroup], run(elements.nothing_seen(layout))
+                )
+                return acc[...]
+
+            y = pl.run_scoped(accumulate, plgpu.ACC((ROWS, width), jnp.float32)) * factors_gmem[1]
+            launch.store(y, y_smem.at[warpgroup], y_gmem, i * TILE + warpgroup * ROWS, j * width)
 
         specs = [
             plgpu.BlockSpec((TILE, TILE), lambda s: (i, s), transforms=swizzled(x.dtype)),

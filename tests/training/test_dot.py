@@ -154,9 +154,17 @@ def test_the_xla_form_reaches_the_fp8_cublaslt_call(monkeypatch):
     from numfmt.bench.offline import compile_for_hopper
 
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+
+    def products(x, w, dy, state):
+        multiply = functools.partial(
+            dot_general, dimension_numbers=MATMUL, state=state, update=False
+        )
+        y, pull_back = jax.vjp(lambda x, w: multiply(x, w)[0], x, w)
+        return y, pull_back(dy)
+
     x = jax.ShapeDtypeStruct((1024, 1024), jnp.bfloat16)
     arguments = x, x, x, nf.DelayedScaling().init_dot()
-    compiled = compile_for_hopper(step, *arguments, xla_gpu_enable_triton_gemm=False)
+    compiled = compile_for_hopper(products, *arguments, xla_gpu_enable_triton_gemm=False)
     assert compiled.as_text().count('custom_call_target="__cublas$lt$matmul$f8"') == 3
 
 

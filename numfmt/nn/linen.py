@@ -1,0 +1,35 @@
+"""Low-precision training for Flax Linen."""
+
+import zlib
+from typing import Any
+
+import jax
+from flax import linen
+
+from numfmt import training
+from numfmt.ops.choice import Implementation
+
+COLLECTION = "scaling"
+
+
+class LinenDot(linen.Module):
+    """A `dot_general` for `Dense` and `DenseGeneral`, with its state in the `"scaling"` collection.
+
+    Pass `dot_general_cls=functools.partial(LinenDot, recipe)`. The state is frozen unless `apply`
+    makes the collection mutable.
+    """
+
+    recipe: training.Recipe = training.DelayedScaling()
+    implementation: Implementation | None = None
+
+    @linen.compact
+    def __call__(self, *args: Any, **kwargs: Any) -> jax.Array:
+        key = jax.random.key(zlib.crc32("/".join(self.path).encode()))  # differs between layers
+        variable = self.variable(COLLECTION, "state", self.recipe.init_dot, key)
+        # Never update=False: training with an immutable collection should raise, not stall.
+        y, state = training.dot_general(
+            *args, state=variable.value, implementation=self.implementation, **kwargs
+        )
+        if variable.is_mutable() and not self.is_initializing():
+            variable.value = state
+        return y
