@@ -7,10 +7,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import lax
 
-from numfmt.training import recipes, tally
+from numfmt.training import misuse, recipes, tally
 from numfmt.training.recipes import DotState
 
 
@@ -49,12 +47,17 @@ def value_and_grad(
             plain = _replaced(returned, [dataclasses.replace(s, _probe=None) for s in after])
             return (loss, [s._probe for s in after]), (plain, aux)
 
-        zeros = [jnp.zeros_like(each.grad._this_step) for each in before]
+        zeros = [jnp.zeros_like(each.grad._this_step)[..., None] for each in before]
         (loss, _), pull_back, (state, aux) = jax.vjp(probed, params, zeros, has_aux=True)
-        grads, tallies = pull_back((jnp.ones_like(loss), zeros))
+        seeds = jnp.ones_like(loss), zeros
+        grads, probes = pull_back(seeds)
 
         after = dot_states(state)
-        tallies = _if_threaded(tallies, before, after, _names(state))
+        tallies = [probe[..., 0] for probe in probes]
+        faults = dict(
+            zip(_names(state), map(misuse.is_broken, tallies, before, after), strict=True)
+        )
+        tallies = misuse.unless_broken(tallies, faults, pull_back, seeds)
         after = [_with_gradient(*pair) for pair in zip(after, tallies, strict=True)]
         state = _replaced(state, recipes.advance(after) if advance else after)
         return (loss, *aux) if has_aux else loss, grads, state
@@ -97,35 +100,3 @@ def _checked(result: Any, given: Any, has_aux: bool) -> tuple:
 def _with_gradient(state: DotState, seen: jax.Array) -> DotState:
     grad = dataclasses.replace(state.grad, _this_step=tally.added(state.grad._this_step, seen))
     return dataclasses.replace(state, grad=grad)
-
-
-def _if_threaded(
-    tallies: list[jax.Array], before: list[DotState], after: list[DotState], names: list[str]
-) -> list[jax.Array]:
-    """`tallies`, or an error if a state was forked, since JAX then sums their amaxes.
-
-    Every use shows in the cotangent, but only those that were threaded show in the state.
-    """
-
-    def forked(seen: jax.Array, old: DotState, new: DotState) -> jax.Array:
-        threaded = new.lhs._this_step - old.lhs._this_step
-        return (threaded != seen)[..., tally.CASTS].any()
-
-    def complain(faults: np.ndarray) -> np.ndarray:
-        if faults.any():
-            raise ValueError(
-                f"{names[np.nonzero(faults)[-1][0]]} was used without being threaded: pass the "
-                "state that each dot_general returns to its next use, and return the last"
-            )
-        return faults
-
-    faults = jnp.stack(list(map(forked, tallies, before, after)))
-    if not isinstance(faults, jax.core.Tracer):
-        complain(np.asarray(faults))
-        return tallies
-
-    def call(faults: jax.Array) -> jax.Array:
-        return jax.pure_callback(complain, faults, faults, vmap_method="expand_dims") | faults
-
-    faults = lax.cond(faults.any(), call, lambda faults: faults, faults)
-    return [jnp.where(faults[index], jnp.inf, seen) for index, seen in enumerate(tallies)]

@@ -62,7 +62,9 @@ def _backward(options: Options, residuals: tuple, cotangents: tuple) -> tuple:
     g = _cast(dy, "gradient", state.grad, state.recipe, choice, state._key)
     dx = _multiply(g.last, w.mT, choice).astype(options.dtypes[0])
     dw = _multiply(x.mT, g.first, choice).astype(options.dtypes[1])
-    return dx, dw, None if later is None else tally.noted(later, g.seen), None
+    if later is not None:
+        later = tally.noted(later.reshape(-1), g.seen).reshape(later.shape)
+    return dx, dw, later, None
 
 
 product.defvjp(_forward, _backward)

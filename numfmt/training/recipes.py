@@ -33,6 +33,7 @@ class DotState:
     grad: ScalingState
     _key: jax.Array | None
     # Only inside `value_and_grad`: zeros, whose cotangent brings back the gradient's tally.
+    # It has a last axis of 1, by which `misuse` knows it in a jaxpr.
     _probe: jax.Array | None
     recipe: "Recipe" = static()
 

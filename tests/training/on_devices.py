@@ -45,7 +45,9 @@ def by_hand(layout, ws, states, x):
 
 
 def two_steps(step, ws, states, x):
-    return step(ws, step(ws, states, x)[2], x)
+    value, grads, states = step(ws, jax.block_until_ready(step(ws, states, x))[2], x)
+    tensors = [tensor for state in states for tensor in (state.lhs, state.rhs, state.grad)]
+    return value, grads, [(t.history, t.scale, t.saturation, t.underflow) for t in tensors]
 
 
 def check(recipe, layout, style):
@@ -77,7 +79,7 @@ def check(recipe, layout, style):
         for shard in actual.addressable_shards:
             if wanted.any():
                 assert relative_error(shard.data, wanted[shard.index]) < 1e-3
-    assert results[2][0].lhs.history.addressable_data(0)[0] == abs(X).max()
+    assert results[2][0][0].addressable_data(0)[0] == abs(X).max()
     print("agrees:", type(recipe).__name__, layout, style, flush=True)
 
 

@@ -64,6 +64,11 @@ def test_a_layer_used_twice_notes_the_maximum(loss, transform):
     assert jax.tree.structure(state) == jax.tree.structure(RECIPE.init_dot())
 
 
+@pytest.mark.parametrize("loss", [looped, scanned, vmapped])
+def test_a_sound_step_has_no_host_callback(loss):
+    assert "callback" not in str(jax.make_jaxpr(value_and_grad(loss))(W, RECIPE.init_dot()))
+
+
 def test_microbatches_make_one_entry():
     def microbatch(state, pair):
         _, grad, state = value_and_grad(use, advance=False)(W, state, *pair)
@@ -110,12 +115,21 @@ def forked(w, state):
     return first + second, state
 
 
+def closed_over(w, state):
+    losses, states = lax.map(lambda pair: use(w, state, *pair), (XS, DYS))
+    return losses.sum(), jax.tree.map(lambda leaf: leaf[-1], states)
+
+
+def cut_off(w, state):
+    return looped(w, lax.stop_gradient(state))
+
+
 def dropped(w, state):
     return use(w, state, XS[0], DYS[0])[0], state
 
 
 @pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
-@pytest.mark.parametrize("loss", [forked, dropped])
+@pytest.mark.parametrize("loss", [forked, dropped, closed_over, cut_off])
 def test_a_state_that_is_not_threaded_is_an_error(loss, transform):
     def named(w, states):
         value, state = loss(w, states["mlp"])

@@ -1,0 +1,57 @@
+"""Catch a state that was forked or dropped, where JAX would sum or lose the gradients' amaxes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import jaxprs_in_params
+
+from numfmt.training import tally
+from numfmt.training.recipes import DotState
+
+_COMBINING = ("add", "sum", "dot", "mul", "broadcast")  # in the names of primitives
+
+
+def is_broken(seen: jax.Array, old: DotState, new: DotState) -> jax.Array:
+    """Every use shows in the cotangent, but only those that were threaded show in the state."""
+    threaded = new.lhs._this_step - old.lhs._this_step
+    return (threaded != seen)[..., tally.CASTS].any()
+
+
+def unless_broken(
+    tallies: list[jax.Array], named: dict[str, jax.Array], pull_back: Callable, seeds: Any
+) -> list[jax.Array]:
+    """`tallies`, or an error that names the state; under `jit`, when the step runs."""
+
+    def complain(faults: np.ndarray) -> np.ndarray:
+        if faults.any():
+            raise ValueError(
+                f"{list(named)[np.nonzero(faults)[-1][0]]} was used without being threaded: pass "
+                "the state that each dot_general returns to its next use, and return the last"
+            )
+        return faults
+
+    def call(faults: jax.Array) -> jax.Array:
+        return jax.pure_callback(complain, faults, faults, vmap_method="expand_dims") | faults
+
+    faults = jnp.stack(list(named.values()))
+    if not isinstance(faults, jax.core.Tracer):
+        complain(np.asarray(faults))
+    elif _combines_probes(jax.make_jaxpr(pull_back)(seeds).jaxpr):
+        # A callback keeps a program out of the compilation cache, so only a suspect one gets it.
+        faults = lax.cond(faults.any(), call, lambda faults: faults, faults)
+    return [jnp.where(faults[index], jnp.inf, seen) for index, seen in enumerate(tallies)]
+
+
+def _combines_probes(jaxpr: Any) -> bool:
+    """Whether anything shaped like a probe is summed or made up, rather than just passed on."""
+    for equation in jaxpr.eqns:
+        shapes = [getattr(result.aval, "shape", ())[-2:] for result in equation.outvars]
+        if (tally.SIZE, 1) in shapes and any(w in equation.primitive.name for w in _COMBINING):
+            return True
+        if any(map(_combines_probes, jaxprs_in_params(equation.params))):
+            return True
+    return False
