@@ -1,13 +1,16 @@
-"""Tune every kernel on the GPU at hand, and write the admission record."""
+"""Tune every kernel on the GPU at hand, and time the result against its peers."""
 
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
-from numfmt.bench import weight_only
+from numfmt.bench import contests, fp8, weight_only
 from numfmt.ops import admission
 
 Stage = Callable[[str, int], Callable[..., None]]
+# Each has the plans ON_GPU and REHEARSAL, and makes contests `for_admission` and `against_peers`.
+FAMILIES = weight_only, fp8
 
 
 def tune(stage: Stage, rehearse: bool = False) -> admission.Record:
@@ -15,10 +18,27 @@ def tune(stage: Stage, rehearse: bool = False) -> admission.Record:
     obstacle = admission.why_no_interpreter() if rehearse else admission.why_no_kernels()
     if obstacle:
         raise ValueError(f"there is nothing to tune: {obstacle}")
-    plan = weight_only.REHEARSAL if rehearse else weight_only.ON_GPU
-    with tempfile.TemporaryDirectory() as folder:
-        cases = weight_only.tune(plan, Path(folder), stage("Tuning", weight_only.trial_count(plan)))
-    record = admission.identity() | {"cases": cases}
+    record = admission.identity() | _hold_all("for_admission", contests.verdict, stage, rehearse)
     if not rehearse:
         admission.save(record)
     return record
+
+
+def benchmark(stage: Stage, rehearse: bool = False) -> dict[str, Any]:
+    return _hold_all("against_peers", contests.speedups, stage, rehearse)
+
+
+def _hold_all(purpose: str, judge: Any, stage: Stage, rehearse: bool) -> dict[str, Any]:
+    cases, failures = [], []
+    for family in FAMILIES:
+        name = family.__name__.rpartition(".")[2]
+        plan = family.REHEARSAL if rehearse else family.ON_GPU
+        with tempfile.TemporaryDirectory() as folder:
+            try:
+                held = getattr(family, purpose)(plan, Path(folder))
+            except Exception as error:  # the other families still get their turn
+                failures.append(f"{name}: {type(error).__name__}: {error}"[:500])
+                continue
+            advance = stage(f"Timing {name}", contests.trial_count(held))
+            cases += contests.hold(held, judge, 1 if rehearse else 3, advance)
+    return {"cases": cases, "failures": failures}

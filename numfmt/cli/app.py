@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import typer
 
-from numfmt.cli import bench, inspect, quality
+from numfmt.cli import bench, inspect, quality, train
 
 app = typer.Typer(
     help="What low-precision number formats save, and what they cost.",
@@ -19,6 +19,7 @@ app.command(context_settings={"ignore_unknown_options": True})(inspect.inspect)
 app.command()(bench.tune)
 benchmarks = typer.Typer(help="Measure speed on this machine.\n\nExample: nfmt bench ops")
 benchmarks.command()(bench.ops)
+benchmarks.command()(train.train)
 app.add_typer(benchmarks, name="bench")
 
 

@@ -1,4 +1,4 @@
-"""`nfmt tune` and `nfmt bench`."""
+"""`nfmt tune` and `nfmt bench ops`."""
 
 import dataclasses
 import sys
@@ -24,9 +24,10 @@ def tune(json_file: JsonFile = None) -> None:
     with progress() as stage:
         record = tuning.tune(stage)
     print_table(
-        ["Weight", "Rows", "Kernel µs", "XLA µs", "Admitted"],
+        ["Kernel", "Weight", "Rows", "Kernel µs", "XLA µs", "Admitted"],
         (
             [
+                case["kernel"],
                 "{inputs}x{outputs}".format(**case),
                 str(case["rows"]),
                 number(case["kernel_us"], ".1f"),
@@ -36,7 +37,7 @@ def tune(json_file: JsonFile = None) -> None:
             for case in record["cases"]
         ),
     )
-    for failure in sorted({failure for case in record["cases"] for failure in case["failures"]}):
+    for failure in sorted({f for part in [record, *record["cases"]] for f in part["failures"]}):
         print("Failed:", failure)
     print(f"Saved for {record['device']} in {admission.cache_path()}")
     write_json(json_file, record)

@@ -1,4 +1,4 @@
-"""The plot of KL against size."""
+"""The commands' plots."""
 
 import math
 from pathlib import Path
@@ -18,7 +18,7 @@ def _plottable(path: Path | None) -> Path | None:
 
 
 PlotFile = Annotated[
-    Path | None, typer.Option(metavar="FILE", callback=_plottable, help="Plot KL against size.")
+    Path | None, typer.Option(metavar="FILE", callback=_plottable, help="Also draw a plot.")
 ]
 
 
@@ -46,4 +46,31 @@ def plot_kl_against_size(
     axes.set_title("{model}\n{text}".format(**setting), parse_math=False, fontsize=10)
     axes.grid(alpha=0.3)
     figure.legend(loc="outside right center", frameon=False)
+    figure.savefig(path)
+
+
+def plot_training(path: Path, result: dict[str, Any]) -> None:
+    import numpy as np
+    from matplotlib.figure import Figure
+
+    rows, window = result["rows"], max(1, result["steps"] // 20)
+    watched = [row for row in rows if row["amax"]][:1]
+    figure = Figure(figsize=(9 + 4 * len(watched), 3.8), dpi=120, layout="constrained")
+    loss, gap, *scales = figure.subplots(1, 2 + len(watched))
+    curves = [np.convolve(row["losses"], np.ones(window) / window, "valid") for row in rows]
+    steps = np.arange(window - 1, result["steps"])
+    for row, curve in zip(rows, curves, strict=True):
+        loss.plot(steps, curve, label=row["name"] + " (lifts)" * (row["lifts_at"] is not None))
+        gap.plot(steps, 100 * (curve / curves[0] - 1))
+    loss.set(xlabel="Step", ylabel=f"Loss (nats a byte, mean of {window} steps)")
+    loss.legend(frameon=False)
+    gap.set(xlabel="Step", ylabel="Loss over bf16 (%)")
+    for axes, row in zip(scales, watched, strict=True):
+        # The first step has no history, and its scale of 1 would flatten the rest.
+        later = np.arange(1, result["steps"])
+        axes.semilogy(later, row["amax"][1:], linewidth=0.8, label="amax")
+        axes.semilogy(later, row["range"][1:], label="delayed scale x largest element")
+        axes.set(xlabel="Step", ylabel="The last MLP's output gradient")
+        axes.legend(frameon=False)
+    figure.suptitle(result["text"], parse_math=False, fontsize=10)
     figure.savefig(path)

@@ -19,8 +19,13 @@ def varying(x: Any) -> frozenset[Any]:
     return jax.typeof(x).manual_axis_type.varying
 
 
+def in_mesh_order(axes: frozenset[Any]) -> tuple[Any, ...]:
+    """A set's own order differs between processes, whose collectives would then deadlock."""
+    return tuple(name for name in jax.sharding.get_abstract_mesh().axis_names if name in axes)
+
+
 def varying_along(axes: frozenset[Any], x: jax.Array) -> jax.Array:
-    return lax.pcast(x, tuple(axes - varying(x)), to="varying")
+    return lax.pcast(x, in_mesh_order(axes - varying(x)), to="varying")
 
 
 def per_device(kernel: Callable[..., Any], *arrays: Any, **options: Any) -> Any:

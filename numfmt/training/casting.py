@@ -12,7 +12,7 @@ from numfmt.formats import Format, encode
 from numfmt.formats.bits import INFINITY, MAGNITUDE, from_bits, to_bits
 from numfmt.formats.packing import pad_axis
 from numfmt.formats.widening import widen
-from numfmt.ops.launch import is_sharded, varying
+from numfmt.ops.launch import in_mesh_order, is_sharded, varying
 from numfmt.quant import QArray, Scheme, qarray
 from numfmt.quant.conversion import quantize_with
 from numfmt.quant.division import divide
@@ -33,7 +33,7 @@ def shared_amax(x: jax.Array, state_amax: jax.Array) -> jax.Array:
     """The amax over all `shard_map` devices that share the state, and 0 if it is not finite."""
     amax = amax_of(x)
     amax = jnp.where(jnp.isfinite(amax), amax, 0)
-    axes = tuple(varying(x) - varying(state_amax))
+    axes = in_mesh_order(varying(x) - varying(state_amax))
     return lax.pmax(amax, axes) if axes else amax
 
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from numfmt.ops.launch import varying
+from numfmt.ops.launch import in_mesh_order, varying
 
 AMAX, CASTS, VALUES, SATURATED, FLUSHED = range(5)
 SIZE = 5
@@ -21,7 +21,7 @@ def of_cast(amax: jax.Array, values: int, saturated: Any, flushed: Any) -> jax.A
 
 def noted(total: jax.Array, cast: jax.Array) -> jax.Array:
     """`total` with one more cast. Devices and `vmap` lanes that share `total` make one cast."""
-    if axes := tuple(varying(cast) - varying(total)):
+    if axes := in_mesh_order(varying(cast) - varying(total)):
         cast = _where_first(2, lax.pmax(cast, axes), lax.psum(cast, axes))
     return added(total, cast)
 

@@ -16,7 +16,7 @@ def test_rehearsal_runs_every_part(tmp_path, pytestconfig):
     assert "no time here is a GPU result" in report["rehearsal"]
     assert report["tests"]["passed"] + report["tests"]["skipped"] > 10
     assert all(case["config"] and case["xla_us"] for case in report["tuning"]["cases"])
-    assert all(case["speedup"] is not None for case in report["benchmarks"]["cases"])
+    assert all(case["speedup"]["cuBLAS bf16"] is not None for case in report["benchmarks"]["cases"])
     assert not (tmp_path / "cache").exists()
 
 

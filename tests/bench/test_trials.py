@@ -5,9 +5,9 @@ import jax
 import jax.numpy as jnp
 
 from numfmt.bench import trials
+from numfmt.bench.contests import verdict
 from numfmt.bench.timing import Timing
 from numfmt.bench.trials import Outcome, Trial, run_trials, save_problem
-from numfmt.bench.weight_only import verdict
 from pallas_kernels.weight_only.config import Config
 from tests.support import normal
 

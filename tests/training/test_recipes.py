@@ -1,5 +1,4 @@
 import chex
-import jax
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np

@@ -1,5 +1,6 @@
 """JAX fixes its devices at start-up, so these run in child processes."""
 
+import os
 import socket
 import subprocess
 import sys
@@ -27,7 +28,15 @@ def test_four_devices():
 def test_two_processes():
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])
-    children = [subprocess.Popen([*COMMAND, port, i], stdout=subprocess.PIPE) for i in "01"]
+    children = [
+        # These seeds give the set of mesh axes a different order in each process.
+        subprocess.Popen(
+            [*COMMAND, port, index],
+            stdout=subprocess.PIPE,
+            env=os.environ | {"PYTHONHASHSEED": seed},
+        )
+        for index, seed in (("0", "0"), ("1", "2"))
+    ]
     try:
         for child in children:
             assert child.communicate(timeout=200)[0].count(b"agrees") == 2

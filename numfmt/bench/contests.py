@@ -1,0 +1,101 @@
+"""Kernel settings against the XLA form, for admission; and the winner against its peers."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from numfmt.bench.trials import Outcome, Trial, run_trials
+
+Shape = tuple[int, int]  # inputs, outputs
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """What to measure, and how hard."""
+
+    shapes: tuple[Shape, ...]
+    rows: tuple[int, ...]
+    calls: int
+    interpret: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Contest:
+    """Trials of one kernel on one shape. Each trial has a result for each of `rows`.
+
+    For admission the keys are launch settings, and None for XLA. In a benchmark the key None is
+    ours and the others are (peer, form).
+    """
+
+    kernel: str
+    shape: Shape
+    rows: Sequence[int]
+    trials: Mapping[Any, Trial]
+
+
+def trial_count(contests: Sequence[Contest]) -> int:
+    return len(_distinct(contests))
+
+
+def hold(
+    contests: Sequence[Contest],
+    judge: Callable[[dict[Any, Outcome], int], dict[str, Any]],
+    rounds: int,
+    on_trial: Callable[[], None] = lambda: None,
+) -> list[dict[str, Any]]:
+    """A case for each contest and row count. A trial that contests share runs once."""
+    trials = _distinct(contests)
+    outcomes = dict(zip(trials, run_trials(trials, rounds, on_trial), strict=True))
+    return [
+        {"kernel": each.kernel, "rows": rows, "inputs": each.shape[0], "outputs": each.shape[1]}
+        | judge({key: outcomes[trial] for key, trial in each.trials.items()}, index)
+        for each in contests
+        for index, rows in enumerate(each.rows)
+    ]
+
+
+def verdict(outcomes: dict[Any, Outcome], index: int) -> dict[str, Any]:
+    """The fastest right setting, admitted if it beats XLA."""
+    times = {config: _microseconds(outcome, index) for config, outcome in outcomes.items()}
+    xla_us = times.pop(None)
+    right = {config: us for config, us in times.items() if us}
+    best = min(right, key=right.__getitem__, default=None)
+    return {
+        "config": best and dataclasses.asdict(best),
+        "admitted": bool(best and xla_us and right[best] < xla_us),
+        "kernel_us": best and right[best],
+        "xla_us": xla_us,
+        "failures": [f"{k or 'XLA'} {o.failure}" for k, o in outcomes.items() if o.failure],
+    }
+
+
+def speedups(outcomes: dict[Any, Outcome], index: int) -> dict[str, Any]:
+    """Our time, and how much faster that is than each peer's fastest form."""
+    times = {key: _microseconds(outcome, index) for key, outcome in outcomes.items()}
+    us, peers = times.pop(None), dict[str, float]()
+    for (peer, _), peer_us in times.items():
+        if peer_us:
+            peers[peer] = min(peer_us, peers.get(peer, peer_us))
+    return {
+        "us": us,
+        "peer_us": peers,
+        "speedup": {peer: us and round(peer_us / us, 2) for peer, peer_us in peers.items()},
+        "failures": [outcome.failure for outcome in outcomes.values() if outcome.failure],
+    }
+
+
+def dense_product(x: Any, w: Any) -> Any:
+    return x @ w
+
+
+def turned_product(x: Any, w: Any) -> Any:
+    return x @ w.T
+
+
+def _distinct(contests: Sequence[Contest]) -> list[Trial]:
+    return list(dict.fromkeys(trial for each in contests for trial in each.trials.values()))
+
+
+def _microseconds(outcome: Outcome, index: int) -> float | None:
+    timing = outcome.timings[index] if outcome.timings else None
+    return None if timing is None else round(timing.median * 1e6, 2)

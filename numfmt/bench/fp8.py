@@ -1,0 +1,81 @@
+"""The FP8 training kernels on a GPU. Each trial is a forward product with both casts."""
+
+import functools
+import secrets
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from numfmt.bench.contests import Contest, Plan, Shape, dense_product, turned_product
+from numfmt.bench.trials import Trial, save_problem
+from numfmt.ops import Choice
+from numfmt.training import BlockScaling, DelayedScaling, Recipe, dot_general, products
+from pallas_kernels.fp8.config import Config
+
+ON_GPU = Plan(((8192, 8192), (2048, 2048)), rows=(1024, 8192), calls=2)
+REHEARSAL = Plan(((128, 128),), rows=(128,), calls=1, interpret=True)
+_TOLERANCE = 2.0**-4  # the tensor cores' own accumulator keeps about 14 bits
+_XLA = Choice("xla", "the twin")
+_DELAYED = DelayedScaling()
+
+
+def for_admission(plan: Plan, folder: Path) -> list[Contest]:
+    two_step = [Config()] if plan.interpret else [Config(), Config(wide=False), Config(band=2)]
+    fused = [Config(fused=True)]
+    contests = []
+    for shape in plan.shapes:
+        tensor = _trials(_DELAYED, two_step + fused, shape, plan, folder)
+        unfused = {key: tensor[key] for key in [None, *two_step]}
+        block = _trials(BlockScaling(), two_step[:2], shape, plan, folder)
+        named = {"fp8_forward": tensor, "fp8_two_step": unfused, "fp8_block": block}
+        contests += [Contest(name, shape, plan.rows, trials) for name, trials in named.items()]
+    return contests
+
+
+def against_peers(plan: Plan, folder: Path) -> list[Contest]:
+    shape = plan.shapes[0]
+    xs, w = _operands(shape, plan)
+    fp8 = save_problem(folder / "fp8", xs, w, [_as_a_user("xla", x, w) for x in xs])
+    exact = [jnp.matmul(x, w, preferred_element_type=jnp.float32) for x in xs]
+    ours = functools.partial(_as_a_user, "interpret" if plan.interpret else None)
+    forms: dict[Any, Any] = {
+        None: (ours, fp8),
+        ("XLA FP8", ""): (functools.partial(_as_a_user, "xla"), fp8),
+        ("cuBLAS bf16", "x @ w"): (dense_product, save_problem(folder / "w", xs, w, exact)),
+        ("cuBLAS bf16", "x @ w.T"): (turned_product, save_problem(folder / "w.T", xs, w.T, exact)),
+    }
+    trials = {key: Trial(*form, _TOLERANCE, plan.calls) for key, form in forms.items()}
+    return [Contest("fp8_forward", shape, plan.rows, trials)]
+
+
+def _trials(
+    recipe: Recipe, configs: list[Config], shape: Shape, plan: Plan, folder: Path
+) -> dict[Any, Trial]:
+    xs, w = _operands(shape, plan)
+    expected = [jax.jit(functools.partial(_forward, recipe, _XLA))(x, w) for x in xs]
+    problem = save_problem(folder / f"{type(recipe).__name__}{shape}", xs, w, expected)
+    kernels = {c: Choice("interpret" if plan.interpret else "pallas", "tried", c) for c in configs}
+    return {
+        key: Trial(functools.partial(_forward, recipe, choice), problem, _TOLERANCE, plan.calls)
+        for key, choice in [(None, _XLA), *kernels.items()]
+    }
+
+
+def _operands(shape: Shape, plan: Plan) -> tuple[list[jax.Array], jax.Array]:
+    x_key, w_key = jax.random.split(jax.random.key(secrets.randbits(31)))
+    x = jax.random.normal(x_key, (max(plan.rows), shape[0]), jnp.bfloat16)
+    return [x[:rows] for rows in plan.rows], jax.random.normal(w_key, shape, jnp.bfloat16)
+
+
+def _forward(recipe: Recipe, choice: Choice, x: jax.Array, w: jax.Array) -> Any:
+    options = products.Options((x.dtype,) * 3, True, choice, choice)
+    y, _, *tallies = products.product(x, w, None, recipe.init_dot(), options)
+    return y, list(jnp.concatenate(tallies) + 1)  # as scalars, so that each is judged alone
+
+
+def _as_a_user(implementation: Any, x: jax.Array, w: jax.Array) -> Any:
+    options: Any = {"state": _DELAYED.init_dot(), "implementation": implementation}
+    y, state = dot_general(x, w, (((1,), (0,)), ((), ())), **options)
+    return y, state.lhs.latest_amax, state.rhs.latest_amax

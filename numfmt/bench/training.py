@@ -1,0 +1,218 @@
+"""Train a small Llama under each recipe, with the same seed and order of data."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+from flax.linen import fp8_ops
+
+from numfmt import nn, training
+from numfmt.bench.timing import interleaved
+from numfmt.llm import Config, Llama
+from numfmt.llm.compression import in_a_block
+from numfmt.nn.swap import replace_layers
+from numfmt.training.gradients import dot_states
+
+RECIPES: dict[str, training.Recipe] = {
+    "delayed": training.DelayedScaling(),
+    "current": training.CurrentScaling(),
+    "row": training.CurrentScaling("row"),
+    "block": training.BlockScaling(),
+    "mxfp8": training.MXFP8Scaling(),
+    "nvfp4": training.NVFP4Scaling(),
+}
+BASELINE, FLAX = "bf16", "flax-fp8"
+_VOCABULARY = 256  # bytes, so that no tokenizer is needed
+_MOST_BYTES = 2**26
+_HELD_OUT_BATCHES = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    """The model's size and the length of a run."""
+
+    steps: int
+    width: int
+    layers: int
+    batch: int
+    length: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """`amax` and `range` follow the last MLP's output gradient, if it has a delayed scale."""
+
+    name: str
+    seed: int
+    losses: list[float]
+    held_out_loss: float
+    amax: list[float]
+    range: list[float]
+
+
+def corpus(path: Path | None) -> np.ndarray:
+    """The bytes of a text, or of seeded sentences from a Markov chain over made-up words."""
+    if path is not None:
+        try:
+            with path.open(encoding="utf-8-sig") as file:
+                return np.frombuffer(file.read(_MOST_BYTES).encode(), np.uint8)
+        except UnicodeDecodeError as error:
+            raise ValueError(f"{path} is not UTF-8 text ({error.reason})") from error
+    rng = np.random.default_rng(0)
+    words = [bytes(rng.integers(97, 123, rng.integers(2, 9)).tolist()) for _ in range(500)]
+    successors, chain = rng.zipf(1.3, (len(words), 8)) % len(words), [0]
+    for choice in rng.integers(0, 8, 60_000):
+        chain.append(successors[chain[-1], choice])
+    return np.frombuffer(b" ".join(words[index] for index in chain), np.uint8)
+
+
+class Trainer:
+    """One variant's compiled step. The blocks' linear layers follow it; the rest is bf16."""
+
+    def __init__(self, name: str, setup: Setup, data: np.ndarray) -> None:
+        if len(data) < 20 * (setup.length + 1):
+            raise ValueError(
+                f"the text is too short: it has {len(data)} bytes, and windows of {setup.length} "
+                f"need {20 * (setup.length + 1)}"
+            )
+        self.name, self.setup = name, setup
+        self.train_data, self.held_out = np.split(data, [len(data) * 9 // 10])
+        warm_up = setup.steps // 10
+        rate = optax.warmup_cosine_decay_schedule(0, 0.4 / setup.width, warm_up, setup.steps + 1)
+        self.optimizer = optax.chain(optax.clip_by_global_norm(1), optax.adamw(rate, b2=0.95))
+        self.graph = nnx.graphdef(self._model(0))
+        self.step = jax.jit(self._step)
+        self.loss = jax.jit(self._loss)
+
+    def start(self, seed: int) -> tuple[Any, Any, Any]:
+        _, params, rest = nnx.split(self._model(seed), nnx.Param, ...)
+        return params, rest, self.optimizer.init(params)
+
+    def batches(self, data: np.ndarray, count: int, seed: int) -> Iterator[np.ndarray]:
+        rng = np.random.default_rng(seed)
+        for _ in range(count):
+            starts = rng.integers(0, len(data) - self.setup.length, (self.setup.batch, 1))
+            yield data[starts + np.arange(self.setup.length + 1)].astype(np.int32)
+
+    def run(self, seed: int, on_step: Callable[[], None]) -> Run:
+        carry, losses, amaxes, ranges = self.start(seed), [], [], []
+        for tokens in self.batches(self.train_data, self.setup.steps, seed):
+            before, (loss, carry) = carry, self.step(carry, tokens)
+            losses.append(float(loss))
+            if isinstance(RECIPES.get(self.name), training.DelayedScaling):
+                ranges.append(float(self._watched(before).amax))
+                amaxes.append(float(self._watched(carry).latest_amax))
+            on_step()
+        batches = self.batches(self.held_out, _HELD_OUT_BATCHES, 0)
+        held_out = np.mean([float(self.loss(*carry[:2], tokens)[0]) for tokens in batches])
+        return Run(self.name, seed, losses, float(held_out), amaxes, ranges)
+
+    def _watched(self, carry: tuple) -> training.ScalingState:
+        return dot_states(carry[1]["layers"][self.setup.layers - 1]["mlp"]["down_proj"])[0].grad
+
+    def _model(self, seed: int) -> Llama:
+        width = self.setup.width
+        sizes = {"vocab_size": _VOCABULARY, "hidden_size": width, "intermediate_size": 3 * width}
+        counts = {"num_hidden_layers": self.setup.layers, "num_attention_heads": width // 32}
+        config = Config.from_dict({"model_type": "llama", **sizes, **counts})
+        model = Llama(config, dtype=jnp.bfloat16, rngs=nnx.Rngs(seed))
+        if self.name == FLAX:
+            return replace_layers(model, (nnx.Linear,), _with_flax_fp8, in_a_block)
+        if self.name == BASELINE:
+            return model
+        return nn.convert_for_training(model, RECIPES[self.name], where=in_a_block)
+
+    def _loss(self, params: Any, rest: Any, tokens: jax.Array) -> tuple[jax.Array, Any]:
+        model = nnx.merge(self.graph, params, rest, copy=True)
+        losses = optax.softmax_cross_entropy_with_integer_labels(
+            model(tokens[:, :-1]), tokens[:, 1:]
+        )
+        return losses.mean(), nnx.state(model, nnx.Not(nnx.Param))
+
+    def _step(self, carry: tuple, tokens: jax.Array) -> tuple[jax.Array, tuple]:
+        params, rest, moments = carry
+        if self.name in RECIPES:
+            loss, grads, rest = training.value_and_grad(self._loss)(params, rest, tokens)
+        else:  # Flax returns its new state as the state's gradient
+            differentiated = jax.value_and_grad(self._loss, (0, 1), has_aux=True)
+            (loss, _), (grads, rest) = differentiated(params, rest, tokens)
+        updates, moments = self.optimizer.update(grads, moments, params)
+        return loss, (optax.apply_updates(params, updates), rest, moments)
+
+
+class _FlaxDot(nnx.Module):
+    """`flax.linen.fp8_ops` in an NNX layer, as the peer."""
+
+    def __init__(self) -> None:
+        sizes = {"scale": jnp.ones(1), "amax_history": jnp.zeros(1024)}
+        tensors = "lhs", "rhs", "grad"
+        self.state = nnx.Variable({f"{t}_{k}": v for t in tensors for k, v in sizes.items()})
+
+    def __call__(self, x: jax.Array, w: jax.Array, dimensions: Any, **_: Any) -> jax.Array:
+        state = self.state.get_value()
+        return fp8_ops.fp8_scaled_dot_general(x, w, dimensions, None, x.dtype, **state)
+
+
+def _with_flax_fp8(_: str, layer: Any) -> Any:
+    layer.dot_general = nnx.data(_FlaxDot())
+    return layer
+
+
+def step_times(trainers: list[Trainer], rounds: int) -> dict[str, dict[str, float]]:
+    """Median seconds for a step, and for its linear layers' products and casts run alone."""
+    forms = {}
+    for trainer in trainers:
+        carry = trainer.start(0)
+        (tokens,) = trainer.batches(trainer.train_data, 1, 0)
+        forms[f"step {trainer.name}"] = functools.partial(trainer.step, carry, tokens)
+        forms[f"products {trainer.name}"] = _products_alone(trainer, *carry[:2])
+    times = interleaved(forms, rounds)
+    return {
+        each.name: {kind: times[f"{kind} {each.name}"].median for kind in ("step", "products")}
+        for each in trainers
+    }
+
+
+def _products_alone(trainer: Trainer, params: Any, rest: Any) -> Callable[[], Any]:
+    def linears(params: Any, rest: Any) -> tuple[Any, list[nnx.Linear]]:
+        model = nnx.merge(trainer.graph, params, rest, copy=True)
+        return model, [m for _, m in nnx.iter_modules(model.layers) if isinstance(m, nnx.Linear)]
+
+    def loss(inputs: tuple, rest: Any, cotangents: list) -> tuple[jax.Array, Any]:
+        model, layers = linears(inputs[0], rest)
+        ys = [layer(x) for layer, x in zip(layers, inputs[1], strict=True)]
+        total = sum(
+            (y * dy).astype(jnp.float32).sum() for y, dy in zip(ys, cotangents, strict=True)
+        )
+        return jnp.asarray(total), nnx.state(model, nnx.Not(nnx.Param))
+
+    rng, rows = np.random.default_rng(0), trainer.setup.batch * trainer.setup.length
+    xs, cotangents = (
+        [
+            jnp.asarray(rng.standard_normal((rows, layer.kernel.shape[axis])), jnp.bfloat16)
+            for layer in linears(params, rest)[1]
+        ]
+        for axis in (0, 1)
+    )
+    plain = jax.value_and_grad(loss, (0, 1), has_aux=True)
+    differentiated = training.value_and_grad(loss) if trainer.name in RECIPES else plain
+    return functools.partial(jax.jit(differentiated), (params, xs), rest, cotangents)
+
+
+def lifts_at(losses: list[float], baseline: list[float]) -> int | None:
+    """The step from which a smoothed curve stays over 1% above the baseline's, if there is one."""
+    if broken := [step for step, loss in enumerate(losses) if not math.isfinite(loss)]:
+        return broken[0]
+    window = max(1, len(losses) // 10)
+    ours, theirs = (np.convolve(each, np.ones(window), "valid") for each in (losses, baseline))
+    level = np.flatnonzero(ours <= 1.01 * theirs)
+    first_above = level[-1] + 1 if len(level) else 0
+    return None if first_above == len(ours) else int(first_above + window - 1)
