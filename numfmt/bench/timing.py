@@ -1,11 +1,21 @@
 """Wall-clock times that can be compared on a noisy machine."""
 
+import collections
+import math
+import re
 import statistics
+import tempfile
 import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+
+# A dot, or a library call or fusion that XLA made from one, or one of our product kernels.
+_PRODUCT = re.compile(
+    r"%(\S+) = .*(?: dot\(|(?:custom-call\(|kind=kCustom).*op_name=\"[^\"]*(?:dot_general|matmul))"
+)
 
 
 class Timing(NamedTuple):
@@ -44,3 +54,18 @@ def interleaved(
         for name, function in functions.items():
             seconds[name] += [seconds_per_call(function) for _ in range(calls[name])]
     return {name: Timing.of(each) for name, each in seconds.items()}
+
+
+def matmul_share(compiled: Any, *arguments: Any) -> float:
+    """Of the time that a profile gives to a program's operations, the share in matrix products."""
+    products = set(_PRODUCT.findall(compiled.as_text()))
+    with tempfile.TemporaryDirectory() as folder:
+        with jax.profiler.trace(folder):
+            seconds_per_call(lambda: compiled(*arguments), calls=5)
+        (file,) = Path(folder).rglob("*.xplane.pb")
+        profile = jax.profiler.ProfileData.from_file(str(file))
+    times: collections.Counter[bool] = collections.Counter()
+    for event in (e for plane in profile.planes for line in plane.lines for e in line.events):
+        if operation := dict(event.stats).get("hlo_op"):
+            times[operation in products] += int(event.duration_ns)
+    return times[True] / times.total() if times.total() else math.nan

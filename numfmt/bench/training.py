@@ -15,7 +15,7 @@ from flax import nnx
 from flax.linen import fp8_ops
 
 from numfmt import nn, training
-from numfmt.bench.timing import interleaved
+from numfmt.bench.timing import interleaved, matmul_share
 from numfmt.llm import Config, Llama
 from numfmt.llm.compression import in_a_block
 from numfmt.nn.swap import replace_layers
@@ -167,44 +167,16 @@ def _with_flax_fp8(_: str, layer: Any) -> Any:
 
 
 def step_times(trainers: list[Trainer], rounds: int) -> dict[str, dict[str, float]]:
-    """Median seconds for a step, and for its linear layers' products and casts run alone."""
-    forms = {}
-    for trainer in trainers:
-        carry = trainer.start(0)
-        (tokens,) = trainer.batches(trainer.train_data, 1, 0)
-        forms[f"step {trainer.name}"] = functools.partial(trainer.step, carry, tokens)
-        forms[f"products {trainer.name}"] = _products_alone(trainer, *carry[:2])
-    times = interleaved(forms, rounds)
+    """The median milliseconds of a step, and the matmuls' share of its operations' time."""
+    steps, shares = {}, {}
+    for each in trainers:
+        arguments = each.start(0), next(each.batches(each.train_data, 1, 0))
+        steps[each.name] = functools.partial(each.step, *arguments)
+        shares[each.name] = matmul_share(each.step.lower(*arguments).compile(), *arguments)
     return {
-        each.name: {kind: times[f"{kind} {each.name}"].median for kind in ("step", "products")}
-        for each in trainers
+        name: {"step_ms": 1e3 * timing.median, "matmul_share": shares[name]}
+        for name, timing in interleaved(steps, rounds).items()
     }
-
-
-def _products_alone(trainer: Trainer, params: Any, rest: Any) -> Callable[[], Any]:
-    def linears(params: Any, rest: Any) -> tuple[Any, list[nnx.Linear]]:
-        model = nnx.merge(trainer.graph, params, rest, copy=True)
-        return model, [m for _, m in nnx.iter_modules(model.layers) if isinstance(m, nnx.Linear)]
-
-    def loss(inputs: tuple, rest: Any, cotangents: list) -> tuple[jax.Array, Any]:
-        model, layers = linears(inputs[0], rest)
-        ys = [layer(x) for layer, x in zip(layers, inputs[1], strict=True)]
-        total = sum(
-            (y * dy).astype(jnp.float32).sum() for y, dy in zip(ys, cotangents, strict=True)
-        )
-        return jnp.asarray(total), nnx.state(model, nnx.Not(nnx.Param))
-
-    rng, rows = np.random.default_rng(0), trainer.setup.batch * trainer.setup.length
-    xs, cotangents = (
-        [
-            jnp.asarray(rng.standard_normal((rows, layer.kernel.shape[axis])), jnp.bfloat16)
-            for layer in linears(params, rest)[1]
-        ]
-        for axis in (0, 1)
-    )
-    plain = jax.value_and_grad(loss, (0, 1), has_aux=True)
-    differentiated = training.value_and_grad(loss) if trainer.name in RECIPES else plain
-    return functools.partial(jax.jit(differentiated), (params, xs), rest, cotangents)
 
 
 def lifts_at(losses: list[float], baseline: list[float]) -> int | None:
