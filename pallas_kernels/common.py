@@ -12,7 +12,7 @@ def swizzled(dtype: Any) -> tuple[Any, Any]:
 
 
 def interpreter(interpret: bool) -> Any:
-    """The CPU interpreter's settings. jax 0.11.2 prints a race that it finds, and raises nothing."""
+    """The CPU interpreter's settings. jax 0.11.2 only prints a race that it finds."""
     return plgpu.InterpretGPUParams(detect_races=True) if interpret else None
 
 

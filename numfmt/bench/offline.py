@@ -52,10 +52,17 @@ class MachineCode:
     sass: str = dataclasses.field(repr=False)
 
 
+def hopper_devices(count: int) -> list[Any]:
+    """Devices that can be compiled for, but not run on."""
+    layout = f"1x1x{count}"
+    return topologies.get_topology_desc(
+        "sm_90a", "cuda", target_config=_H100, topology=layout
+    ).devices
+
+
 def compile_for_hopper(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
     """The arguments need only shapes and dtypes; `options` go to XLA."""
-    topology = topologies.get_topology_desc("sm_90a", "cuda", target_config=_H100, topology="1x1x1")
-    device = topology.devices[0]
+    (device,) = hopper_devices(1)
     where = jax.NamedSharding(jax.sharding.Mesh([device], ("device",)), jax.P())
     shapes = jax.tree.map(
         lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=where), arguments

@@ -60,11 +60,10 @@ def train(
 
     rows = [
         dataclasses.asdict(run)
+        | times[run.name]
         | {
             "over_bf16": run.held_out_loss / runs[0].held_out_loss - 1,
             "lifts_at": bench.lifts_at(run.losses, runs[0].losses),
-            "step_ms": 1e3 * times[run.name]["step"],
-            "products_share": times[run.name]["products"] / times[run.name]["step"],
         }
         for run in runs
     ]
@@ -85,25 +84,22 @@ def train(
 def _print_runs(result: dict[str, Any]) -> None:
     print("Text: {text}; {steps} steps of {batch} x {length} bytes on {device}".format(**result))
     print_table(
-        ["Recipe", "Held-out loss", "Over bf16", "Step ms", "Products' share", "Curve"],
+        ["Recipe", "Held-out loss", "Over bf16", "Step ms", "In matmuls", "Curve"],
         (
             [
                 row["name"],
                 number(row["held_out_loss"], ".4f"),
                 number(row["over_bf16"], "+.2%"),
                 number(row["step_ms"], ".1f"),
-                number(row["products_share"], ".0%"),
+                number(row["matmul_share"], ".0%"),
                 "level" if row["lifts_at"] is None else f"LIFTS from step {row['lifts_at']}",
             ]
             for row in result["rows"]
         ),
     )
     if len(losses := result["bf16_losses_by_seed"]) > 1:
-        spread = (max(losses) - min(losses)) / losses[0]
-        print(
-            f"bf16 over {len(losses)} seeds: {min(losses):.4f} to {max(losses):.4f} ({spread:.2%})"
-        )
-    print("The share is the time of the linear layers' products and casts, run alone.")
+        low, high = min(losses), max(losses)
+        print(f"bf16 over {len(losses)} seeds: {low:.4f} to {high:.4f} ({high / low - 1:.2%})")
 
 
 def _print_shocks(rows: list[dict[str, Any]], harm: float) -> None:

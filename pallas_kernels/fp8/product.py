@@ -1,4 +1,4 @@
-"""FP8 times FP8. The tensor cores keep few bits of a sum, so every 128 inputs it moves to float32."""
+"""FP8 times FP8. Tensor cores keep few bits of a sum, so it moves to float32 every 128 inputs."""
 
 import functools
 from collections.abc import Sequence

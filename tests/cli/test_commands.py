@@ -74,6 +74,8 @@ def test_bench_ops(run):
         ("eval MODEL --length 16 --text absent.txt", "absent.txt: No such file"),
         ("inspect e9m99", "not 9 and 99"),
         ("tune", "Hopper"),
+        ("bench train --recipe fp4", "unknown recipe"),
+        ("bench train --text short.txt", "too short"),
     ],
 )
 def test_a_mistake_gets_one_line(arguments, cause, model, capsys, tmp_path, monkeypatch):
@@ -85,7 +87,9 @@ def test_a_mistake_gets_one_line(arguments, cause, model, capsys, tmp_path, monk
     assert cause in line
 
 
-@pytest.mark.parametrize("command", ["compare", "eval", "inspect", "tune", "bench", "bench ops"])
+@pytest.mark.parametrize(
+    "command", ["compare", "eval", "inspect", "tune", "bench", "bench ops", "bench train"]
+)
 def test_help_has_an_example(command, capsys):
     assert main([*command.split(), "--help"]) == 0
     assert "Example: nfmt" in capsys.readouterr().out
@@ -95,3 +99,22 @@ def test_the_core_loads_no_heavy_library():
     heavy = "flax", "jax.experimental.pallas", "matplotlib", "huggingface_hub"
     code = f"import sys; from numfmt import *; print([m for m in {heavy} if m in sys.modules])"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+
+
+def test_bench_train(run, tmp_path):
+    small = ["--steps", 12, "--seeds", 2, "--width", 32, "--layers", 1, "--length", 16]
+    printed, result = run(
+        "bench", "train", "--recipe", "delayed", *small, "--plot", tmp_path / "a.svg"
+    )
+    assert [row["name"] for row in result["rows"]] == ["bf16", "delayed", "flax-fp8"]
+    for row in result["rows"]:
+        assert row["held_out_loss"] < row["losses"][0] - 1 and abs(row["over_bf16"]) < 0.05
+        assert 0 < row["matmul_share"] < 1
+    delayed = result["rows"][1]
+    assert delayed["range"][5] == max(delayed["amax"][:5])
+    harm = {(row["shock"], row["scaling"]): row["harmed_steps"] for row in result["shocks"]}
+    assert (harm["shift up 4x", "history 16"], harm["shift up 4x", "history 16, margin 2"]) == (
+        1,
+        0,
+    )
+    assert "over 2 seeds" in printed and "amax" in (tmp_path / "a.svg").read_text()

@@ -54,3 +54,37 @@ def test_shard_map_without_its_checks_is_refused():
 
     with pytest.raises(ValueError, match="check_vma=True"):
         jax.jit(local)(jnp.ones((2, 2)))
+
+
+@pytest.mark.kernel
+def test_kernels_run_on_local_shards_and_gather_nothing(monkeypatch):
+    pytest.importorskip("jax_cuda13_plugin")
+    from numfmt.bench.offline import hopper_devices
+    from numfmt.ops import admission
+
+    monkeypatch.setattr(admission, "why_no_kernels", lambda: None)
+    case = {
+        "rows": 512,
+        "inputs": 512,
+        "outputs": 512,
+        "kernel_us": 1,
+        "xla_us": 2,
+        "admitted": True,
+    }
+    kernels = "fp8_two_step", "fp8_forward"
+    admission.save({"cases": [case | {"kernel": k, "config": {"wide": True}} for k in kernels]})
+
+    def product(x, w):
+        state = nf.DelayedScaling().init_dot()
+        return nf.training.dot_general(x, w, MATMUL, state=state, update=False)[0]
+
+    mesh, specs = jax.sharding.Mesh(hopper_devices(2), "a"), (jax.P(), jax.P(None, "a"))
+    local = jax.shard_map(product, mesh=mesh, in_specs=specs, out_specs=specs[1])
+    operands = [
+        jax.ShapeDtypeStruct((512, 512), jnp.bfloat16, sharding=jax.NamedSharding(mesh, spec))
+        for spec in specs
+    ]
+    for function, uses_kernels in (local, True), (product, False):
+        with jax.default_device(mesh.devices[0]):
+            text = jax.jit(function).lower(*operands).compile().as_text()
+        assert ("mosaic_gpu" in text) == uses_kernels and "all-gather" not in text
