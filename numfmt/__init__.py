@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 # Names load on first use, so that `nfmt --help` does not wait for JAX.
 if TYPE_CHECKING:
+    from numfmt import bench as bench
     from numfmt import llm as llm
     from numfmt import nn as nn
     from numfmt import training as training
@@ -28,7 +29,7 @@ _EXPORTS = {
     "training": "BlockScaling CurrentScaling DelayedScaling MXFP8Scaling NVFP4Scaling",
 }
 _HOME = {name: package for package, names in _EXPORTS.items() for name in names.split()}
-_SUBPACKAGES = (*_EXPORTS, "llm", "nn")
+_SUBPACKAGES = (*_EXPORTS, "bench", "llm", "nn")
 
 if not TYPE_CHECKING:
     __all__ = sorted(_HOME)

@@ -7,15 +7,17 @@ from typing import Any
 from numfmt.bench.trials import Outcome, Trial, run_trials
 
 Shape = tuple[int, int]  # inputs, outputs
+PROOF = "the proof"  # the key of a trial that must pass before any setting is admitted
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class Workload:
     """What to measure, and how hard."""
 
     shapes: tuple[Shape, ...]
     rows: tuple[int, ...]
     calls: int
+    kinds: tuple[str, ...] = ()
     interpret: bool = False
 
 
@@ -56,9 +58,9 @@ def hold(
 
 def verdict(outcomes: dict[Any, Outcome], index: int) -> dict[str, Any]:
     """The fastest right setting, admitted if it beats XLA."""
-    times = {config: _microseconds(outcome, index) for config, outcome in outcomes.items()}
-    xla_us = times.pop(None)
-    right = {config: us for config, us in times.items() if us}
+    times = {key: _microseconds(each, index) for key, each in outcomes.items() if key != PROOF}
+    xla_us, proved = times.pop(None), PROOF not in outcomes or not outcomes[PROOF].failure
+    right = {config: us for config, us in times.items() if us and proved}
     best = min(right, key=right.__getitem__, default=None)
     return {
         "config": best and dataclasses.asdict(best),

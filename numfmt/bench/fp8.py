@@ -8,65 +8,67 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from numfmt.bench.contests import Contest, Plan, Shape, dense_product, turned_product
+from numfmt.bench.contests import Contest, Shape, Workload, dense_product, turned_product
 from numfmt.bench.trials import Trial, save_problem
 from numfmt.ops import Choice
 from numfmt.training import BlockScaling, DelayedScaling, Recipe, dot_general, products
 from pallas_kernels.fp8.config import Config
 
-ON_GPU = Plan(((8192, 8192), (2048, 2048)), rows=(1024, 8192), calls=2)
-REHEARSAL = Plan(((128, 128),), rows=(128,), calls=1, interpret=True)
+ON_GPU = Workload(((8192, 8192), (2048, 2048)), rows=(1024, 8192), calls=2)
+REHEARSAL = Workload(((128, 128),), rows=(128,), calls=1, interpret=True)
 _TOLERANCE = 2.0**-4  # the tensor cores' own accumulator keeps about 14 bits
 _XLA = Choice("xla", "the twin")
 _DELAYED = DelayedScaling()
 
 
-def for_admission(plan: Plan, folder: Path) -> list[Contest]:
-    two_step = [Config()] if plan.interpret else [Config(), Config(wide=False), Config(band=2)]
+def for_admission(workload: Workload, folder: Path) -> list[Contest]:
+    two_step = [Config()] if workload.interpret else [Config(), Config(wide=False), Config(band=2)]
     fused = [Config(fused=True)]
     contests = []
-    for shape in plan.shapes:
-        tensor = _trials(_DELAYED, two_step + fused, shape, plan, folder)
+    for shape in workload.shapes:
+        tensor = _trials(_DELAYED, two_step + fused, shape, workload, folder)
         unfused = {key: tensor[key] for key in [None, *two_step]}
-        block = _trials(BlockScaling(), two_step[:2], shape, plan, folder)
+        block = _trials(BlockScaling(), two_step[:2], shape, workload, folder)
         named = {"fp8_forward": tensor, "fp8_two_step": unfused, "fp8_block": block}
-        contests += [Contest(name, shape, plan.rows, trials) for name, trials in named.items()]
+        contests += [Contest(name, shape, workload.rows, trials) for name, trials in named.items()]
     return contests
 
 
-def against_peers(plan: Plan, folder: Path) -> list[Contest]:
-    shape = plan.shapes[0]
-    xs, w = _operands(shape, plan)
+def against_peers(workload: Workload, folder: Path) -> list[Contest]:
+    shape = workload.shapes[0]
+    xs, w = _operands(shape, workload)
     fp8 = save_problem(folder / "fp8", xs, w, [_as_a_user("xla", x, w) for x in xs])
     exact = [jnp.matmul(x, w, preferred_element_type=jnp.float32) for x in xs]
-    ours = functools.partial(_as_a_user, "interpret" if plan.interpret else None)
+    ours = functools.partial(_as_a_user, "interpret" if workload.interpret else None)
     forms: dict[Any, Any] = {
         None: (ours, fp8),
         ("XLA FP8", ""): (functools.partial(_as_a_user, "xla"), fp8),
         ("cuBLAS bf16", "x @ w"): (dense_product, save_problem(folder / "w", xs, w, exact)),
         ("cuBLAS bf16", "x @ w.T"): (turned_product, save_problem(folder / "w.T", xs, w.T, exact)),
     }
-    trials = {key: Trial(*form, _TOLERANCE, plan.calls) for key, form in forms.items()}
-    return [Contest("fp8_forward", shape, plan.rows, trials)]
+    trials = {key: Trial(*form, _TOLERANCE, workload.calls) for key, form in forms.items()}
+    return [Contest("fp8_forward", shape, workload.rows, trials)]
 
 
 def _trials(
-    recipe: Recipe, configs: list[Config], shape: Shape, plan: Plan, folder: Path
+    recipe: Recipe, configs: list[Config], shape: Shape, workload: Workload, folder: Path
 ) -> dict[Any, Trial]:
-    xs, w = _operands(shape, plan)
+    xs, w = _operands(shape, workload)
     expected = [jax.jit(functools.partial(_forward, recipe, _XLA))(x, w) for x in xs]
     problem = save_problem(folder / f"{type(recipe).__name__}{shape}", xs, w, expected)
-    kernels = {c: Choice("interpret" if plan.interpret else "pallas", "tried", c) for c in configs}
+    kernels = {
+        c: Choice("interpret" if workload.interpret else "pallas", "tried", c) for c in configs
+    }
     return {
-        key: Trial(functools.partial(_forward, recipe, choice), problem, _TOLERANCE, plan.calls)
+        key: Trial(functools.partial(_forward, recipe, choice), problem, _TOLERANCE, workload.calls)
         for key, choice in [(None, _XLA), *kernels.items()]
     }
 
 
-def _operands(shape: Shape, plan: Plan) -> tuple[list[jax.Array], jax.Array]:
+def _operands(shape: Shape, workload: Workload) -> tuple[list[jax.Array], jax.Array]:
     x_key, w_key = jax.random.split(jax.random.key(secrets.randbits(31)))
-    x = jax.random.normal(x_key, (max(plan.rows), shape[0]), jnp.bfloat16)
-    return [x[:rows] for rows in plan.rows], jax.random.normal(w_key, shape, jnp.bfloat16)
+    x = jax.random.normal(x_key, (max(workload.rows), shape[0]), jnp.bfloat16)
+    return [x[:rows] for rows in workload.rows], jax.random.normal(w_key, shape, jnp.bfloat16)
 
 
 def _forward(recipe: Recipe, choice: Choice, x: jax.Array, w: jax.Array) -> Any:

@@ -18,6 +18,7 @@ from numfmt.bench import tuning
 from numfmt.ops import admission
 
 _TEST_SECONDS = 150
+_SERVING_SECONDS = 150
 
 
 def run_tests(rehearse: bool) -> dict[str, Any]:
@@ -54,6 +55,17 @@ def run_benchmarks(rehearse: bool) -> dict[str, Any]:
     return tuning.benchmark(lambda *_: lambda: None, rehearse)
 
 
+def run_serving(rehearse: bool) -> dict[str, Any]:
+    """In a child process, under a time limit, as the kernels run here without a guard."""
+    model = ["tiny", "--prompt", "8", "--tokens", "2", "--rounds", "1"] if rehearse else ["1B"]
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "serve.json"
+        command = [sys.executable, "-m", "numfmt", "bench", "serve", *model, "--batch", "1"]
+        command += ["--scheme", "nvfp4", "--json", str(path)]
+        subprocess.run(command, timeout=_SERVING_SECONDS, check=True)
+        return json.loads(path.read_bytes())
+
+
 def write_report(path: Path, parts: Mapping[str, Callable[[bool], Any]], rehearse: bool) -> bool:
     """Run each part, whatever became of the last. True if nothing failed."""
     report: dict[str, Any] = admission.identity() | {"date": str(datetime.date.today())}
@@ -85,7 +97,12 @@ def main() -> int:
     obstacle = admission.why_no_interpreter() if options.rehearse else admission.why_no_kernels()
     if obstacle:
         parser.exit(2, f"make gpu: {obstacle}\n")
-    parts = {"tests": run_tests, "tuning": run_tuning, "benchmarks": run_benchmarks}
+    parts = {
+        "tests": run_tests,
+        "tuning": run_tuning,
+        "benchmarks": run_benchmarks,
+        "serving": run_serving,
+    }
     with tempfile.TemporaryDirectory() as cache:
         os.environ.setdefault("NUMFMT_CACHE", cache)
         return 0 if write_report(options.report, parts, options.rehearse) else 1

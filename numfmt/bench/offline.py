@@ -52,17 +52,26 @@ class MachineCode:
     sass: str = dataclasses.field(repr=False)
 
 
-def hopper_devices(count: int) -> list[Any]:
+def offline_devices(count: int, description: str = _H100) -> list[Any]:
     """Devices that can be compiled for, but not run on."""
     layout = f"1x1x{count}"
     return topologies.get_topology_desc(
-        "sm_90a", "cuda", target_config=_H100, topology=layout
+        "sm_90a", "cuda", target_config=description, topology=layout
     ).devices
 
 
 def compile_for_hopper(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
     """The arguments need only shapes and dtypes; `options` go to XLA."""
-    (device,) = hopper_devices(1)
+    return _compile(offline_devices(1)[0], function, arguments, options)
+
+
+def compile_for_blackwell(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """For sm_100a. Only the architecture differs from an H100's description."""
+    (device,) = offline_devices(1, _H100.replace("major: 9 minor", "major: 10 minor"))
+    return _compile(device, function, arguments, options)
+
+
+def _compile(device: Any, function: Callable[..., Any], arguments: tuple, options: dict) -> Any:
     where = jax.NamedSharding(jax.sharding.Mesh([device], ("device",)), jax.P())
     shapes = jax.tree.map(
         lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=where), arguments

@@ -33,12 +33,14 @@ class Trial:
       problem: a file from `save_problem`.
       tolerance: the largest `mismatch` that counts as right.
       calls: how many calls share one compiled program, which hides the cost of dispatch.
+      identical_to: another function, whose result must be the same bit for bit.
     """
 
     function: Callable[[Any, Any], Any]
     problem: Path
     tolerance: float
     calls: int
+    identical_to: Callable[[Any, Any], Any] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -129,18 +131,21 @@ class _Child:
 def _serve(trial: Trial, pipe: Connection) -> None:
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     try:
-        programs, expected = _compiled(trial)
+        programs, expected, twins = _compiled(trial)
         pipe.send(None)
         while True:
             if pipe.recv() == "check":
-                pipe.send([mismatch(p()[-1], e) for p, e in zip(programs, expected, strict=True)])
+                results = [program()[-1] for program in programs]
+                if not all(map(np.array_equal, results, (twin() for twin in twins))):
+                    raise ValueError("the result is not bit-identical to the plain form's")
+                pipe.send(list(map(mismatch, results, expected)))
             else:
                 pipe.send([_warm_seconds(program, trial.calls) for program in programs])
     except Exception as error:  # whatever it is, the parent records it and goes on
         pipe.send(f"{type(error).__name__}: {error}"[:500])
 
 
-def _compiled(trial: Trial) -> tuple[list[Callable[[], Any]], list[Any]]:
+def _compiled(trial: Trial) -> tuple[list[Callable[[], Any]], list[Any], list[Callable[[], Any]]]:
     xs, w, expected = pickle.loads(trial.problem.read_bytes())
     w = jax.device_put(w)
     count = min(trial.calls, max(2, int(_ROTATED_BYTES / leaf_bytes(w)) + 1))
@@ -149,7 +154,12 @@ def _compiled(trial: Trial) -> tuple[list[Callable[[], Any]], list[Any]]:
     ws = [copies[index % count] for index in range(trial.calls)]
     repeated = jax.jit(lambda xs, ws: list(map(trial.function, xs, ws)))
     arguments = [([x] * trial.calls, ws) for x in jax.device_put(xs)]
-    return [functools.partial(repeated.lower(*a).compile(), *a) for a in arguments], expected
+    twins = [_ready(jax.jit(trial.identical_to), x, w) for x in xs] if trial.identical_to else []
+    return [_ready(repeated, *each) for each in arguments], expected, twins
+
+
+def _ready(jitted: Any, *arguments: Any) -> Callable[[], Any]:
+    return functools.partial(jitted.lower(*arguments).compile(), *arguments)
 
 
 def _warm_seconds(program: Callable[[], Any], calls: int) -> float:

@@ -9,7 +9,7 @@ from numfmt.bench import contests, fp8, weight_only
 from numfmt.ops import admission
 
 Stage = Callable[[str, int], Callable[..., None]]
-# Each has the plans ON_GPU and REHEARSAL, and makes contests `for_admission` and `against_peers`.
+# Each has the workloads ON_GPU and REHEARSAL, and makes contests `for_admission` and `against_peers`.
 FAMILIES = weight_only, fp8
 
 
@@ -32,10 +32,10 @@ def _hold_all(purpose: str, judge: Any, stage: Stage, rehearse: bool) -> dict[st
     cases, failures = [], []
     for family in FAMILIES:
         name = family.__name__.rpartition(".")[2]
-        plan = family.REHEARSAL if rehearse else family.ON_GPU
+        workload = family.REHEARSAL if rehearse else family.ON_GPU
         with tempfile.TemporaryDirectory() as folder:
             try:
-                held = getattr(family, purpose)(plan, Path(folder))
+                held = getattr(family, purpose)(workload, Path(folder))
             except Exception as error:  # the other families still get their turn
                 failures.append(f"{name}: {type(error).__name__}: {error}"[:500])
                 continue

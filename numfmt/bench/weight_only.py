@@ -1,7 +1,7 @@
-"""The weight-only kernel on a GPU: tuning it against XLA, and timing it against cuBLAS."""
+"""The weight-only kernels on a GPU: their settings against XLA, and the winner against cuBLAS."""
 
+import dataclasses
 import functools
-import itertools
 import secrets
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,85 +9,123 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from numfmt.bench.contests import Contest, Plan, Shape, dense_product, turned_product
+from numfmt.bench.contests import PROOF, Contest, Shape, Workload, dense_product, turned_product
 from numfmt.bench.trials import Trial, save_problem
 from numfmt.ops import matmul, prepare, tiles
 from numfmt.ops.choice import HOPPER_SMS, Implementation, untuned_config
-from numfmt.quant import dequantize, quantize
+from numfmt.ops.tiles import Tiles
+from numfmt.quant import QArray, dequantize, quantize
 from pallas_kernels.weight_only.config import TILE_INPUTS, TILE_OUTPUTS, Config
+from pallas_kernels.weight_only.layout import FLOAT_KINDS
 
-_TOLERANCE = 2.0**-7  # rounding the result to bf16 costs up to 2^-9
-_DENSE_TOLERANCE = 2.0**-5  # there the weights are rounded too
+_TOLERANCE = 2.0**-5  # INT4's weights are rounded to bf16, as are all in the XLA form
+_PREFILL_ROWS = 2048
 
-
-# The layers of 70B and 8B Llamas, and of SmolLM2-135M.
-ON_GPU = Plan(
-    ((8192, 28672), (4096, 14336), (14336, 4096), (4096, 4096), (4096, 1024), (576, 1536)),
+# The up projection of a 70B Llama, and the down and output projections of an 8B.
+ON_GPU = Workload(
+    ((8192, 28672), (14336, 4096), (4096, 4096)),
     rows=(1, 16, 64),
-    calls=32,
+    calls=16,
+    kinds=("nvfp4", "mxfp4", "int4", "fp8", "int8"),
 )
-REHEARSAL = Plan(((256, 64),), rows=(1,), calls=1, interpret=True)
+REHEARSAL = Workload(((256, 128),), rows=(1,), calls=1, kinds=("mxfp4",), interpret=True)
 
 
-def candidates(shape: Shape) -> list[Config]:
-    """Settings that give each SM between about one and eight warpgroups."""
-    steps, groups = -(-shape[0] // TILE_INPUTS), -(-shape[1] // TILE_OUTPUTS)
-    fitting = [
-        Config(warpgroups, split=split)
-        for warpgroups, split in itertools.product((1, 2, 4), (1, 2, 4, 8))
-        if groups % warpgroups == 0
-        and 2 * split <= steps
-        and 0.8 * HOPPER_SMS * warpgroups <= groups * split <= 8 * HOPPER_SMS
-    ]
-    return list(dict.fromkeys([*fitting, untuned_config(*shape), Config()]))
+def candidates(kind: str, shape: Shape) -> list[Config]:
+    """Tiled forms where there are blocks to spare, and otherwise finer splits."""
+    plain = untuned_config(1, *shape)
+    if shape[1] // TILE_OUTPUTS >= 2 * HOPPER_SMS:
+        others = [Config(2), Config(tiles=2), Config(2, tiles=2), Config(2, split=2, tiles=4)]
+    else:
+        splits = (split for split in (2, 4, 8) if 2 * split * TILE_INPUTS <= shape[0])
+        others = [Config(split=split) for split in splits]
+    looked_up = [dataclasses.replace(plain, lookup=True)] * (kind in FLOAT_KINDS)
+    return list(dict.fromkeys([plain, *others, *looked_up]))
 
 
-def for_admission(plan: Plan, folder: Path) -> list[Contest]:
+def for_admission(workload: Workload, folder: Path) -> list[Contest]:
+    one = np.float32(1)
+    true = save_problem(folder / "proof", [one], one, [one])
+    prefill = dataclasses.replace(workload, rows=(256, _PREFILL_ROWS), calls=2)
     contests = []
-    for shape in plan.shapes:
-        xs, q, expected = _problem(shape, plan.rows)
-        plain = save_problem(folder / f"xla{shape}", xs, prepare(q, "xla"), expected)
-        layout = prepare(q, "interpret")._layout
-        tiled = save_problem(folder / f"kernel{shape}", xs, layout, expected)
-        xla = functools.partial(matmul, implementation="xla")
-        trials: dict[Any, Trial] = {None: Trial(xla, plain, _TOLERANCE, min(plan.calls, 8))}
-        for config in candidates(shape):
-            kernel = functools.partial(
-                tiles.kernel_product, config=config, interpret=plan.interpret
-            )
-            trials[config] = Trial(kernel, tiled, _TOLERANCE, plan.calls)
-        contests.append(Contest("nvfp4", shape, plan.rows, trials))
+    for kind in workload.kinds:
+        proof = Trial(functools.partial(_proof, kind, workload.interpret), true, 0, calls=1)
+        rounds = [(workload, shape, candidates(kind, shape)) for shape in workload.shapes]
+        if not workload.interpret:
+            rounds.append((prefill, workload.shapes[-1], [Config(2, tiles=2), Config(2)]))
+        for each, shape, configs in rounds:
+            trials = _trials(kind, shape, configs, each, folder / f"{kind}{shape}{each.rows}")
+            trials |= {PROOF: proof} if kind in FLOAT_KINDS else {}
+            contests.append(Contest(kind, shape, each.rows, trials))
     return contests
 
 
-def against_peers(plan: Plan, folder: Path) -> list[Contest]:
+def against_peers(workload: Workload, folder: Path) -> list[Contest]:
     """`matmul` as a user calls it, and a dense bf16 product in both its layouts."""
-    implementation: Implementation | None = "interpret" if plan.interpret else None
-    ours = functools.partial(matmul, implementation=implementation)
-    contests = []
-    for shape in plan.shapes:
-        xs, q, expected = _problem(shape, plan.rows)
-        dense = dequantize(q, jnp.bfloat16)
-        forms: dict[Any, Any] = {
-            None: (ours, prepare(q, implementation), _TOLERANCE),
-            ("cuBLAS bf16", "x @ w"): (dense_product, dense, _DENSE_TOLERANCE),
-            ("cuBLAS bf16", "x @ w.T"): (turned_product, dense.T, _DENSE_TOLERANCE),
-        }
-        trials = {
-            key: Trial(
-                f, save_problem(folder / f"{key}{shape}", xs, w, expected), limit, plan.calls
-            )
-            for key, (f, w, limit) in forms.items()
-        }
-        contests.append(Contest("nvfp4", shape, plan.rows, trials))
+    implementation: Implementation | None = "interpret" if workload.interpret else None
+    shape = workload.shapes[0]
+    rows = workload.rows if workload.interpret else (1, 16, _PREFILL_ROWS)
+    ours, peers, contests = functools.partial(matmul, implementation=implementation), {}, []
+
+    def trial(name: Any, function: Any, *problem: Any) -> Trial:
+        path = save_problem(folder / str(name), *problem)
+        return Trial(function, path, _TOLERANCE, min(workload.calls, 8))
+
+    for kind in workload.kinds:
+        xs, q, expected = _problem(kind, shape, rows)
+        if not peers:
+            dense = dequantize(q, jnp.bfloat16)
+            for form, w in (dense_product, dense), (turned_product, dense.T):
+                peers["cuBLAS bf16", form.__name__] = trial(form.__name__, form, xs, w, expected)
+        trials = {None: trial(kind, ours, xs, prepare(q, implementation), expected), **peers}
+        contests.append(Contest(kind, shape, rows, trials))
     return contests
 
 
-def _problem(shape: Shape, rows: Sequence[int]) -> tuple[list[jax.Array], Any, list[jax.Array]]:
+def _trials(
+    kind: str, shape: Shape, configs: list[Config], workload: Workload, folder: Path
+) -> dict[Any, Trial]:
+    folder.mkdir()
+    xs, q, expected = _problem(kind, shape, workload.rows)
+    plain = prepare(q, "xla")
+    xla = functools.partial(matmul, implementation="xla")
+    problem = save_problem(folder / "xla", xs, plain, expected)
+    trials: dict[Any, Trial] = {None: Trial(xla, problem, _TOLERANCE, min(workload.calls, 4))}
+    for lookup in {config.lookup for config in configs}:
+        w = jax.jit(tiles.of, static_argnums=(1, 2))(plain._layout, shape[0], lookup)
+        save_problem(folder / f"{lookup=}", xs, w, expected)
+    for config in configs:
+        options: Any = {"config": config, "interpret": workload.interpret}
+        trials[config] = Trial(
+            functools.partial(tiles.kernel_product, **options),
+            folder / f"lookup={config.lookup}",
+            _TOLERANCE,
+            workload.calls,
+            identical_to=functools.partial(untiled_and_unpaired, **options),
+        )
+    return trials
+
+
+def untiled_and_unpaired(x: jax.Array, w: Tiles, config: Config, interpret: bool) -> jax.Array:
+    """Each half of the outputs in a launch of its own, one group a block, at the same split."""
+    halves = zip(jnp.split(w.data, 2, 1), jnp.split(w.column_scale, 2), strict=True)
+    parts = [Tiles(data, scale, w.layout, w.inputs, len(scale)) for data, scale in halves]
+    plain = Config(split=config.split)
+    return jnp.hstack([tiles.kernel_product(x, part, plain, interpret) for part in parts])
+
+
+def _proof(kind: Any, interpret: bool, *_: Any) -> jax.Array:
+    from pallas_kernels.weight_only import proof
+
+    return proof.decoders_agree(kind, interpret)
+
+
+def _problem(kind: str, shape: Shape, rows: Sequence[int]) -> tuple[list, QArray, list]:
     """Fresh random operands, and their product by way of `dequantize`."""
     x_key, w_key = jax.random.split(jax.random.key(secrets.randbits(31)))
-    q = quantize(jax.random.normal(w_key, shape[::-1]), "nvfp4").T
+    q = quantize(jax.random.normal(w_key, shape[::-1]), kind).T
     x = jax.random.normal(x_key, (max(rows), shape[0]), jnp.bfloat16)
-    expected = jax.device_get(x).astype("float32") @ jax.device_get(dequantize(q))
+    expected = jnp.matmul(x.astype(jnp.float32), dequantize(q), precision="highest")
     return [x[:count] for count in rows], q, [expected[:count] for count in rows]

@@ -1,4 +1,4 @@
-"""`nfmt tune` and `nfmt bench ops`."""
+"""`nfmt tune`, `nfmt bench ops` and `nfmt bench kernels`."""
 
 import dataclasses
 import sys
@@ -93,3 +93,41 @@ def ops(
         print("qwix is not installed, so its rows are missing.")
     results = [dataclasses.asdict(row) | {"speedup": row.speedup} for row in rows]
     write_json(json_file, setting | {"rows": results})
+
+
+def kernels(json_file: JsonFile = None) -> None:
+    """Compile the weight-only kernels for Hopper and count their instructions; needs no GPU.
+
+    Example: nfmt bench kernels
+    """
+    from numfmt.bench import instructions
+
+    instructions.check_tools()
+    rows = []
+    with progress() as stage:
+        advance = stage("Compiling", len(instructions.FORMS))
+        for form in instructions.FORMS:
+            rows.append(instructions.count(*form))
+            advance()
+    print("Machine code for sm_90a at 8192x28672. These are counts, not times.")
+    print_table(
+        [
+            "Kernel",
+            "Decoder",
+            "Rows",
+            "Instructions a weight",
+            "Budget",
+            "Registers",
+            "Spilled bytes",
+        ],
+        (
+            [
+                *(str(row[key]) for key in ("kernel", "decoder", "rows")),
+                f"{row['instructions']:.2f}",
+                *(str(row[key]) for key in ("budget", "registers", "spilled_bytes")),
+            ]
+            for row in rows
+        ),
+        left=2,
+    )
+    write_json(json_file, {"rows": rows})

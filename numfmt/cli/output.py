@@ -31,6 +31,10 @@ JsonFile = Annotated[
 ]
 
 
+def count(meaning: str, least: int = 1) -> Any:
+    return typer.Option(min=least, metavar="N", help=meaning)
+
+
 def write_json(path: Path | None, content: Any) -> None:
     if path is not None:
         path.write_text(json.dumps(_strict(content), indent=2) + "\n", encoding="utf-8")

@@ -71,6 +71,6 @@ def plot_training(path: Path, result: dict[str, Any]) -> None:
         axes.semilogy(later, row["amax"][1:], linewidth=0.8, label="amax")
         axes.semilogy(later, row["range"][1:], label="delayed scale x largest element")
         axes.set(xlabel="Step", ylabel="The last MLP's output gradient")
-        axes.legend(frameon=False)
+        axes.legend(loc="upper right", bbox_to_anchor=(1, 0.92), frameon=False)
     figure.suptitle(result["text"], parse_math=False, fontsize=10)
     figure.savefig(path)

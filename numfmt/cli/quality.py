@@ -39,6 +39,9 @@ Text = Annotated[
 Windows = Annotated[int, typer.Option(min=1, metavar="N", help="Windows to score.")]
 Length = Annotated[int, typer.Option(min=2, metavar="N", help="Tokens in a window.")]
 Compute = Annotated[Dtype, typer.Option(help="The type that the model computes in.")]
+KvScheme = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Hold the KV cache in this scheme: fp8 or int8.")
+]
 
 
 def compare(
@@ -93,6 +96,7 @@ def evaluate(
     reference: Annotated[
         str | None, typer.Option(metavar="MODEL", help="The model to measure KL from.")
     ] = None,
+    kv: KvScheme = None,
     text: Text = None,
     windows: Windows = 8,
     length: Length = 256,
@@ -103,22 +107,27 @@ def evaluate(
 
     Example: nfmt eval ./tuned --reference HuggingFaceTB/SmolLM2-135M --text book.txt
     """
-    from numfmt.llm import evaluation
+    from numfmt.llm import cache, evaluation
 
+    kv_scheme = None if kv is None else cache.cache_scheme(kv)
+    reference = reference or (model if kv else None)  # the same model, with a plain cache
     sources = [model] if reference is None else [reference, model]
     if reference is not None:
         _check_comparable(reference, model, length)
     tokens = _text_tokens(sources[0], text, windows, length)
     tune_if_needed(dtype)
-    first, *others = (nf.llm.load_model(source, dtype=dtype.value) for source in sources)
+    loaded = {source: nf.llm.load_model(source, dtype=dtype.value) for source in set(sources)}
+    first, *others = (loaded[source] for source in sources)
     with progress() as stage:
         scored = _sampled(first, windows, length, stage) if tokens is None else tokens
         advance = stage("Scoring", windows * len(sources))
-        scores = evaluation.evaluate(first, others, scored, advance)
+        scores = evaluation.evaluate(first, others, scored, advance, kv_scheme)
 
     setting = _setting(sources[0], text, windows, length, dtype) | {"model": model}
     result: dict[str, Any] = dataclasses.asdict(scores[-1])
     _print_setting(setting)
+    if kv is not None:
+        print(f"KV cache: {kv}; the reference's is not quantized")
     print(f"Perplexity: {result['perplexity']:.3f}")
     if reference is None:
         result = dict.fromkeys(result) | {"perplexity": result["perplexity"]}
@@ -127,7 +136,7 @@ def evaluate(
         print(f"Reference: {reference}, perplexity {scores[0].perplexity:.3f}")
         print(f"KL from the reference: {_kl(result)} nats a token")
         print(f"Top-1 agreement: {result['top1_agreement']:.1%}")
-    write_json(json_file, setting | {"reference": reference} | result)
+    write_json(json_file, setting | {"reference": reference, "kv": kv} | result)
 
 
 def _schemes(names: list[str], block: int | None) -> list["Scheme"]:

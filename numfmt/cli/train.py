@@ -7,13 +7,9 @@ from typing import Annotated, Any
 
 import typer
 
-from numfmt.cli.output import JsonFile, number, print_table, write_json
+from numfmt.cli.output import JsonFile, count, number, print_table, write_json
 from numfmt.cli.plot import PlotFile, plot_training
 from numfmt.cli.progress import progress
-
-
-def _count(meaning: str, least: int = 1) -> Any:
-    return typer.Option(min=least, metavar="N", help=meaning)
 
 
 def train(
@@ -26,12 +22,12 @@ def train(
     text: Annotated[
         Path | None, typer.Option(metavar="FILE", help="UTF-8 text; else seeded synthetic data.")
     ] = None,
-    steps: Annotated[int, _count("Steps in each run.")] = 500,
-    seeds: Annotated[int, _count("bf16 runs, which show the spread between seeds.")] = 3,
-    width: Annotated[int, _count("The model's width; a multiple of 32.", 32)] = 128,
-    layers: Annotated[int, _count("Decoder blocks.")] = 2,
-    batch: Annotated[int, _count("Windows in a step.")] = 16,
-    length: Annotated[int, _count("Bytes in a window.")] = 64,
+    steps: Annotated[int, count("Steps in each run.")] = 500,
+    seeds: Annotated[int, count("bf16 runs, which show the spread between seeds.")] = 3,
+    width: Annotated[int, count("The model's width; a multiple of 32.", 32)] = 128,
+    layers: Annotated[int, count("Decoder blocks.")] = 2,
+    batch: Annotated[int, count("Windows in a step.")] = 16,
+    length: Annotated[int, count("Bytes in a window.")] = 64,
     json_file: JsonFile = None,
     plot: PlotFile = None,
 ) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 from flax import nnx
 
 from numfmt.llm.model import Llama
+from numfmt.llm.pairing import pair_projections
 from numfmt.nn.swap import swap_linears
 from numfmt.quant import QArray, Scheme, error_report, quantize
 from numfmt.quant.qarray import leaf_bytes
@@ -41,7 +42,10 @@ def original_footprint(model: Llama) -> Footprint:
 
 
 def quantize_blocks(
-    model: Llama, scheme: Scheme, on_layer: Callable[[], None] = lambda: None
+    model: Llama,
+    scheme: Scheme,
+    on_layer: Callable[[], None] = lambda: None,
+    activations: Scheme | None = None,
 ) -> tuple[Llama, Footprint]:
     """The model with each block's linear layers rounded to nearest, and its footprint."""
     sqnr, power, stored = {}, {}, {}
@@ -54,7 +58,7 @@ def quantize_blocks(
         on_layer()
         return q.T
 
-    quantized = swap_linears(model, quantized_kernel, in_a_block, None)
+    quantized = pair_projections(swap_linears(model, quantized_kernel, in_a_block, activations))
     kernels, packed = block_kernels(model), sum(stored.values())
     noise = sum(power[path] * 10 ** (-sqnr[path] / 10) for path in sqnr)
     return quantized, Footprint(

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from numfmt.llm.model import Llama, hidden_states, logits
+from numfmt.quant import Scheme
 
 _LOGITS_AT_ONCE = 7 * 2**20  # 28 MiB, whatever the window's length
 
@@ -31,10 +32,14 @@ def evaluate(
     others: Sequence[Llama],
     windows: Iterable[np.ndarray],
     on_window: Callable[[], None] = lambda: None,
+    kv: Scheme | None = None,
 ) -> list[Score]:
-    """Score `reference` and then each of `others`. `on_window` follows each model's pass."""
+    """Score `reference` and then each of `others`. `on_window` follows each model's pass.
+
+    With `kv`, the others read their keys and values from a cache in that scheme.
+    """
     models = [reference, *others]
-    means = np.stack([_window_means(models, window, on_window) for window in windows], 1)
+    means = np.stack([_window_means(models, window, on_window, kv) for window in windows], 1)
     scores = []
     for loss, kl, agreement in means.swapaxes(1, 2):
         error = kl.std(ddof=1) / math.sqrt(len(kl)) if len(kl) > 1 else math.nan
@@ -45,7 +50,7 @@ def evaluate(
 
 
 def _window_means(
-    models: Sequence[Llama], window: np.ndarray, on_window: Callable[[], None]
+    models: Sequence[Llama], window: np.ndarray, on_window: Callable[[], None], kv: Scheme | None
 ) -> np.ndarray:
     """`[models, 3]`: loss, KL and agreement."""
     vocabulary = models[0].config.vocab_size
@@ -53,7 +58,8 @@ def _window_means(
         raise ValueError(f"the tokenizer gave id {window.max()}, but the model has {vocabulary}")
     states = []
     for model in models:
-        states.append(hidden_states(model, window[None], None)[0][0].block_until_ready())
+        cache = model.init_cache(1, len(window), kv) if kv and states else None
+        states.append(hidden_states(model, window[None], cache)[0][0].block_until_ready())
         on_window()
     totals = np.zeros((len(models), 3))
     targets = np.roll(window, -1)  # the last is dropped below; equal chunks compile once

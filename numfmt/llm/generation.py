@@ -1,17 +1,31 @@
-"""Sampling from the model."""
+"""Sampling from the model, in a compiled loop."""
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax import lax
 from jax.typing import ArrayLike
 
-from numfmt.llm.model import Cache, Llama, hidden_states, logits
+from numfmt.llm.cache import Cache
+from numfmt.llm.model import Llama, hidden_states, logits
+from numfmt.quant.scheme import SchemeLike
 
 _MOST_WIDENED = 2**29  # parameters; 2 GiB
+
+
+class Decoding(NamedTuple):
+    """The loop's state. `last` has been chosen, but is not in the cache yet."""
+
+    cache: Cache
+    last: jax.Array
+    output: jax.Array
+    count: jax.Array
+    stopped: jax.Array
 
 
 def generate(
@@ -23,6 +37,7 @@ def generate(
     key: jax.Array | None = None,
     stop_tokens: Sequence[int] = (),
     on_token: Callable[[np.ndarray], None] | None = None,
+    kv: SchemeLike | None = None,
 ) -> jax.Array:
     """The `[batch, max_new_tokens]` tokens that follow `prompt`, which is `[batch, length]`.
 
@@ -33,10 +48,11 @@ def generate(
       temperature: 0 picks the likeliest token; anything higher samples, and needs `key`.
       key: a `jax.random` key.
       stop_tokens: a row repeats the first of these that it produces. Work ends when all have.
-      on_token: called with each step's `[batch]` tokens.
+      on_token: called with each step's `[batch]` tokens, for which the loop pauses.
+      kv: a scheme for the cache, such as `"fp8"` or `"int8"`.
     """
     tokens = jnp.asarray(prompt)
-    if tokens.ndim != 2 or max_new_tokens < 1 or temperature < 0:
+    if tokens.ndim != 2 or max_new_tokens < 1 or temperature < 0 or not tokens.size:
         raise ValueError(
             "generate needs a prompt of [batch, length], at least one new token and a temperature "
             f"of 0 or more; got {tokens.shape}, {max_new_tokens} and {temperature}"
@@ -45,27 +61,39 @@ def generate(
         raise ValueError(
             "sampling needs both a temperature above 0 and a key; greedy needs neither"
         )
-    if ((tokens < 0) | (tokens >= model.config.vocab_size)).any():
-        raise ValueError(
-            f"the prompt has a token outside the vocabulary of {model.config.vocab_size}"
-        )
-    cache = model.init_cache(len(tokens), tokens.shape[1] + max_new_tokens - 1)
-    # Flattening a model takes longer than a small one's step, so do it once.
-    leaves, structure = jax.tree.flatten(_widened(model))
-    output = np.empty((len(tokens), max_new_tokens), np.int32)
-    stopped = np.zeros(len(tokens), bool)
-    for step in range(max_new_tokens):
-        tokens, cache = _next_tokens(structure, leaves, tokens, cache, temperature, key)
-        output[~stopped, step:] = np.asarray(tokens)[~stopped]
-        stopped |= np.isin(output[:, step], stop_tokens)
+    vocabulary = model.config.vocab_size
+    if (
+        not jnp.issubdtype(tokens.dtype, jnp.integer)
+        or ((tokens < 0) | (tokens >= vocabulary)).any()
+    ):
+        raise ValueError(f"the prompt has a token outside the vocabulary of {vocabulary}")
+    model = widened(model)
+    cache = model.init_cache(len(tokens), tokens.shape[1] + max_new_tokens - 1, kv)
+    if tokens.shape[1] > 1:
+        cache = hidden_states(model, tokens[:, :-1], cache)[1]  # type: ignore[assignment]
+    state, decode = begin(cache, tokens[:, -1], max_new_tokens), decoder(model)
+    for end in range(1, max_new_tokens + 1) if on_token else [max_new_tokens]:
+        state = decode(state, end, jnp.asarray(stop_tokens, jnp.int32), temperature, key)
         if on_token is not None:
-            on_token(output[:, step])
-        if stopped.all():
+            on_token(np.array(state.last))
+        if np.array(state.stopped).all():
             break
-    return jnp.asarray(output)
+    return state.output
 
 
-def _widened(model: Llama) -> Llama:
+def begin(cache: Cache, last: jax.Array, new_tokens: int) -> Decoding:
+    output = jnp.zeros((len(last), new_tokens), jnp.int32)
+    return Decoding(cache, last.astype(jnp.int32), output, jnp.int32(0), jnp.zeros(len(last), bool))
+
+
+def decoder(model: Llama) -> Callable[..., Decoding]:
+    """`decode(state, end, stop_tokens, temperature, key)`, which consumes its state."""
+    # Flattening a model takes longer than a small one's step, so do it once.
+    leaves, structure = jax.tree.flatten(model)
+    return functools.partial(_decode, structure, leaves)
+
+
+def widened(model: Llama) -> Llama:
     """XLA on CPU copies a 16-bit matrix to float32 at every use. Do it once, if that is small."""
     params = nnx.state(model, nnx.Param)
     count = sum(leaf.size for leaf in jax.tree.leaves(params))
@@ -76,19 +104,30 @@ def _widened(model: Llama) -> Llama:
     return wide
 
 
-@functools.partial(jax.jit, static_argnums=0, donate_argnames="cache")
-def _next_tokens(
+@functools.partial(jax.jit, static_argnums=0, donate_argnames="state")
+def _decode(
     structure: jax.tree_util.PyTreeDef,
     leaves: list[jax.Array],
-    tokens: jax.Array,
-    cache: Cache,
+    state: Decoding,
+    end: int,
+    stop_tokens: jax.Array,
     temperature: float,
     key: jax.Array | None,
-) -> tuple[jax.Array, Cache | None]:
-    model = jax.tree.unflatten(structure, leaves)
-    hidden, longer = hidden_states(model, tokens, cache)
-    scores = logits(model, hidden[:, -1:])
-    if key is None:
-        return scores.argmax(-1), longer
-    key = jax.random.fold_in(key, cache.length)
-    return jax.random.categorical(key, scores / temperature), longer
+) -> Decoding:
+    def step(state: Decoding) -> Decoding:
+        model = jax.tree.unflatten(structure, leaves)
+        hidden, cache = hidden_states(model, state.last[:, None], state.cache)
+        assert cache is not None
+        scores = logits(model, hidden)
+        if key is None:
+            chosen = scores.argmax(-1)
+        else:
+            folded = jax.random.fold_in(key, state.cache.length)
+            chosen = jax.random.categorical(folded, scores / temperature)
+        last = jnp.where(state.stopped, state.last, chosen[:, 0].astype(jnp.int32))
+        ahead = jnp.arange(state.output.shape[1])[None] >= state.count
+        stopped = state.stopped | (last[:, None] == stop_tokens[None]).any(1)
+        output = jnp.where(ahead, last[:, None], state.output)
+        return Decoding(cache, last, output, state.count + 1, stopped)
+
+    return lax.while_loop(lambda state: (state.count < end) & ~state.stopped.all(), step, state)

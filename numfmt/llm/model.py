@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -10,23 +10,32 @@ from flax import nnx
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
+from numfmt.llm.cache import Cache, KeysValues, empty, read, written
 from numfmt.llm.config import Config
 from numfmt.llm.rope import rotate
+from numfmt.quant.scheme import SchemeLike
 from numfmt.training.gradients import dot_states
 
-KeysValues = tuple[jax.Array, jax.Array]
 # The default would let a GPU round float32 operands to 10 mantissa bits.
 _PRECISION = lax.Precision.HIGHEST
 
 
-class Cache(NamedTuple):
-    """The keys and values of the `length` positions seen so far. Its layout may change."""
+class Projections(nnx.Module):
+    """A module with layers that read one input; `pair_projections` can merge them."""
 
-    layers: tuple[KeysValues, ...]
-    length: jax.Array
+    sharing_an_input: ClassVar[tuple[str, ...]]
+    paired: Any = None
+    widths: tuple[int, ...] = ()
+
+    def project(self, x: jax.Array) -> list[jax.Array]:
+        if self.paired is None:
+            return [getattr(self, name)(x) for name in self.sharing_an_input]
+        return list(lax.split(self.paired(x), self.widths, x.ndim - 1))
 
 
-class Attention(nnx.Module):
+class Attention(Projections):
+    sharing_an_input = "q_proj", "k_proj", "v_proj"
+
     def __init__(self, config: Config, layer: int, linear: Any, norm: Any) -> None:
         width, self.head_dim = config.hidden_size, config.head_dim
         queries = config.num_attention_heads * self.head_dim
@@ -45,8 +54,7 @@ class Attention(nnx.Module):
     ) -> tuple[jax.Array, KeysValues | None]:
         batch, length, _ = x.shape
         q, k, v = (
-            project(x).reshape(batch, length, -1, self.head_dim).swapaxes(1, 2)
-            for project in (self.q_proj, self.k_proj, self.v_proj)
+            y.reshape(batch, length, -1, self.head_dim).swapaxes(1, 2) for y in self.project(x)
         )
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
@@ -55,9 +63,8 @@ class Attention(nnx.Module):
             cos, sin = self.rope.rotations(positions, self.head_dim)
             q, k = rotate(q, cos, sin), rotate(k, cos, sin)
         if past is not None:
-            k = lax.dynamic_update_slice_in_dim(past[0], k, start, 2)
-            v = lax.dynamic_update_slice_in_dim(past[1], v, start, 2)
-            past = k, v
+            past = written(past[0], k, start), written(past[1], v, start)
+            k, v = read(past[0], k.dtype), read(past[1], v.dtype)
 
         age = positions[:, None] - jnp.arange(k.shape[2], dtype=start.dtype)[None]
         visible = age >= 0 if self.window is None else (age >= 0) & (age < self.window)
@@ -70,7 +77,9 @@ class Attention(nnx.Module):
         return self.o_proj(mixed.transpose(0, 3, 1, 2, 4).reshape(batch, length, -1)), past
 
 
-class Mlp(nnx.Module):
+class Mlp(Projections):
+    sharing_an_input = "gate_proj", "up_proj"
+
     def __init__(self, config: Config, linear: Any) -> None:
         sizes = config.hidden_size, config.intermediate_size
         self.gate_proj = linear(*sizes, use_bias=config.mlp_bias)
@@ -78,7 +87,8 @@ class Mlp(nnx.Module):
         self.down_proj = linear(*sizes[::-1], use_bias=config.mlp_bias)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return self.down_proj(jax.nn.silu(self.gate_proj(x)) * self.up_proj(x))
+        gate, up = self.project(x)
+        return self.down_proj(jax.nn.silu(gate) * up)
 
 
 class Block(nnx.Module):
@@ -132,10 +142,10 @@ class Llama(nnx.Module):
         """float32 logits `[batch, length, vocabulary]` for tokens `[batch, length]`."""
         return logits(self, hidden_states(self, tokens, None)[0])
 
-    def init_cache(self, batch: int, capacity: int) -> Cache:
-        """An empty cache with room for `capacity` positions."""
+    def init_cache(self, batch: int, capacity: int, kv: SchemeLike | None = None) -> Cache:
+        """An empty cache with room for `capacity` positions, held in the scheme `kv` if given."""
         shape = batch, self.config.num_key_value_heads, capacity, self.config.head_dim
-        layers = [(jnp.zeros(shape, self.dtype), jnp.zeros(shape, self.dtype)) for _ in self.layers]
+        layers = [(empty(shape, self.dtype, kv), empty(shape, self.dtype, kv)) for _ in self.layers]
         return Cache(tuple(layers), jnp.int32(0))
 
     def extend(self, tokens: ArrayLike, cache: Cache) -> tuple[jax.Array, Cache]:
@@ -158,7 +168,7 @@ def hidden_states(
             f"tokens must be integers [batch, length], not {tokens.dtype} {tokens.shape}"
         )
     if cache is not None and not isinstance(cache.length, jax.core.Tracer):
-        needed, capacity = int(cache.length) + tokens.shape[1], cache.layers[0][0].shape[2]
+        needed, capacity = int(cache.length) + tokens.shape[1], cache.capacity
         if needed > capacity:
             raise ValueError(f"the cache has room for {capacity} positions, not {needed}")
     x = jnp.take(model.embed_tokens.embedding[...], tokens, 0).astype(model.dtype)

@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from numfmt.ops import admission, tiles
 from numfmt.ops.launch import is_sharded
 from numfmt.quant import Scheme
-from pallas_kernels.weight_only.config import MAX_ROWS, TILE_INPUTS, TILE_OUTPUTS, Config
+from pallas_kernels.weight_only.config import BLOCK_ROWS, TILE_INPUTS, TILE_OUTPUTS, Config
 
 Implementation = Literal["xla", "pallas", "interpret"]
 HOPPER_SMS = 132
@@ -24,7 +24,6 @@ class Choice:
     implementation: Implementation
     reason: str = dataclasses.field(compare=False)
     _config: Any = dataclasses.field(default=None, repr=False)
-    _named: bool = dataclasses.field(default=False, repr=False)
 
 
 def choose(
@@ -32,7 +31,8 @@ def choose(
 ) -> Choice:
     """Resolve `implementation=` for a weight-only product of `shape`: rows, inputs and outputs."""
     obstacle = _why_not_these_operands(w.scheme, dtype, shape)
-    return resolve(wanted, "nvfp4", w, shape, obstacle, obstacle or untuned_config(*shape[1:]))
+    untuned = None if obstacle else untuned_config(*shape)
+    return resolve(wanted, str(tiles.kind_of(w.scheme)), w, shape, obstacle, untuned)
 
 
 def resolve(
@@ -61,7 +61,7 @@ def resolve(
     case = record and admission.nearest_case(record, kernel, *shape)
     config = type(untuned)(**case["config"]) if case and case["config"] else None
     if wanted:
-        return Choice(wanted, "asked for", config or untuned, _named=True)
+        return Choice(wanted, "asked for", config or untuned)
     if not case:
         return Choice("xla", _say_once("no kernel is admitted on this GPU yet; run `nfmt tune`"))
     where = f"at {case['rows']} rows of {case['inputs']}x{case['outputs']}, the nearest case tuned"
@@ -71,8 +71,10 @@ def resolve(
     return Choice("pallas", speed, config) if case["admitted"] else Choice("xla", speed)
 
 
-def untuned_config(inputs: int, outputs: int) -> Config:
-    """Split the inputs until every SM has a block or two."""
+def untuned_config(rows: int, inputs: int, outputs: int) -> Config:
+    """For few rows, split the inputs until every SM has a block or two."""
+    if rows >= BLOCK_ROWS:
+        return Config(warpgroups=2, tiles=2)
     blocks, steps = -(-outputs // TILE_OUTPUTS), -(-inputs // TILE_INPUTS)
     return Config(split=max(1, min(-(-HOPPER_SMS // blocks), steps // 2)))
 
@@ -80,13 +82,11 @@ def untuned_config(inputs: int, outputs: int) -> Config:
 def _why_not_these_operands(
     scheme: Scheme, dtype: DTypeLike, shape: tuple[int, int, int]
 ) -> str | None:
-    if not tiles.supports(scheme):
-        return f"the kernel takes nvfp4 weights in blocks of a multiple of 16, not {scheme.name}"
+    if tiles.kind_of(scheme) is None:
+        return f"the kernels take {tiles.SUPPORTED}; not this {scheme.name}"
     if jnp.dtype(dtype) != jnp.bfloat16:
-        return f"the kernel takes bfloat16 activations, not {jnp.dtype(dtype)}"
-    if not 1 <= shape[0] <= MAX_ROWS:
-        return f"the kernel takes 1 to {MAX_ROWS} rows, not {shape[0]}"
-    return None if all(shape) else "the weight is empty"
+        return f"the kernels take bfloat16 activations, not {jnp.dtype(dtype)}"
+    return None if all(shape) else "an operand is empty"
 
 
 @functools.cache

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +14,7 @@ from numfmt.ops.tiles import Tiles
 from numfmt.ops.words import Words
 from numfmt.quant import QArray, Scheme, qarray
 from numfmt.quant.qarray import leaf_bytes, static
+from numfmt.quant.sharding import partitioned, spec_of
 
 
 @jax.tree_util.register_dataclass
@@ -26,9 +29,7 @@ class Prepared:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        w = self._layout
-        batch = w.tensor_scale.shape if isinstance(w, Tiles) else w.column_scale.shape[:-1]
-        return (*batch, *self._matrix_shape)
+        return (*self._layout.column_scale.shape[:-1], *self._matrix_shape)
 
     @property
     def nbytes(self) -> int:
@@ -38,21 +39,53 @@ class Prepared:
         return f"Prepared({self.scheme.name}, matrix={self._matrix_shape})"
 
 
-def prepare(w: QArray | Prepared, implementation: Implementation | None = None) -> Prepared:
+def prepare(
+    w: QArray | Prepared | Sequence[QArray | Prepared], implementation: Implementation | None = None
+) -> Prepared:
     """Lay out `w`, of shape `[..., K, N]` with blocks along K, for repeated use in `matmul`.
 
     The layout suits `implementation`, by default the best admitted one. Any implementation
     accepts any layout, but is slower on another's.
+
+    A sequence of matrices that share a scheme and an input, such as gate and up projections, is
+    laid side by side: one product then gives all their outputs, concatenated.
     """
+    if isinstance(w, list | tuple):
+        return _side_by_side([prepare(each, implementation) for each in w])
     if isinstance(w, Prepared):
         return w
     check_weight(w)
+    assert isinstance(w, QArray)
     inputs, outputs = (*w.shape, 1) if w.ndim == 1 else w.shape[-2:]
     choice = choose(implementation, w, jnp.bfloat16, (1, inputs, outputs))
-    return _prepare(w, choice.implementation != "xla")
+    lookup = choice._config and choice._config.lookup
+    spec = [spec_of(w.data)[axis] for axis in w._axes][-2:] + [None] * (w.ndim == 1)
+    return partitioned(lambda w: _prepare(w, lookup), spec if lookup is None else [], w)
 
 
-def check_weight(w: QArray) -> None:
+def why_not_side_by_side(parts: Sequence[Prepared]) -> str | None:
+    if not parts or any(len(w.shape) != 2 or w._permutation is not None for w in parts):
+        return "they must be plain matrices, with no permutation"
+    if len({(w.scheme, w.shape[0]) for w in parts}) > 1:
+        return f"they must share a scheme and a number of inputs, but are {list(parts)}"
+    return None
+
+
+@jax.jit
+def _side_by_side(parts: Sequence[Prepared]) -> Prepared:
+    if obstacle := why_not_side_by_side(parts):
+        raise ValueError(f"cannot lay these weights side by side: {obstacle}")
+    layouts: list[Any] = [w._layout for w in parts]
+    inputs, outputs = parts[0].shape[0], sum(w.shape[1] for w in parts)
+    if tiled := [w for w in layouts if isinstance(w, Tiles)]:
+        lookup = tiled[0].layout.lookup
+        joined: Any = tiles.side_by_side([tiles.of(w, inputs, lookup) for w in layouts], lookup)
+    else:
+        joined = jax.tree.map(lambda *leaves: jnp.concatenate(leaves, -1), *layouts)
+    return Prepared(joined, None, parts[0].scheme, (inputs, outputs))
+
+
+def check_weight(w: Any) -> None:
     if not isinstance(w, QArray):
         raise TypeError(f"the weight must be a QArray, not {type(w).__name__}; quantize it first")
     if w.ndim == 0:
@@ -73,10 +106,12 @@ def check_weight(w: QArray) -> None:
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _prepare(w: QArray, for_kernel: bool) -> Prepared:
+def _prepare(w: QArray, lookup: bool | None) -> Prepared:
+    """`lookup` picks between the kernels' two layouts; None picks XLA's."""
+
     def one_matrix(q: QArray) -> Words | Tiles:
         layout = words.from_qarray(q)
-        return tiles.from_words(layout, shape[0]) if for_kernel else layout
+        return layout if lookup is None else tiles.of(layout, shape[0], lookup)
 
     shape, batch = w.shape[-2:], w.shape[:-2]
     q = qarray.as_matrices(w)

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from numfmt.ops import tiles, xla
+from numfmt.ops import scaled, tiles, xla
 from numfmt.ops.choice import Choice, Implementation, choose
 from numfmt.ops.prepared import Prepared, check_weight, prepare
 from numfmt.ops.tiles import Tiles
 from numfmt.ops.words import Words
 from numfmt.quant import QArray, dequantize
-from pallas_kernels.weight_only.config import MAX_ROWS
+from numfmt.quant.sharding import partitioned, spec_of
 
 
 def matmul(
@@ -26,7 +26,8 @@ def matmul(
     in float32 if `x` is quantized. Gradients flow to `x`; the weight is a constant.
 
     Args:
-      x: activations, dense or quantized.
+      x: activations, dense or quantized. On an accelerator, quantized ones reach the 8-bit tensor
+        cores if both operands are FP8, or both INT8, and `w` is not prepared.
       w: a weight whose blocks run along the contracted axis, best passed through `prepare`.
       implementation: `"xla"`, `"pallas"`, `"interpret"` (the kernel on the CPU interpreter), or
         None for the best admitted one. A named one that cannot run raises and says why.
@@ -36,6 +37,10 @@ def matmul(
     >>> float(matmul(jnp.ones(32), prepare(w.T))[0])
     96.0
     """
+    if implementation in (None, "xla") and scaled.is_native(x, w):
+        assert isinstance(x, QArray) and isinstance(w, QArray)
+        _choose(jax.eval_shape(dequantize, x), w, "xla")  # checks the shapes
+        return scaled.native_product(x, w)
     x = dequantize(x) if isinstance(x, QArray) else jnp.asarray(x)
     if not jnp.issubdtype(x.dtype, jnp.floating):
         raise TypeError(f"activations must be floats or a QArray, not {x.dtype}")
@@ -43,11 +48,16 @@ def matmul(
     if 0 in x.shape + w.shape:
         operands = (jax.ShapeDtypeStruct(a.shape, x.dtype) for a in (x, w))
         return jnp.zeros_like(jax.eval_shape(jnp.matmul, *operands))
-    return _matmul(x, prepare(w, choice.implementation), choice)
+    prepared = prepare(w, choice.implementation)
+    rows, columns = spec_of(x)[:-1], spec_of(prepared._layout.column_scale)[-1]
+    spec = [*rows, None if columns in rows else columns] if len(w.shape) > 1 else rows
+    return partitioned(lambda x, w: _matmul(x, w, choice), spec, x, prepared)
 
 
 def choose_implementation(x: ArrayLike | QArray, w: QArray | Prepared) -> Choice:
     """What `matmul(x, w)` would run, and why. `x` needs only a shape and a dtype."""
+    if scaled.is_native(x, w):
+        return Choice("xla", "both operands go to the tensor cores as they are")
     if isinstance(x, QArray):
         return _choose(jax.eval_shape(dequantize, x), w, None)
     return _choose(jax.eval_shape(jnp.asarray, x), w, None)
@@ -97,13 +107,9 @@ def _product(x: jax.Array, w: Words | Tiles, choice: Choice) -> jax.Array:
 
     @multiply.def_vmap
     def _(size: int, batched: list, x: jax.Array, w: Words | Tiles) -> tuple[jax.Array, bool]:
-        if not any(jax.tree.leaves(batched[1])):  # more rows, so pick the form again
+        if not any(jax.tree.leaves(batched[1])):  # more rows, so XLA's form is picked again
             rows = x.reshape(-1, x.shape[-1])
-            unfit = choice.implementation != "xla" and len(rows) > MAX_ROWS
-            if unfit and choice._named:
-                return lax.map(lambda x: _product(x, w, choice), x), True
-            y = _product(rows, w, Choice("xla", "too many rows") if unfit else choice)
-            return y.reshape(*x.shape[:-1], -1), True
+            return _product(rows, w, choice).reshape(*x.shape[:-1], -1), True
 
         def at(index: jax.Array) -> jax.Array:
             picked = jax.tree.map(lambda a, mapped: a[index] if mapped else a, [x, w], batched)
@@ -123,8 +129,10 @@ def _product_jvp(choice: Choice, primals: tuple, tangents: tuple) -> tuple[jax.A
 
 def _run(x: jax.Array, w: Words | Tiles, choice: Choice) -> jax.Array:
     if choice._config is not None:
-        w = w if isinstance(w, Tiles) else tiles.from_words(w, x.shape[1])
+        w = tiles.of(w, x.shape[1], choice._config.lookup)
         return tiles.kernel_product(x, w, choice._config, choice.implementation == "interpret")
+    # Tied to x, the decoding cannot be moved out of a loop, which would store every weight.
+    x, w = lax.optimization_barrier((x, w))
     if isinstance(w, Words):
         return xla.product(x, w).astype(x.dtype)
     return tiles.xla_product(x, w).astype(x.dtype)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from numfmt.formats import IntFormat, decode
 from numfmt.formats.registry import E4M3, E5M2, native_dtype
+from numfmt.ops import blackwell
 from numfmt.ops.launch import per_device
 from numfmt.quant import QArray, Scheme, dequantize, qarray
 from numfmt.quant.blocks import spread
@@ -19,11 +20,37 @@ def has_outer_scales(scheme: Scheme) -> bool:
     return plain and scheme.block in ("tensor", "channel") and not scheme.implied_zero
 
 
+def is_native(x: Any, w: Any) -> bool:
+    """Whether `matmul(x, w)` can hand both operands to this device's tensor cores unchanged."""
+    if not isinstance(x, QArray) or not isinstance(w, QArray) or x.ndim < 1 or w.ndim != 2:
+        return False
+    along_inputs = (
+        x.axis == -1 or x.scheme.transposable
+    ) and x.permutation is w.permutation is None
+    return along_inputs and x.size * w.size > 0 and are_native(x.scheme, w.scheme, w.shape[0])
+
+
+def are_native(a: Scheme, b: Scheme, inputs: int) -> bool:
+    if jax.default_backend() == "cpu":
+        return False
+    formats = {a.element, b.element}
+    if has_outer_scales(a) and has_outer_scales(b):
+        return formats <= {E4M3, E5M2} or formats == {IntFormat(8)}
+    return blackwell.is_here() and blackwell.supports(a, b, inputs)
+
+
+@jax.jit
+def native_product(x: QArray, w: QArray) -> jax.Array:
+    """`[..., K]` by `[K, N]`, in float32."""
+    return xla_product(x, w) if has_outer_scales(x.scheme) else blackwell.product(x, w)
+
+
 def xla_product(a: QArray, b: QArray) -> jax.Array:
     """In float32. On an accelerator, operands reach the narrowest tensor cores that are exact."""
     accelerated = jax.default_backend() != "cpu"
     if all(has_outer_scales(q.scheme) and q.permutation is None for q in (a, b)):
         left, right = (qarray.from_stored(q, qarray.stored_scale(q)) for q in (a, b))
+        right = right.reshape((*[1] * left.ndim, *right.shape)[-left.ndim :])
         return element_product(a, b, accelerated) * left * right
     if not (accelerated and _fits_bf16(a.scheme) and _fits_bf16(b.scheme)):
         return jnp.matmul(dequantize(a), dequantize(b), precision="highest")
@@ -51,7 +78,7 @@ def element_product(a: QArray, b: QArray, native: bool) -> jax.Array:
 
 
 def _dot(a: jax.Array, b: jax.Array, accumulator: Any, precision: Any) -> jax.Array:
-    batch = tuple(range(a.ndim - 2))
+    batch = tuple(range(b.ndim - 2))
     dimensions = ((a.ndim - 1,), (b.ndim - 2,)), (batch, batch)
     return jax.lax.dot_general(a, b, dimensions, precision, accumulator).astype(jnp.float32)
 

@@ -10,6 +10,7 @@ from jax import lax
 from numfmt.formats import TableFormat
 from numfmt.formats.packing import pad_axis
 from numfmt.ops import words
+from numfmt.ops.launch import is_sharded
 from numfmt.ops.words import RUN, Words
 
 _TILE_WEIGHTS = 2**20  # 4 MiB once decoded, which stays in cache
@@ -39,7 +40,7 @@ def tiled_product(x: jax.Array, w: Words) -> jax.Array:
     """Decode some columns, multiply, and repeat. Linear in `x`, so JAX can transpose it."""
     x = pad_axis(x.astype(jnp.float32) if _on_cpu() else x, RUN)
     (rows, inputs), outputs = x.shape, len(w.column_scale)
-    if not _on_cpu():
+    if not _on_cpu() or is_sharded(w):  # slicing a sharded weight would gather it
         width = outputs
     elif rows < _MANY_ROWS:
         width = min(max(_TILE_WEIGHTS // inputs, 64), max(outputs // 4, 64))

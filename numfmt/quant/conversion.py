@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
+from numpy.lib.array_utils import normalize_axis_index
 
 from numfmt.formats import decode, encode
 from numfmt.formats.encoding import straight_through
@@ -20,6 +21,7 @@ from numfmt.quant.elements import Grid, decode_elements, encode_elements
 from numfmt.quant.qarray import QArray
 from numfmt.quant.scales import choose_scales
 from numfmt.quant.scheme import Scheme, SchemeLike, get_scheme
+from numfmt.quant.sharding import partitioned, spec_of
 
 
 def quantize(
@@ -39,14 +41,20 @@ def quantize(
     4.25
     """
     check_rounding(rounding, key)
-    return quantize_with(to_device(as_real(w)), get_scheme(scheme), axis, rounding, key, None)
+    w, scheme = to_device(as_real(w)), get_scheme(scheme)
+    spec = list(spec_of(w)) or [None]
+    spec.append(spec.pop(normalize_axis_index(axis, len(spec))))
+    return partitioned(
+        lambda w, key: quantize_with(w, scheme, axis, rounding, key, None), spec, w, key
+    )
 
 
 def dequantize(q: QArray, dtype: DTypeLike = jnp.float32) -> jax.Array:
     """The values of `q`, computed in float32 and then converted to `dtype`."""
     if not isinstance(q, QArray):
         raise TypeError(f"dequantize takes a QArray, not {type(q).__name__}")
-    return _dequantize(q, jnp.dtype(dtype))
+    spec = [spec_of(q.data)[axis] for axis in q._axes]
+    return partitioned(lambda q: _dequantize(q, jnp.dtype(dtype)), spec, q)
 
 
 def fake_quantize(

@@ -5,19 +5,26 @@ import dataclasses
 TILE_OUTPUTS = 64  # one wgmma's rows: the weights are its left operand
 TILE_INPUTS = 256  # one pipeline step
 CHUNK_INPUTS = 64  # decoded at a time
-MAX_ROWS = 64
+CHUNKS = TILE_INPUTS // CHUNK_INPUTS
+BLOCK_ROWS = 128  # of activations; more rows take more blocks of threads
 
 
 @dataclasses.dataclass(frozen=True)
 class Config:
     """How the work is spread. Settings that a shape cannot use are reduced to ones it can.
 
+    Only `split` changes the order of a sum, and so the result's last bits.
+
     Attributes:
-      warpgroups: tiles of outputs in a block. They share one copy of the activations.
+      warpgroups: in a block. They share one copy of the activations.
       stages: pipeline steps held in shared memory; at least 2.
       split: blocks that share the inputs of a tile. Their partial sums are added afterwards.
+      tiles: groups of 64 outputs that each warpgroup sums in its registers.
+      lookup: whether the weight should be laid out for the table decoder.
     """
 
     warpgroups: int = 1
     stages: int = 4
     split: int = 1
+    tiles: int = 1
+    lookup: bool = False

@@ -1,12 +1,12 @@
-"""Registers of a wgmma's left operand, built from 32-bit words that each hold two bf16.
+"""Operations on 32-bit words that each hold two bf16, as PTX and as plain twins.
 
-For a block of 16 columns, thread `32 * warp + 4 * quad + lane` has four registers. Register
-`2 * column_half + row_half` holds row `16 * warp + 8 * row_half + quad` at columns
-`8 * column_half + 2 * lane` and the next.
+For a block of 16 columns of a wgmma's left operand, thread `32 * warp + 4 * quad + lane` has four
+registers. Register `2 * column_half + row_half` holds row `16 * warp + 8 * row_half + quad` at
+columns `8 * column_half + 2 * lane` and the next.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,19 +15,25 @@ from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import llvm, vector
+from jaxlib.mlir.dialects import arith, llvm, memref, vector
 
-_THREADS = 128
+_THREAD_WORDS = 128 * 4
+_BY_THREAD = plgpu.Layout.WG_STRIDED((_THREAD_WORDS,), vec_size=4)
 _BY_ROW = plgpu.Layout.WGMMA.reduce(1)
+Word = jax.Array | int
+Operation = Literal["mul", "sub"]
 
 
-def _by_thread(count: int) -> Any:
-    return plgpu.Layout.WG_STRIDED((_THREADS * count,), vec_size=count)
+class Term(NamedTuple):
+    """For each of the four blocks, words by row and the half of them that holds the operand."""
+
+    operation: Operation
+    operands: Sequence[tuple[jax.Array, int]]
 
 
-def load_by_thread(ref: Any, start: int, count: int) -> jax.Array:
-    """`count` consecutive words for each thread."""
-    return plgpu.load(ref.at[pl.ds(start, _THREADS * count)], layout=_by_thread(count))
+def load_by_thread(ref: Any, start: int) -> jax.Array:
+    """Four consecutive words for each thread."""
+    return plgpu.load(ref.at[pl.ds(start, _THREAD_WORDS)], layout=_BY_THREAD)
 
 
 def load_by_row(ref: Any, start: int) -> jax.Array:
@@ -35,44 +41,142 @@ def load_by_row(ref: Any, start: int) -> jax.Array:
     return plgpu.load(ref.at[pl.ds(start, 64)], layout=_BY_ROW, optimized=False)
 
 
-def scaled(values: Sequence[jax.Array], factors: Sequence[jax.Array]) -> jax.Array:
-    """The bf16 `[64, 64]` product of values and the factors of their blocks.
+class Ptx:
+    """The instructions themselves."""
 
-    `values[register][4 * thread + block]` is a pair of values, which may be subnormal.
-    Half `block // 2` of `factors[block % 2][row]` is a factor.
-    """
-    result = plgpu.ShapeDtypeStruct((64, 64), jnp.bfloat16, layout=plgpu.Layout.WGMMA)
+    @staticmethod
+    def pairwise(operation: Operation, a: jax.Array, b: Word) -> jax.Array:
+        return _on_words(f"{operation}.rn.bf16x2 $0, $1, $2;", a, b)
 
-    @plgpu.inline_mgpu(arg_types=(_by_thread(4),) * 4 + (_BY_ROW,) * 2, return_type=result)
-    def multiply(_: Any, *arrays: Any) -> Any:
-        word, pair = ir.IntegerType.get_signless(32), ir.VectorType.get((2,), ir.BF16Type.get())
-        registers = np.empty(mgpu.WGMMA_LAYOUT.registers_shape((64, 64)), object)
-        for index, (block, column_half, row_half) in enumerate(np.ndindex(4, 2, 2)):
-            value = vector.extract(arrays[2 * column_half + row_half].registers.item(), [], [block])
-            factor = llvm.bitcast(word, arrays[4 + block % 2].registers.flat[row_half])
-            half = "hi" if block // 2 else "lo"
-            ptx = f"""{{ .reg .b16 lo, hi; .reg .b32 both; mov.b32 {{lo, hi}}, $2;
-                mov.b32 both, {{{half}, {half}}}; mul.rn.bf16x2 $0, $1, both; }}"""
-            product = llvm.inline_asm(word, [value, factor], ptx, "=r,r,r")
-            registers.flat[index] = llvm.bitcast(pair, product)
-        return mgpu.FragmentedArray(
-            _registers=registers, _layout=mgpu.WGMMA_LAYOUT, _is_signed=None
+    @staticmethod
+    def permute(low: Word, high: Word, selectors: Word) -> jax.Array:
+        """Byte `i` of the result is the one of these eight that nibble `i` names."""
+        return _on_words("prmt.b32 $0, $1, $2, $3;", low, high, selectors)
+
+    @staticmethod
+    def widen_e4m3(words: jax.Array, half: int) -> jax.Array:
+        """The two E4M3 bytes in one half of each word."""
+        ptx = f"""{{ .reg .b16 h0, h1; .reg .b32 both; .reg .f32 f0, f1; mov.b32 {{h0, h1}}, $1;
+            cvt.rn.f16x2.e4m3x2 both, h{half}; mov.b32 {{h0, h1}}, both;
+            cvt.f32.f16 f0, h0; cvt.f32.f16 f1, h1; cvt.rn.bf16x2.f32 $0, f1, f0; }}"""
+        return _on_words(ptx, words)
+
+    @staticmethod
+    def look_up(table: Any, indices: jax.Array) -> jax.Array:
+        """`table[indices]`, for words in shared memory."""
+        layout = _layout_of(indices)
+        result = plgpu.ShapeDtypeStruct(indices.shape, jnp.uint32, layout=layout)
+
+        @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layout), return_type=result)
+        def gather(_: Any, table: Any, indices: Any) -> Any:
+            def load(index: Any) -> Any:
+                return memref.load(table, [arith.index_castui(ir.IndexType.get(), index)])
+
+            return _map_words(load, [indices])
+
+        return gather(table, indices)
+
+    @staticmethod
+    def assemble(values: Sequence[jax.Array], terms: Sequence[Term]) -> jax.Array:
+        """The bf16 `[64, 64]` of `values[register][4 * thread + block]`, after each term."""
+        rows = [words for term in terms for words, _ in term.operands]
+        result = plgpu.ShapeDtypeStruct((64, 64), jnp.bfloat16, layout=plgpu.Layout.WGMMA)
+
+        @plgpu.inline_mgpu(arg_types=(_BY_THREAD,) * 4 + (_BY_ROW,) * len(rows), return_type=result)
+        def build(_: Any, *arrays: Any) -> Any:
+            pair = ir.VectorType.get((2,), ir.BF16Type.get())
+            registers = np.empty(mgpu.WGMMA_LAYOUT.registers_shape((64, 64)), object)
+            for index, (block, register) in enumerate(np.ndindex(4, 4)):
+                value = vector.extract(arrays[register].registers.item(), [], [block])
+                for number, term in enumerate(terms, start=1):
+                    operand = arrays[4 * number + block].registers.flat[register % 2]
+                    half = term.operands[block][1]
+                    ptx = f"""{{ .reg .b16 h0, h1; .reg .b32 both; mov.b32 {{h0, h1}}, $2;
+                        mov.b32 both, {{h{half}, h{half}}};
+                        {term.operation}.rn.bf16x2 $0, $1, both; }}"""
+                    value = _instruction(ptx, value, llvm.bitcast(value.type, operand))
+                registers.flat[index] = llvm.bitcast(pair, value)
+            return mgpu.FragmentedArray(
+                _registers=registers, _layout=mgpu.WGMMA_LAYOUT, _is_signed=None
+            )
+
+        return build(*values, *rows)
+
+
+class Plain:
+    """The twins of `Ptx`, for the interpreter, which runs no PTX and flushes subnormals."""
+
+    @staticmethod
+    def pairwise(operation: Operation, a: jax.Array, b: Word) -> jax.Array:
+        a, b = (x.view(jnp.bfloat16) for x in (a, jnp.full(a.shape, b, jnp.uint32)))
+        return _apply(operation, a, b).view(jnp.uint32)
+
+    @staticmethod
+    def permute(low: Word, high: Word, selectors: Word) -> jax.Array:
+        low, high, selectors = (jnp.asarray(x, jnp.uint32) for x in (low, high, selectors))
+        indices = (selectors >> 4 * place & 7 for place in range(4))
+        picked = (jnp.where(i < 4, low, high) >> 8 * (i & 3) & 0xFF for i in indices)
+        return jnp.asarray(sum(byte << 8 * place for place, byte in enumerate(picked)))
+
+    @staticmethod
+    def widen_e4m3(words: jax.Array, half: int) -> jax.Array:
+        pairs = (words >> 16 * half).astype(jnp.uint16).view(jnp.float8_e4m3fn)
+        return pairs.astype(jnp.bfloat16).view(jnp.uint32)
+
+    @staticmethod
+    def look_up(table: Any, indices: jax.Array) -> jax.Array:
+        return table[...][indices]
+
+    @staticmethod
+    def assemble(values: Sequence[jax.Array], terms: Sequence[Term]) -> jax.Array:
+        weights = jnp.stack(values).view(jnp.bfloat16).reshape(2, 2, 4, 8, 4, 4, 2)
+        weights = weights.transpose(2, 1, 3, 5, 0, 4, 6).reshape(64, 4, 16)
+        for term in terms:
+            halves = [words.view(jnp.bfloat16)[half::2] for words, half in term.operands]
+            weights = _apply(term.operation, weights, jnp.stack(halves, 1)[..., None])
+        return weights.reshape(64, 64)
+
+
+def _apply(operation: Operation, a: jax.Array, b: jax.Array) -> jax.Array:
+    bits, wide, b = a.view(jnp.uint16), a.astype(jnp.float32), b.astype(jnp.float32)
+    if operation == "sub":
+        return (wide - b).astype(jnp.bfloat16)
+    with_one = (bits | 0x3F80).view(jnp.bfloat16).astype(jnp.float32)
+    subnormal = (with_one - jnp.sign(with_one)) * (b * 2.0**-126)
+    return jnp.where(bits & 0x7F80 == 0, subnormal, wide * b).astype(jnp.bfloat16)
+
+
+def _layout_of(words: jax.Array) -> Any:
+    return _BY_THREAD if words.size == _THREAD_WORDS else _BY_ROW
+
+
+def _on_words(ptx: str, *operands: Word) -> jax.Array:
+    arrays = [x for x in operands if not isinstance(x, int)]
+    result = plgpu.ShapeDtypeStruct(arrays[0].shape, jnp.uint32, layout=_BY_THREAD)
+
+    def one_word(*words: Any) -> Any:
+        given = iter(words)
+        return _instruction(
+            ptx,
+            *(mgpu.c(x, words[0].type) if isinstance(x, int) else next(given) for x in operands),
         )
 
-    return multiply(*values, *factors)
+    @plgpu.inline_mgpu(arg_types=(_BY_THREAD,) * len(arrays), return_type=result)
+    def each_word(_: Any, *fragments: Any) -> Any:
+        return _map_words(one_word, fragments)
+
+    return each_word(*arrays)
 
 
-def scaled_plain(values: Sequence[jax.Array], factors: Sequence[jax.Array]) -> jax.Array:
-    """The twin of `scaled` for the interpreter, which runs no PTX and flushes subnormals."""
-    halves = jnp.stack(values).view(jnp.uint16).reshape(2, 2, 4, 8, 4, 4, 2)
-    halves = halves.transpose(2, 1, 3, 5, 0, 4, 6).reshape(64, 4, 16)
-    factor = jnp.stack(factors).view(jnp.bfloat16).reshape(2, 64, 2).transpose(1, 2, 0)
-    factor = factor.reshape(64, 4, 1).astype(jnp.float32)
-    with_one = (halves | 0x3F80).view(jnp.bfloat16).astype(jnp.float32)
-    subnormal = with_one - jnp.sign(with_one)  # times 2^126
-    product = jnp.where(
-        halves & 0x7F80 == 0,
-        subnormal * (factor * 2.0**-126),
-        halves.view(jnp.bfloat16).astype(jnp.float32) * factor,
-    )
-    return product.astype(jnp.bfloat16).reshape(64, 64)
+def _instruction(ptx: str, *words: Any) -> Any:
+    return llvm.inline_asm(words[0].type, list(words), ptx, "=r" + ",r" * len(words))
+
+
+def _map_words(function: Callable[..., Any], fragments: Sequence[Any]) -> Any:
+    registers = np.empty_like(fragments[0].registers)
+    for index in np.ndindex(registers.shape):
+        vectors = [fragment.registers[index] for fragment in fragments]
+        lanes = range(ir.VectorType(vectors[0].type).shape[0])
+        words = [function(*(vector.extract(v, [], [lane]) for v in vectors)) for lane in lanes]
+        registers[index] = vector.from_elements(vectors[0].type, words)
+    return mgpu.FragmentedArray(_registers=registers, _layout=fragments[0].layout, _is_signed=False)

@@ -1,8 +1,12 @@
-"""The pipeline: copy tiles ahead, decode them in registers, and multiply on the tensor cores."""
+"""The pipeline: copy tiles ahead, decode them in registers, and multiply on the tensor cores.
+
+With up to 8 rows this is a matrix-vector product, on the narrowest wgmma. The same code covers
+prefill, where each decoded tile serves 128 rows.
+"""
 
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,132 +15,191 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.common import interpreter, left_operand, swizzled
-from pallas_kernels.weight_only import nvfp4
+from pallas_kernels.weight_only import decoders
 from pallas_kernels.weight_only.config import (
+    BLOCK_ROWS,
     CHUNK_INPUTS,
-    MAX_ROWS,
+    CHUNKS,
     TILE_INPUTS,
     TILE_OUTPUTS,
     Config,
 )
+from pallas_kernels.weight_only.layout import Layout
 
-_SHARED_BYTES = 200 * 1024  # for the pipeline; a block may have 227 KiB in all
-_SWIZZLED = swizzled(jnp.bfloat16)
+_SHARED_BYTES = 224 * 1024  # a block may have 227 KiB in all
+_STORED_ROWS = 64  # written out at a time
 
 
-@functools.partial(jax.jit, static_argnames=("config", "interpret"))
+class _Plan(NamedTuple):
+    """A `Config` fitted to the operands."""
+
+    rows: int  # in a block; copies fill and drop those past the end
+    warpgroups: int
+    tiles: int
+    stages: int
+    split: int
+    steps: int  # in each part of the split but the last
+
+
+@functools.partial(jax.jit, static_argnames=("layout", "config", "interpret"))
 def matmul(
     x: jax.Array,
     tiles: jax.Array,
     scale: jax.Array,
+    layout: Layout,
     config: Config,
     interpret: bool = False,
 ) -> jax.Array:
-    """`x @ weights.T * scale`, accumulated in float32.
+    """`x @ weights.T * scale` as bf16, accumulated in float32.
 
     Args:
-      x: bf16 `[rows, K]`, with 1 to 64 rows.
-      tiles: from `nvfp4.pack`.
-      scale: the float32 tensor scale.
+      x: bf16 `[rows, K]`.
+      tiles: from `layout.pack`.
+      scale: float32 `[N]`, with N rounded up to a multiple of 64, as the result is.
+      layout: what the tiles hold.
       config: the launch settings.
-      interpret: run on the CPU interpreter, which prints any race that it detects.
-
-    Returns:
-      bf16 `[rows, N]`, with N rounded up to a multiple of 64.
+      interpret: run on the CPU interpreter.
     """
-    steps, groups, tile_words = tiles.shape
-    rows, inputs = x.shape
-    if (
-        x.dtype != jnp.bfloat16
-        or not 1 <= rows <= MAX_ROWS
-        or pl.cdiv(inputs, TILE_INPUTS) != steps
-    ):
+    (steps, groups, _), (rows, inputs) = tiles.shape, x.shape
+    if x.dtype != jnp.bfloat16 or not rows or pl.cdiv(inputs, TILE_INPUTS) != steps:
         raise ValueError(
-            f"expected 1 to {MAX_ROWS} bf16 rows of up to {steps * TILE_INPUTS} inputs, "
-            f"got {x.dtype} {x.shape}"
+            f"expected bf16 rows of up to {steps * TILE_INPUTS} inputs, got {x.dtype} {x.shape}"
         )
-    columns = pl.cdiv(rows, 8) * 8  # of the wgmma; copies fill and drop the extra ones
+    plan = _fitted(config, layout, rows, steps, groups)
     x = jnp.pad(x, [(0, -rows % 8 if rows > 8 else 0), (0, -inputs % CHUNK_INPUTS)])
-    warpgroups = math.gcd(config.warpgroups, groups)
-    block_steps = pl.cdiv(steps, config.split)
-    split = pl.cdiv(steps, block_steps)
-    stage_bytes = 4 * tile_words * warpgroups + 2 * columns * TILE_INPUTS
-    stages = max(2, min(config.stages, block_steps, _SHARED_BYTES // stage_bytes))
-    dtype = jnp.bfloat16 if split == 1 else jnp.float32
-
-    def body(x_gmem: Any, w_gmem: Any, scale_gmem: Any, y_gmem: Any, *scratch: Any) -> None:
-        x_smem, w_smem, y_smem, filled, released, staging = scratch
-        block, part, warpgroup = map(lax.axis_index, ("block", "part", "warpgroup"))
-        first = part * block_steps
-        count = block_steps if steps % split == 0 else jnp.minimum(block_steps, steps - first)
-
-        def fetch(step: Any, slot: Any) -> None:
-            plgpu.copy_gmem_to_smem(
-                w_gmem.at[first + step, pl.ds(block * warpgroups, warpgroups)],
-                w_smem.at[slot],
-                filled.at[slot],
-                oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS,
-            )
-            window = pl.ds(0, columns), pl.ds((first + step) * TILE_INPUTS, TILE_INPUTS)
-            plgpu.copy_gmem_to_smem(x_gmem.at[window], x_smem.at[slot], filled.at[slot])
-
-        @pl.when(warpgroup == 0)
-        def _() -> None:
-            lax.fori_loop(0, jnp.minimum(stages, count), lambda step, _: fetch(step, step), None)
-
-        factor = scale_gmem[0] * nvfp4.FACTOR
-
-        def accumulate(acc: Any) -> jax.Array:
-            def run_step(step: jax.Array, slots: tuple[Any, Any]) -> tuple[Any, Any]:
-                slot, previous = slots
-                refills = (step > 0) & (step - 1 + stages < count)
-                plgpu.barrier_wait(filled.at[slot])
-                for chunk in range(TILE_INPUTS // CHUNK_INPUTS):
-                    weights = nvfp4.decode(w_smem.at[slot, warpgroup], chunk, interpret)
-                    window = pl.ds(chunk * CHUNK_INPUTS, CHUNK_INPUTS)
-                    weights = left_operand(weights, staging, warpgroup)
-                    plgpu.wgmma(acc, weights, x_smem.at[slot, :, window].T)
-                    plgpu.wgmma_wait(1)
-                    if chunk == 0:  # the last step's products are now done with their stage
-                        pl.when(refills)(lambda: plgpu.barrier_arrive(released.at[previous]))
-                    if chunk == 1:
-
-                        @pl.when(refills & (warpgroup == 0))
-                        def _() -> None:
-                            plgpu.barrier_wait(released.at[previous])
-                            fetch(step - 1 + stages, previous)
-
-                return jnp.where(slot == stages - 1, 0, slot + 1), slot
-
-            lax.fori_loop(0, count, run_step, (jnp.int32(0), jnp.int32(0)))
-            return acc[...]
-
-        y = pl.run_scoped(accumulate, plgpu.ACC((TILE_OUTPUTS, columns), jnp.float32))
-        y = plgpu.layout_cast((y * factor).astype(dtype), plgpu.Layout.WGMMA_TRANSPOSED)
-        y_smem.at[warpgroup].T[...] = y
-        plgpu.commit_smem()
-        outputs = pl.ds((block * warpgroups + warpgroup) * TILE_OUTPUTS, TILE_OUTPUTS)
-        plgpu.copy_smem_to_gmem(y_smem.at[warpgroup, :rows], y_gmem.at[part, :, outputs])
-        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-
+    padded_rows = rows if rows <= _STORED_ROWS else pl.cdiv(rows, plan.rows) * plan.rows
+    dtype = jnp.bfloat16 if plan.split == 1 else jnp.float32
+    tables = [jnp.asarray(decoders.E4M3_TABLE)] * decoders.needs_table(layout)
+    operand = swizzled(x.dtype)
     y = plgpu.kernel(
-        body,
-        out_type=jax.ShapeDtypeStruct((split, rows, groups * TILE_OUTPUTS), dtype),
+        functools.partial(_body, layout, plan, interpret),
+        out_type=jax.ShapeDtypeStruct((plan.split, padded_rows, groups * TILE_OUTPUTS), dtype),
         scratch_types=[
-            plgpu.SMEM((stages, columns, TILE_INPUTS), jnp.bfloat16, transforms=_SWIZZLED),
-            plgpu.SMEM((stages, warpgroups, tile_words), jnp.uint32),
-            plgpu.SMEM((warpgroups, columns, TILE_OUTPUTS), dtype),
-            plgpu.Barrier(num_arrivals=2, num_barriers=stages),
-            plgpu.Barrier(num_arrivals=warpgroups, num_barriers=stages),
-            plgpu.SMEM((warpgroups, 64, 64), x.dtype, transforms=_SWIZZLED) if interpret else None,
+            plgpu.SMEM((plan.stages, plan.rows, TILE_INPUTS), x.dtype, transforms=operand),
+            plgpu.SMEM((plan.stages, plan.warpgroups * plan.tiles, layout.tile_words), jnp.uint32),
+            plgpu.SMEM((plan.warpgroups, min(plan.rows, _STORED_ROWS), TILE_OUTPUTS), dtype),
+            plgpu.Barrier(num_arrivals=2, num_barriers=plan.stages),
+            plgpu.Barrier(num_arrivals=plan.warpgroups, num_barriers=plan.stages),
+            [(plgpu.SMEM(table.shape, table.dtype), plgpu.Barrier()) for table in tables],
+            plgpu.SMEM((plan.warpgroups, 64, 64), x.dtype, transforms=operand)
+            if interpret
+            else None,
         ],
-        grid=(split, groups // warpgroups),
-        grid_names=("part", "block"),
-        num_threads=warpgroups,
+        # Blocks that share weights are neighbours, so that the L2 cache serves all but the first.
+        grid=(plan.split, groups // (plan.warpgroups * plan.tiles), pl.cdiv(rows, plan.rows)),
+        grid_names=("part", "outputs", "rows"),
+        num_threads=plan.warpgroups,
         thread_name="warpgroup",
         compiler_params=plgpu.CompilerParams(
             unsafe_no_auto_barriers=True, reduction_scratch_bytes=0
         ),
         interpret=interpreter(interpret),
-    )(x, tiles, scale.reshape(1))
-    return y[0] if split == 1 else y.sum(0).astype(jnp.bfloat16)
+    )(x, tiles, scale, *tables)
+    return y[0, :rows] if plan.split == 1 else y[:, :rows].sum(0).astype(jnp.bfloat16)
+
+
+def _fitted(config: Config, layout: Layout, rows: int, steps: int, groups: int) -> _Plan:
+    block_rows = pl.cdiv(rows, 8) * 8 if rows <= _STORED_ROWS else BLOCK_ROWS
+    part_steps = pl.cdiv(steps, config.split)
+    split = pl.cdiv(steps, part_steps)
+    warpgroups = math.gcd(config.warpgroups, groups)
+    tiles = math.gcd(config.tiles, groups // warpgroups)
+
+    def stages_that_fit() -> int:
+        staged = (
+            warpgroups * min(block_rows, _STORED_ROWS) * TILE_OUTPUTS * (2 if split == 1 else 4)
+        )
+        stage = 4 * layout.tile_words * warpgroups * tiles + 2 * block_rows * TILE_INPUTS
+        return (_SHARED_BYTES - staged) // stage
+
+    while stages_that_fit() < 2 or tiles * block_rows > 256:  # the second is 128 registers
+        warpgroups, tiles = (warpgroups, tiles // 2) if tiles > 1 else (warpgroups // 2, 1)
+    stages = max(2, min(config.stages, part_steps, stages_that_fit()))
+    return _Plan(block_rows, warpgroups, tiles, stages, split, part_steps)
+
+
+def _body(layout: Layout, plan: _Plan, interpret: bool, *refs: Any) -> None:
+    x_gmem, w_gmem, scale_gmem, *table_gmem, y_gmem = refs[:-7]
+    x_smem, w_smem, y_smem, filled, released, tables, staging = refs[-7:]
+    part, outputs, rows, warpgroup = map(lax.axis_index, ("part", "outputs", "rows", "warpgroup"))
+    first, groups, steps = part * plan.steps, plan.warpgroups * plan.tiles, w_gmem.shape[0]
+    count = jnp.minimum(plan.steps, steps - first) if steps % plan.steps else plan.steps
+
+    def fetch(step: Any, slot: Any) -> None:
+        plgpu.copy_gmem_to_smem(
+            w_gmem.at[first + step, pl.ds(outputs * groups, groups)],
+            w_smem.at[slot],
+            filled.at[slot],
+            oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS,
+        )
+        window = (
+            pl.ds(rows * plan.rows, plan.rows),
+            pl.ds((first + step) * TILE_INPUTS, TILE_INPUTS),
+        )
+        plgpu.copy_gmem_to_smem(x_gmem.at[window], x_smem.at[slot], filled.at[slot])
+
+    @pl.when(warpgroup == 0)
+    def _() -> None:
+        for source, (table, arrived) in zip(table_gmem, tables, strict=True):
+            plgpu.copy_gmem_to_smem(source, table, arrived)
+        lax.fori_loop(0, jnp.minimum(plan.stages, count), lambda step, _: fetch(step, step), None)
+
+    table = None
+    if tables:
+        ((table, arrived),) = tables
+        plgpu.barrier_wait(arrived)
+
+    def run_step(accumulators: tuple, step: jax.Array, slots: tuple[Any, Any]) -> tuple[Any, Any]:
+        slot, previous = slots
+        refills = (step > 0) & (step - 1 + plan.stages < count)
+        plgpu.barrier_wait(filled.at[slot])
+        for turn in range(CHUNKS * plan.tiles):
+            chunk, tile = divmod(turn, plan.tiles)
+            words = w_smem.at[slot, warpgroup * plan.tiles + tile]
+            weights = decoders.decode(layout, words, chunk, table, interpret)
+            activations = x_smem.at[slot, :, pl.ds(chunk * CHUNK_INPUTS, CHUNK_INPUTS)]
+            plgpu.wgmma(
+                accumulators[tile], left_operand(weights, staging, warpgroup), activations.T
+            )
+            plgpu.wgmma_wait(1)
+            if turn == 0:  # the last step's products are now done with their stage
+                pl.when(refills)(lambda: plgpu.barrier_arrive(released.at[previous]))
+            if turn == 1:
+
+                @pl.when(refills & (warpgroup == 0))
+                def _() -> None:
+                    plgpu.barrier_wait(released.at[previous])
+                    fetch(step - 1 + plan.stages, previous)
+
+        return jnp.where(slot == plan.stages - 1, 0, slot + 1), slot
+
+    def accumulate(*accumulators: Any) -> list[jax.Array]:
+        start = jnp.int32(0), jnp.int32(0)
+        lax.fori_loop(0, count, functools.partial(run_step, accumulators), start)
+        return [accumulator[...] for accumulator in accumulators]
+
+    sums = pl.run_scoped(
+        accumulate, *[plgpu.ACC((TILE_OUTPUTS, plan.rows), jnp.float32)] * plan.tiles
+    )
+    for tile, y in enumerate(sums):
+        group = outputs * groups + warpgroup * plan.tiles + tile
+        window = pl.ds(group * TILE_OUTPUTS, TILE_OUTPUTS)
+        y = _scaled(y, scale_gmem.at[window], layout.factor)
+        _store(y, y_smem.at[warpgroup], y_gmem.at[part, :, window], rows * plan.rows)
+
+
+def _scaled(y: jax.Array, scale_gmem: Any, factor: float) -> jax.Array:
+    scale = plgpu.load(scale_gmem, layout=plgpu.Layout.WGMMA.reduce(1), optimized=False) * factor
+    return y * plgpu.layout_cast(lax.broadcast_in_dim(scale, y.shape, [0]), plgpu.Layout.WGMMA)
+
+
+def _store(y: jax.Array, y_smem: Any, y_gmem: Any, first_row: jax.Array) -> None:
+    """Write `y`, which is `[outputs, rows]`, transposed."""
+    at_once = y_smem.shape[0]
+    for start in range(0, y.shape[1], at_once):
+        piece = y[:, start : start + at_once].astype(y_smem.dtype)
+        y_smem.T[...] = plgpu.layout_cast(piece, plgpu.Layout.WGMMA_TRANSPOSED)
+        plgpu.commit_smem()
+        kept = min(at_once, y_gmem.shape[0])
+        plgpu.copy_smem_to_gmem(y_smem.at[:kept], y_gmem.at[pl.ds(first_row + start, kept)])
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)

@@ -17,6 +17,7 @@ def test_rehearsal_runs_every_part(tmp_path, pytestconfig):
     assert report["tests"]["passed"] + report["tests"]["skipped"] > 10
     assert all(case["config"] and case["xla_us"] for case in report["tuning"]["cases"])
     assert all(case["speedup"]["cuBLAS bf16"] is not None for case in report["benchmarks"]["cases"])
+    assert report["serving"]["verdicts"]
     assert not (tmp_path / "cache").exists()
 
 

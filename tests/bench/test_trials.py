@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 
 from numfmt.bench import trials
-from numfmt.bench.contests import verdict
+from numfmt.bench.contests import PROOF, verdict
 from numfmt.bench.timing import Timing
 from numfmt.bench.trials import Outcome, Trial, run_trials, save_problem
 from pallas_kernels.weight_only.config import Config
@@ -41,7 +41,10 @@ def test_each_kind_of_failure_costs_only_its_own_trial(tmp_path, monkeypatch):
     xs, w = [normal(1, 8), normal(2, 8)], normal(8, 4)
     problem = save_problem(tmp_path / "problem", xs, w, [x @ w for x in xs])
     functions = [crash, dense, hang, wrong_with_two_rows, refuse, not_a_number]
-    outcomes = run_trials([Trial(f, problem, 1e-5, calls=2) for f in functions], rounds=2)
+    tried = [Trial(f, problem, 1e-5, calls=2) for f in functions]
+    tried.append(Trial(dense, problem, 1e-5, calls=1, identical_to=wrong_with_two_rows))
+    *outcomes, differs = run_trials(tried, rounds=2)
+    assert "not bit-identical" in differs.failure
     crashed, right, hung, wrong, refused, nan = (outcome.failure for outcome in outcomes)
     assert (crashed, right, hung) == ("while compiling: crashed", None, "while running: timed out")
     assert wrong.startswith("wrong result") and nan == "wrong result: off by nan"
@@ -65,3 +68,4 @@ def test_only_a_right_and_faster_setting_is_admitted():
     assert (slower["admitted"], slower["config"]["warpgroups"]) == (False, 1)
     assert (wrong["admitted"], wrong["config"]) == (False, None)
     assert "crashed" in faster["failures"][0]
+    assert not verdict(outcomes | {PROOF: Outcome([None], "wrong result")}, 0)["admitted"]

@@ -74,6 +74,10 @@ def test_bench_ops(run):
         ("eval MODEL --length 16 --text absent.txt", "absent.txt: No such file"),
         ("inspect e9m99", "not 9 and 99"),
         ("tune", "Hopper"),
+        ("plan 8B --gpu P100", "unknown GPU"),
+        ("plan 70", "such as 70B"),
+        ("bench serve 405B", "GB in bf16"),
+        ("eval MODEL --kv nvfp4", "KV cache cannot"),
         ("bench train --recipe fp4", "unknown recipe"),
         ("bench train --text short.txt", "too short"),
     ],
@@ -88,7 +92,19 @@ def test_a_mistake_gets_one_line(arguments, cause, model, capsys, tmp_path, monk
 
 
 @pytest.mark.parametrize(
-    "command", ["compare", "eval", "inspect", "tune", "bench", "bench ops", "bench train"]
+    "command",
+    [
+        "compare",
+        "eval",
+        "inspect",
+        "tune",
+        "bench",
+        "bench ops",
+        "bench train",
+        "bench serve",
+        "bench kernels",
+        "plan",
+    ],
 )
 def test_help_has_an_example(command, capsys):
     assert main([*command.split(), "--help"]) == 0
@@ -118,3 +134,28 @@ def test_bench_train(run, tmp_path):
         0,
     )
     assert "over 2 seeds" in printed and "amax" in (tmp_path / "a.svg").read_text()
+
+
+def test_bench_serve(run):
+    small = ["--prompt", 4, "--tokens", 2, "--rounds", 2, "--scheme", "int8", "--kv", "int8"]
+    batches = ["--batch", 1, "--batch", 9, "--batch", 999, "--memory", 0.0005]
+    printed, result = run("bench", "serve", "tiny", *small, *batches)
+    rows = [(row["scheme"], row["batch"], row["beyond_bf16"]) for row in result["rows"]]
+    assert rows == [("bf16", 1, False), ("int8", 1, False), ("int8", 9, True)]
+    dense, small, _ = result["rows"]
+    assert small["linear_bytes"] < 0.52 * dense["linear_bytes"]
+    assert small["kv_bytes"] < 0.3 * dense["kv_bytes"] and small["decode"]["tokens_per_second"] > 0
+    assert "fit only in a smaller format" in printed and "Batch 999 does not fit" in printed
+    assert "not measured" in printed and result["verdicts"][0]["buys"] in ("footprint", "both")
+
+
+def test_eval_reports_the_cost_of_a_quantized_cache(run, model):
+    assert 0 < run("eval", model, "--kv", "int8", *SHORT)[1]["kl"] < 0.01
+
+
+def test_plan(run, model):
+    printed, result = run("plan", "70B", "--gpu", "a100", "--batch", 8)
+    assert "140.00" in printed and "35.00" in printed and "not measurements" in printed
+    assert result["recommendation"] == "int4"
+    (model / "model.safetensors").unlink()
+    assert run("plan", model)[1]["parameters"] == 2 * (96 * 32 + 3 * 48 * 32) + 2 * 64 * 32

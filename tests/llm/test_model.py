@@ -9,6 +9,7 @@ from safetensors.numpy import load_file, save_file
 import numfmt as nf
 from numfmt.llm.evaluation import evaluate
 from tests.llm.tiny import BASE, TOKENS, VARIANTS, save_model
+from tests.support import relative_error
 
 GOLDEN = json.loads(Path(__file__).with_name("golden.json").read_bytes())
 
@@ -95,3 +96,26 @@ def test_what_is_not_supported_is_refused_by_name(options, cause, tmp_path):
     (save_model(tmp_path) / "config.json").write_text(json.dumps(BASE | options))
     with pytest.raises(ValueError, match=cause):
         nf.llm.load_model(tmp_path)
+
+
+def test_paired_projections_give_the_same_logits(tmp_path):
+    model = nf.nn.quantize_model(
+        nf.llm.load_model(save_model(tmp_path, **VARIANTS["llama"])), "nvfp4"
+    )
+    paired = nf.llm.pair_projections(model)
+    assert paired.layers[0].mlp.paired.out_features == 96 and model.layers[0].mlp.paired is None
+    assert paired.layers[1].self_attn.q_proj is None
+    np.testing.assert_allclose(paired(TOKENS), model(TOKENS), atol=1e-4)
+
+
+@pytest.mark.parametrize("kv", ["fp8", "int8"])
+def test_a_quantized_cache(kv, tmp_path):
+    model = nf.llm.load_model(save_model(tmp_path))
+    whole, _ = model.extend(TOKENS, model.init_cache(1, 20, kv))
+    _, cache = model.extend(TOKENS[:, :12], model.init_cache(1, 20, kv))
+    assert cache.layers[0][0].nbytes == 2 * 20 * (8 + 4)
+    np.testing.assert_allclose(model.extend(TOKENS[:, 12:], cache)[0], whole[:, 12:], atol=1e-3)
+    assert 1e-4 < relative_error(whole, model(TOKENS)) < 0.2
+    assert nf.llm.generate(model, TOKENS, 2, kv=kv)[0, 0] == whole[0, -1].argmax()
+    with pytest.raises(ValueError, match="shares a scale between positions"):
+        model.init_cache(1, 20, "nvfp4")

@@ -4,10 +4,11 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import numfmt as nf
-from numfmt.ops import admission, choice
+from numfmt.ops import admission, choice, tiles
 from tests.ops.test_matmul import exact
 from tests.support import normal, relative_error
 
@@ -94,3 +95,25 @@ def test_the_kernel_through_matmul(operands, implementation):
     assert relative_error(jax.vmap(multiply)(x), exact(x, q)) < 2**-8
     gradient = jax.grad(lambda x: multiply(x).sum())(x)
     assert relative_error(gradient, exact(jnp.ones((2, 70)), q.T)) < 2**-7
+
+
+@pytest.mark.parametrize(
+    "scheme",
+    [
+        *("nvfp4", "mxfp4", "int4", "fp8-tensor", "int8"),
+        nf.get_scheme("nvfp4", block=32),
+        nf.get_scheme("int4", block=96, symmetric=True, scale_format="fp16"),
+        nf.get_scheme("int4", block=256),
+    ],
+)
+@pytest.mark.parametrize("lookup", [False, True])
+def test_the_kernels_layouts_keep_the_weights(scheme, lookup, pretend_hopper):
+    w = normal(100, 200)
+    w[7, 150] = np.nan if scheme != "fp8-tensor" else 1
+    parts = [nf.quantize(part, scheme).T for part in (w[:70], 3 * w[70:])]
+    kind = tiles.kind_of(parts[0].scheme)
+    save_case(kernel=kind, admitted=True, kernel_us=2, config={"lookup": lookup and "fp" in kind})
+    paired = nf.prepare(parts)
+    assert paired._layout.layout.lookup == (lookup and "fp" in kind)
+    expected = np.eye(200) @ np.hstack([nf.dequantize(part) for part in parts])
+    np.testing.assert_allclose(nf.matmul(jnp.eye(200), paired), expected, rtol=3e-7)

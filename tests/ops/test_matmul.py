@@ -1,4 +1,6 @@
 import functools
+import subprocess
+import sys
 
 import chex
 import jax
@@ -140,3 +142,24 @@ def test_mistakes_name_the_fix():
         nf.matmul(normal(32), normal(32, 32))
     with pytest.raises(TypeError, match="must be floats"):
         nf.matmul(np.ones(32, np.int32), q.T)
+
+
+def test_a_loop_does_not_hoist_the_decoded_weight():
+    w = nf.prepare(nf.quantize(normal(1024, 1024), "nvfp4").T)
+    loop = jax.jit(lambda x, w, n: jax.lax.fori_loop(0, n, lambda _, x: nf.matmul(x, w), x))
+    compiled = loop.lower(jnp.ones(1024), w, 5).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 1024 * 1024
+
+
+def test_weights_side_by_side():
+    parts = [nf.quantize(normal(n, 70, seed=n), "nvfp4").T for n in (5, 9)]
+    x = normal(1, 70)
+    expected = np.hstack([exact(x, part) for part in parts])
+    assert relative_error(nf.matmul(x, nf.prepare(parts)), expected) < 1e-6
+    with pytest.raises(ValueError, match="share a scheme"):
+        nf.prepare([parts[0], nf.quantize(normal(5, 70), "int8").T])
+
+
+def test_weights_sharded_by_column_or_by_row(pytestconfig):
+    command = [sys.executable, "-m", "tests.ops.on_devices"]
+    assert subprocess.check_output(command, cwd=pytestconfig.rootpath).count(b"agrees") == 8

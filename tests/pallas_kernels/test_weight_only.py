@@ -1,4 +1,4 @@
-"""The NVFP4 kernel: interpreted, compiled for sm_90a, and on a GPU."""
+"""The weight-only kernels: interpreted, compiled for sm_90a, and on a GPU."""
 
 import functools
 
@@ -8,104 +8,143 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from pallas_kernels.weight_only import nvfp4
-from pallas_kernels.weight_only.config import TILE_INPUTS, TILE_OUTPUTS, Config
+from numfmt.bench import instructions
+from pallas_kernels.weight_only.config import Config
+from pallas_kernels.weight_only.layout import FLOAT_KINDS, Layout, pack, unpack
 from tests.support import EVERYWHERE, normal
 
 pytestmark = pytest.mark.usefixtures("no_race")
+NVFP4 = Layout("nvfp4")
+LAYOUTS = [
+    *(Layout(kind, lookup) for kind in FLOAT_KINDS for lookup in (False, True)),
+    Layout("int4"),
+    Layout("int4", int4_group=32, float16_scales=True),
+    Layout("int8"),
+]
 
 
-def values(codes, scales):
-    elements = codes.view(ml_dtypes.float4_e2m1fn).astype(np.float64)
-    return elements * scales.astype(np.float64).repeat(16, 1)[:, : codes.shape[1]]
+def name(value):
+    return value.kind + "-table" * value.lookup if isinstance(value, Layout) else None
 
 
-def random_weight(inputs, outputs):
+def values(layout, codes, terms):
+    """By way of ml_dtypes, in float64."""
+    if layout.group is None:
+        return codes.view(np.int8 if layout.kind == "int8" else ml_dtypes.float8_e4m3fn).astype(
+            float
+        )
+    terms = terms.repeat(layout.group, 1)[:, : codes.shape[1]]
+    if layout.kind == "int4":
+        scale = terms.astype(np.uint16).view(np.float16 if layout.float16_scales else jnp.bfloat16)
+        exact = (codes - (terms >> 16 & 15).astype(float)) * scale.astype(jnp.bfloat16).astype(
+            float
+        )
+        return exact.astype(jnp.bfloat16).astype(float)
+    scale = terms.view(
+        ml_dtypes.float8_e4m3fn if layout.kind == "nvfp4" else ml_dtypes.float8_e8m0fnu
+    )
+    return codes.view(ml_dtypes.float4_e2m1fn).astype(float) * scale.astype(float)
+
+
+def random_weight(layout, inputs, outputs):
     rng = np.random.default_rng(1)
-    scales = rng.integers(0, 127, (outputs, -(-inputs // 16)), np.uint8)
-    return rng.integers(0, 16, (outputs, inputs), np.uint8), scales.view(ml_dtypes.float8_e4m3fn)
+    codes = rng.integers(0, 16**layout.planes, (outputs, inputs), np.uint8)
+    if layout.group is None:
+        return np.where(codes & 127 == 127, 0, codes) if layout.kind == "fp8" else codes, None
+    shape = outputs, -(-inputs // layout.group)
+    if layout.kind != "int4":
+        return codes, rng.integers(
+            *((0, 127) if layout.kind == "nvfp4" else (120, 130)), shape, np.uint8
+        )
+    scales = normal(*shape).astype(np.float16 if layout.float16_scales else jnp.bfloat16)
+    return codes, (rng.integers(0, 16, shape, np.uint32) | 0x4300) << 16 | scales.view(np.uint16)
 
 
-def multiply(x, codes, scales, scale, config, interpret):
+def multiply(x, layout, weight, config, interpret):
     from pallas_kernels.weight_only import kernel
 
-    tiles = jax.jit(nvfp4.pack)(codes, scales)
-    y = kernel.matmul(jnp.asarray(x, jnp.bfloat16), tiles, jnp.float32(scale), config, interpret)
-    return np.asarray(y).astype(np.float64)[:, : len(codes)]
+    tiles = jax.jit(functools.partial(pack, layout))(*weight)
+    scale = np.linspace(1, 2, 64 * tiles.shape[1], dtype=np.float32)
+    y = kernel.matmul(jnp.asarray(x, jnp.bfloat16), tiles, scale, layout, config, interpret)
+    return (np.asarray(y).astype(float) / scale)[:, : len(weight[0])]
 
 
-def check_product(rows, inputs, outputs, config, interpret):
-    x, weight = normal(rows, inputs).astype(ml_dtypes.bfloat16), random_weight(inputs, outputs)
-    expected = x.astype(np.float64) @ values(*weight).T * 0.375
-    actual = multiply(x, *weight, 0.375, config, interpret)
+def check_product(layout, rows, inputs, outputs, config, interpret):
+    x, weight = normal(rows, inputs).astype(jnp.bfloat16), random_weight(layout, inputs, outputs)
+    expected = x.astype(float) @ values(layout, *weight).T
+    actual = multiply(x, layout, weight, config, interpret)
     np.testing.assert_allclose(actual, expected, rtol=2**-8, atol=1e-4 * expected.std())
 
 
-def test_the_layout_keeps_every_value_and_adds_no_bytes():
-    codes, scales = random_weight(512, 128)
-    scales = np.resize(np.arange(256, dtype=np.uint8), scales.shape).view(scales.dtype)
-    tiles = jax.jit(nvfp4.pack)(codes, scales)
-    assert tiles.nbytes == codes.size // 2 + scales.size
-    unpacked = jax.jit(nvfp4.unpack, static_argnums=(1, 2))(tiles, 128, 512)
-    np.testing.assert_array_equal(values(*map(np.asarray, unpacked)), values(codes, scales))
+@pytest.mark.parametrize("layout", LAYOUTS, ids=name)
+def test_the_layout_keeps_every_value_and_adds_no_bytes(layout):
+    weight = random_weight(layout, 512, 128)
+    tiles = jax.jit(functools.partial(pack, layout))(*weight)
+    assert tiles.nbytes == weight[0].size * layout.planes // 2 + getattr(weight[1], "nbytes", 0)
+    unpacked = jax.device_get(jax.jit(unpack, static_argnums=(0, 2, 3))(layout, tiles, 128, 512))
+    np.testing.assert_array_equal(values(layout, *unpacked), values(layout, *weight))
 
 
 @pytest.mark.parametrize("interpret", EVERYWHERE)
 @pytest.mark.parametrize(
-    ("rows", "inputs", "outputs", "config"),
+    ("layout", "rows", "inputs", "outputs", "config"),
     [
-        (1, 1024, 64, Config(stages=2)),
-        (5, 576, 100, Config(warpgroups=2, stages=2)),
-        (20, 776, 64, Config(split=3)),
-        (64, 256, 64, Config()),
+        (NVFP4, 1, 1024, 64, Config(stages=2)),
+        (Layout("nvfp4", lookup=True), 5, 576, 100, Config(warpgroups=2, stages=2)),
+        (Layout("mxfp4"), 20, 776, 64, Config(split=3)),
+        (Layout("fp8"), 130, 256, 64, Config()),
+        (Layout("int8"), 64, 200, 64, Config()),
+        (Layout("int4"), 3, 320, 64, Config()),
+        (Layout("int4", int4_group=32, float16_scales=True), 8, 256, 64, Config()),
     ],
+    ids=name,
 )
-def test_product_matches_float64_without_a_race(rows, inputs, outputs, config, interpret):
-    check_product(rows, inputs, outputs, config, interpret)
+def test_product_matches_float64(layout, rows, inputs, outputs, config, interpret):
+    check_product(layout, rows, inputs, outputs, config, interpret)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("rows", [1, 9, 64])
-@pytest.mark.parametrize("config", [Config(), Config(4, 2, 1), Config(2, 3, 5)])
-def test_product_on_every_sm(rows, config):
-    check_product(rows, 4096, 8448, config, interpret=False)
+@pytest.mark.parametrize("layout", LAYOUTS, ids=name)
+@pytest.mark.parametrize(("rows", "config"), [(1, Config(2, 3, 5)), (300, Config(2, tiles=2))])
+def test_product_on_every_sm(layout, rows, config):
+    check_product(layout, rows, 4096, 8448, config, interpret=False)
 
 
 @pytest.mark.parametrize("interpret", EVERYWHERE)
-def test_every_code_times_every_scale_is_exact(interpret):
-    # On a GPU, every code also visits every place in a word.
-    shifts = range(1 if interpret else 16)
-    codes = np.uint8([(np.arange(64) + shift) % 16 for shift in shifts]).repeat(256, 0)
-    scales = (np.arange(len(codes))[:, None] + [0, 64, 128, 192]).astype(np.uint8)
-    scales = np.where(scales[:, :1] & 127 == 127, 127, np.where(scales & 127 == 127, 0, scales))
-    scales = scales.astype(np.uint8).view(ml_dtypes.float8_e4m3fn)
-    actual = multiply(np.eye(64), codes, scales, 1, Config(), interpret)
-    np.testing.assert_array_equal(actual, values(codes, scales).T)
+def test_tiled_forms_are_bit_identical_to_the_untiled(interpret):
+    x, weight = normal(2, 256), random_weight(NVFP4, 256, 512)
+    plain = multiply(x, NVFP4, weight, Config(), interpret)
+    for config in Config(tiles=2), Config(2, tiles=2), Config(4, tiles=2):
+        np.testing.assert_array_equal(multiply(x, NVFP4, weight, config, interpret), plain)
+
+
+@pytest.mark.parametrize("interpret", EVERYWHERE)
+@pytest.mark.parametrize("kind", FLOAT_KINDS)
+def test_both_decoders_are_exact_on_every_pattern(kind, interpret):
+    from pallas_kernels.weight_only import proof
+
+    layout = Layout(kind)
+    codes, terms = proof.every_pattern(layout)
+    pairs = codes if terms is None else codes + 16 * terms.astype(int).repeat(layout.group, 1)
+    assert len(np.unique(pairs)) == (256 if terms is None else 16 * 256)
+    assert proof.decoders_agree(kind, interpret)
+    expected = values(layout, codes, terms)
+    # MXFP4's least and greatest scales leave bf16's normal range.
+    normal_range = (pairs >= 2 * 16) & (pairs < 253 * 16) | (kind != "mxfp4")
+    actual = np.asarray(proof.decoded(layout, codes, terms, interpret))
+    np.testing.assert_array_equal(actual[normal_range], expected[normal_range])
 
 
 @pytest.mark.kernel
-@pytest.mark.parametrize(
-    ("rows", "config"), [(1, Config()), (16, Config(2, 4, 2)), (64, Config(4))]
-)
-def test_machine_code_meets_the_instruction_budget(rows, config):
+@pytest.mark.parametrize(("layout", "rows"), instructions.FORMS, ids=name)
+def test_machine_code_meets_the_instruction_budget(layout, rows):
     pytest.importorskip("jax_cuda13_plugin")
-    from numfmt.bench.offline import machine_code
-    from pallas_kernels.weight_only import kernel
-
-    code = machine_code(
-        functools.partial(kernel.matmul, config=config),
-        jax.ShapeDtypeStruct((rows, 8192), jnp.bfloat16),
-        jax.ShapeDtypeStruct((32, 448, nvfp4.TILE_WORDS), jnp.uint32),
-        jax.ShapeDtypeStruct((), jnp.float32),
-    )
-    products = sum(n for op, n in code.main_loop.items() if op.startswith("HGMMA") and "BF16" in op)
-    assert products == TILE_INPUTS // 16  # so the loop is exactly one tile
-    assert code.main_loop.total() / (TILE_INPUTS * TILE_OUTPUTS / 128) <= 5
-    assert code.spilled_bytes == 0
-    assert not code.serialized
+    row = instructions.count(layout, rows)
+    assert 1 < row["instructions"] <= row["budget"]
+    assert row["spilled_bytes"] == 0 and not row["serialized"]
 
 
 @pytest.mark.kernel
 def test_operands_that_do_not_fit_are_refused():
-    with pytest.raises(ValueError, match="1 to 64 bf16 rows"):
-        multiply(normal(65, 256), *random_weight(256, 64), 1, Config(), True)
+    with pytest.raises(ValueError, match="up to 256 inputs"):
+        multiply(normal(2, 300), NVFP4, random_weight(NVFP4, 256, 64), Config(), True)

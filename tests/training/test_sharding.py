@@ -59,7 +59,7 @@ def test_shard_map_without_its_checks_is_refused():
 @pytest.mark.kernel
 def test_kernels_run_on_local_shards_and_gather_nothing(monkeypatch):
     pytest.importorskip("jax_cuda13_plugin")
-    from numfmt.bench.offline import hopper_devices
+    from numfmt.bench.offline import offline_devices
     from numfmt.ops import admission
 
     monkeypatch.setattr(admission, "why_no_kernels", lambda: None)
@@ -78,7 +78,7 @@ def test_kernels_run_on_local_shards_and_gather_nothing(monkeypatch):
         state = nf.DelayedScaling().init_dot()
         return nf.training.dot_general(x, w, MATMUL, state=state, update=False)[0]
 
-    mesh, specs = jax.sharding.Mesh(hopper_devices(2), "a"), (jax.P(), jax.P(None, "a"))
+    mesh, specs = jax.sharding.Mesh(offline_devices(2), "a"), (jax.P(), jax.P(None, "a"))
     local = jax.shard_map(product, mesh=mesh, in_specs=specs, out_specs=specs[1])
     operands = [
         jax.ShapeDtypeStruct((512, 512), jnp.bfloat16, sharding=jax.NamedSharding(mesh, spec))

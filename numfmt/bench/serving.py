@@ -1,0 +1,180 @@
+"""Prefill and decode, timed apart, with the variants of a model taking turns."""
+
+import dataclasses
+import functools
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from numfmt.bench.hardware import Meter
+from numfmt.bench.timing import Timing
+from numfmt.llm import Llama, compression, generation
+from numfmt.llm.model import hidden_states, logits
+from numfmt.quant import Scheme, get_scheme
+from numfmt.quant.qarray import leaf_bytes
+
+BASELINE = "bf16"
+PHASES = "prefill", "decode"
+_CLEAR_MARGIN = 1.05
+_SHORTEST_METERED = 0.5  # seconds; NVML's counter moves about ten times a second
+
+
+@dataclasses.dataclass(frozen=True)
+class Variant:
+    """A model as it runs. `weight_bytes` and `linear_bytes` are as stored, scales included."""
+
+    name: str
+    model: Llama
+    kv: Scheme | None
+    weight_bytes: int
+    linear_bytes: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    prompt: int
+    tokens: int
+    rounds: int
+    memory: float
+    bandwidth: float
+    meter: Meter | None
+
+
+def variants(
+    model: Llama,
+    schemes: Sequence[Scheme],
+    activations: Scheme | None,
+    kv: Scheme | None,
+    on_variant: Callable[[], None],
+) -> list[Variant]:
+    """The dense forms, which share the baseline's name, and then one for each scheme."""
+    linear = leaf_bytes(compression.block_kernels(model))
+    rest = leaf_bytes(model) - linear
+    found = [Variant(BASELINE, _on_host(generation.widened(model)), None, rest + linear, linear)]
+    # On CPU the fastest dense form is either that float32 copy or bf16 through our own matmul.
+    packed_bf16 = [get_scheme(BASELINE)] * (jax.default_backend() == "cpu")
+    for scheme in dict.fromkeys([*packed_bf16, *schemes]):
+        options = (None, None) if scheme.name == BASELINE else (activations, kv)
+        small, footprint = compression.quantize_blocks(model, scheme, activations=options[0])
+        size = footprint.model_bytes
+        running = _on_host(generation.widened(small))
+        found.append(Variant(scheme.name, running, options[1], size, size - rest))
+        if scheme in schemes:
+            on_variant()
+    return found
+
+
+def _on_host(model: Llama) -> Llama:
+    """Variants visit an accelerator in turn, so that one's batch does not depend on the others."""
+    return model if jax.default_backend() == "cpu" else jax.device_get(model)
+
+
+def kv_bytes(variant: Variant, batch: int, setup: Setup) -> int:
+    shapes = jax.eval_shape(
+        lambda: variant.model.init_cache(batch, setup.prompt + setup.tokens, variant.kv)
+    )
+    return leaf_bytes(shapes.layers)
+
+
+def fits(variant: Variant, batch: int, setup: Setup) -> bool:
+    """Weights, the cache, and a rough allowance for one layer's activations in prefill."""
+    config = variant.model.config
+    scores = config.num_attention_heads * (setup.prompt + setup.tokens)
+    working = 8 * batch * setup.prompt * (scores + config.intermediate_size)
+    return variant.weight_bytes + kv_bytes(variant, batch, setup) + working <= setup.memory
+
+
+def measure(
+    group: Sequence[Variant], batch: int, setup: Setup, on_turn: Callable[[], None]
+) -> list[dict]:
+    """A row for each name in `group`; where forms share a name, the faster in each phase."""
+    vocabulary = group[0].model.config.vocab_size
+    prompt = jnp.asarray(np.random.default_rng(0).integers(0, vocabulary, (batch, setup.prompt)))
+    turns: list[list[tuple]] = [[] for _ in group]
+    for _ in range(1 + setup.rounds):
+        for variant, own in zip(group, turns, strict=True):
+            own.append(_turn(variant, prompt, setup))
+            on_turn()
+    rows: dict[str, dict] = {}
+    for variant, own in zip(group, turns, strict=True):
+        row = _row(variant, batch, setup, np.array(own[1:]))  # the first turn compiles
+        best = rows.setdefault(variant.name, row)
+        for phase in PHASES:
+            best[phase] = max(best[phase], row[phase], key=lambda p: p["tokens_per_second"])
+    return list(rows.values())
+
+
+@functools.partial(jax.jit, static_argnums=(0, 3, 4))
+def _prefill(structure: Any, leaves: list, prompt: jax.Array, tokens: int, kv: Any) -> Any:
+    model = jax.tree.unflatten(structure, leaves)
+    cache = model.init_cache(len(prompt), prompt.shape[1] + tokens, kv)
+    hidden, cache = hidden_states(model, prompt, cache)
+    return generation.begin(cache, logits(model, hidden[:, -1]).argmax(-1), tokens)
+
+
+def _turn(variant: Variant, prompt: jax.Array, setup: Setup) -> tuple:
+    """Seconds and joules, for prefill and then for decode."""
+
+    def timed(work: Callable[[], Any]) -> tuple[Any, tuple[float, float]]:
+        joules = setup.meter.start() if setup.meter else lambda: np.nan
+        start = time.perf_counter()
+        result = jax.block_until_ready(work())
+        return result, (time.perf_counter() - start, joules())
+
+    model = jax.block_until_ready(jax.device_put(variant.model))
+    leaves, structure = jax.tree.flatten(model)
+    decode, no_stops = generation.decoder(model), jnp.zeros(0, jnp.int32)
+    state, first = timed(lambda: _prefill(structure, leaves, prompt, setup.tokens, variant.kv))
+    return first, timed(lambda: decode(state, setup.tokens, no_stops, 0.0, None))[1]
+
+
+def _row(variant: Variant, batch: int, setup: Setup, turns: np.ndarray) -> dict[str, Any]:
+    model, kv = variant.model, kv_bytes(variant, batch, setup)
+    row: dict[str, Any] = {"scheme": variant.name, "batch": batch, "kv_bytes": kv}
+    row |= {"weight_bytes": variant.weight_bytes, "linear_bytes": variant.linear_bytes}
+    for phase, count, (seconds, joules) in zip(
+        PHASES, (setup.prompt, setup.tokens), turns.transpose(1, 2, 0), strict=True
+    ):
+        rate = Timing.of((batch * count / seconds).tolist())
+        metered = joules.sum() > 0 and seconds.sum() >= _SHORTEST_METERED
+        row[phase] = {
+            "tokens_per_second": rate.median,
+            "quartiles": [rate.low, rate.high],
+            "tokens_per_joule": batch * count * len(joules) / joules.sum() if metered else None,
+        }
+    # A step reads only a few rows of an embedding that is not also the head.
+    read = leaf_bytes(model) - (model.lm_head is not None) * leaf_bytes(model.embed_tokens) + kv
+    row["decode"]["bandwidth_share"] = (
+        read * row["decode"]["tokens_per_second"] / batch / setup.bandwidth
+    )
+    return row
+
+
+def verdict(name: str, rows: Sequence[dict[str, Any]]) -> dict[str, str]:
+    """What a scheme buys. Speed counts if decode is clearly faster at some shared batch."""
+    own = {row["batch"]: row for row in rows if row["scheme"] == name}
+    dense = {row["batch"]: row for row in rows if row["scheme"] == BASELINE}
+    shared = [(own[batch], dense[batch]) for batch in own if batch in dense]
+
+    def ratio(phase: str, pair: tuple[dict, dict]) -> float:
+        return pair[0][phase]["tokens_per_second"] / pair[1][phase]["tokens_per_second"]
+
+    faster = any(
+        ratio("decode", pair) > _CLEAR_MARGIN
+        and pair[0]["decode"]["quartiles"][0] > pair[1]["decode"]["quartiles"][1]
+        for pair in shared
+    )
+    sizes = [a["weight_bytes"] / b["weight_bytes"] for a, b in shared[:1]]
+    alone = [str(batch) for batch in own if batch not in dense]
+    smaller = bool(alone) or any(size * _CLEAR_MARGIN < 1 for size in sizes)
+    facts = [f"{size:.2f}x the weight bytes" for size in sizes]
+    for phase in reversed(PHASES if shared else ()):
+        rates = (f"{ratio(phase, pair):.2f}x at batch {pair[0]['batch']}" for pair in shared)
+        facts.append(f"{phase} {', '.join(rates)}")
+    facts += [f"fits batch {', '.join(alone)}, which bf16 does not"] * bool(alone)
+    buys = [["neither", "footprint"], ["speed", "both"]][faster][smaller]
+    return {"scheme": name, "buys": buys, "because": "; ".join(facts) or "no batch fits"}

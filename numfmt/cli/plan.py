@@ -1,0 +1,56 @@
+"""`nfmt plan`."""
+
+import dataclasses
+from typing import Annotated
+
+import typer
+
+import numfmt as nf
+from numfmt.cli.output import JsonFile, count, print_table, write_json
+
+
+def plan(
+    model: Annotated[
+        str, typer.Argument(help="A hub name or folder (only its config is read), or a size: 70B.")
+    ],
+    gpu: Annotated[
+        str, typer.Option(metavar="NAME", help="Such as T4, A100, H100, B200.")
+    ] = "H100",
+    batch: Annotated[int, count("Sequences served together.")] = 1,
+    context: Annotated[int, count("Tokens in each.")] = 4096,
+    gpus: Annotated[int, count("GPUs available.")] = 1,
+    kv: Annotated[str, typer.Option(metavar="NAME", help="The KV cache's scheme.")] = "bf16",
+    outliers: Annotated[bool, typer.Option("--outliers", help="Activations have them.")] = False,
+    exact: Annotated[bool, typer.Option("--exact", help="The answers must not change.")] = False,
+    json_file: JsonFile = None,
+) -> None:
+    """Show each format's memory and speed bounds on a GPU, and recommend one.
+
+    Example: nfmt plan 70B --gpu H100 --batch 8 --context 8192
+    """
+    result = nf.bench.plan(
+        model, gpu, batch=batch, context=context, gpus=gpus, kv=kv, outliers=outliers, exact=exact
+    )
+    card = result.gpu
+    print(f"{model}: {result.parameters / 1e9:.3g}B parameters, {batch} x {context} tokens")
+    print(f"{card.name} ({card.architecture}): {card.memory_gb} GB, {card.bandwidth_gb_s} GB/s")
+    headers = ["Format", "Weights GB", "Before scales", "KV GB", "GPUs", "Native"]
+    print_table(
+        [*headers, "Prefill bound", "Decode bound"],
+        (
+            [
+                each.format,
+                *(f"{n / 1e9:.2f}" for n in (each.weight_bytes, each.element_bytes, each.kv_bytes)),
+                str(each.gpus_needed),
+                "yes" if each.native else "no",
+                *(f"{bound:,.0f}" for bound in (each.prefill_bound, each.decode_bound)),
+            ]
+            for each in result.options.values()
+        ),
+    )
+    print(
+        "Bounds are roofline upper limits in tokens a second on that many GPUs, not measurements."
+    )
+    print(*result.assumptions, f"GPU figures: {card.source}", sep="\n")
+    print(f"\nRecommended: {result.recommendation}. {result.reason}")
+    write_json(json_file, dataclasses.asdict(result) | {"batch": batch, "context": context})

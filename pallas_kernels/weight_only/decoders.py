@@ -1,0 +1,112 @@
+"""From a tile in shared memory to the left operand of a wgmma, for each layout.
+
+Every weight comes out exact, except that an INT4 weight is rounded to bf16, and that the MXFP4
+scale bytes 0 and 255 read as zero and infinity.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
+from jax import lax
+
+from pallas_kernels.weight_only.config import CHUNK_INPUTS, TILE_OUTPUTS
+from pallas_kernels.weight_only.fragments import Plain, Ptx, Term, load_by_row, load_by_thread
+from pallas_kernels.weight_only.layout import PLANE_WORDS, Layout
+
+_BOTH = 0x1_0001  # times a half word, puts it in both halves
+_BF16_128 = 0x4300  # its last place is 1, so `n | _BF16_128` is 128 + n
+_BF16_2_TO_126 = 0x7E80
+
+
+def _bf16_of_codes(count: int, dtype: Any) -> np.ndarray:
+    return np.arange(count, dtype=np.uint8).view(dtype).astype(ml_dtypes.bfloat16)
+
+
+# The low bytes of the eight magnitudes in two registers, and the high bytes in two more.
+_E2M1_BYTES = _bf16_of_codes(8, ml_dtypes.float4_e2m1fn).view(np.uint8).reshape(8, 2).T
+_E2M1_TABLES = np.ascontiguousarray(_E2M1_BYTES).view(np.uint32).tolist()
+# Mosaic has no constant memory, so a kernel copies this to shared memory.
+E4M3_TABLE = _bf16_of_codes(256, ml_dtypes.float8_e4m3fn).view(np.uint16).astype(np.uint32)
+
+
+def needs_table(layout: Layout) -> bool:
+    return layout.lookup and layout.kind != "mxfp4"
+
+
+def decode(layout: Layout, tile: Any, chunk: int, table: Any, interpret: bool) -> jax.Array:
+    """One chunk of a tile, as bf16 `[64, 64]`, short of `layout.factor`."""
+    ops = Plain if interpret else Ptx
+    starts = ((chunk * layout.planes + plane) * PLANE_WORDS for plane in range(layout.planes))
+    values = [v for s in starts for v in _elements(layout, load_by_thread(tile, s), table, ops)]
+    return ops.assemble(values, _terms(layout, tile, chunk, table, ops))
+
+
+def _elements(layout: Layout, words: jax.Array, table: Any, ops: Any) -> list[jax.Array]:
+    if layout.kind == "int4":
+        return [_field(words >> shift, 0xF, _BF16_128) for shift in (0, 4, 8, 12)]
+    if layout.kind == "int8":  # the low seven bits plus 128, less 128 or 256 by the sign
+        return [
+            ops.pairwise("sub", _field(x, 0x7F, _BF16_128), _field(x, 0x80, _BF16_128))
+            for x in (words, words >> 8)
+        ]
+    if layout.kind == "fp8" and layout.lookup:
+        found = [ops.look_up(table, words >> shift & 0xFF) for shift in (0, 8, 16, 24)]
+        return [ops.permute(low, high, 0x5410) for low, high in (found[:2], found[2:])]
+    if layout.kind == "fp8":
+        return [ops.widen_e4m3(words, half) for half in (0, 1)]
+    if layout.lookup:
+        return _e2m1_by_table(words, ops)
+    tiny = [_field(words << shift, 0x81C0) for shift in (0, 3, 6)]
+    tiny.append(
+        _field(words << 1, 0x8000) | _field(words >> 5, 0x0100) | _field(words >> 4, 0x00C0)
+    )
+    if layout.has_shifted_scales:
+        return tiny
+    return [ops.pairwise("mul", pair, _BF16_2_TO_126 * _BOTH) for pair in tiny]
+
+
+def _e2m1_by_table(words: jax.Array, ops: Any) -> list[jax.Array]:
+    magnitudes, pairs = _field(words, 0x7777), []
+    for selectors, signs in (magnitudes, words), (magnitudes >> 16, words << 4):
+        low, high = (ops.permute(*table, selectors) for table in _E2M1_TABLES)
+        high |= _field(signs, 0x8080)
+        pairs += [ops.permute(low, high, order) for order in (0x5140, 0x7362)]
+    return pairs
+
+
+def _terms(layout: Layout, tile: Any, chunk: int, table: Any, ops: Any) -> list[Term]:
+    if layout.group is None:
+        return []
+    groups = [(chunk * CHUNK_INPUTS + 16 * block) // layout.group for block in range(4)]
+
+    def load(word: int) -> jax.Array:
+        return load_by_row(tile, layout.code_words + word * TILE_OUTPUTS)
+
+    if layout.kind == "int4":
+        scales = words = {group: load(group) for group in dict.fromkeys(groups)}
+        if layout.float16_scales:
+            scales = {group: _float16_to_bf16(word) for group, word in words.items()}
+        zeros = Term("sub", [(words[group], 1) for group in groups])
+        return [zeros, Term("mul", [(scales[group], 0) for group in groups])]
+
+    four = load(groups[0] // 4)
+    if needs_table(layout):
+        return [Term("mul", [(ops.look_up(table, four >> 8 * i & 0xFF), 0) for i in range(4)])]
+    if layout.has_shifted_scales:
+        even_odd = [_field(x, 0x0FF0, 0x7000) for x in (four << 4, four >> 4)]
+    else:
+        even_odd = [_field(x, 0x7F80) for x in (four << 7, four >> 1)]
+    return [Term("mul", [(even_odd[group % 2], group % 4 // 2) for group in groups])]
+
+
+def _field(words: jax.Array, mask: int, fixed: int = 0) -> jax.Array:
+    masked = words & np.uint32(mask * _BOTH)
+    return masked | np.uint32(fixed * _BOTH) if fixed else masked
+
+
+def _float16_to_bf16(words: jax.Array) -> jax.Array:
+    scale = lax.bitcast_convert_type(words.astype(jnp.uint16), jnp.float16).astype(jnp.float32)
+    return lax.bitcast_convert_type(scale.astype(jnp.bfloat16), jnp.uint16).astype(jnp.uint32)

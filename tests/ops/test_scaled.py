@@ -1,0 +1,85 @@
+"""Both operands quantized, as an accelerator takes them."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import numfmt as nf
+from numfmt.ops import blackwell
+from tests.support import normal, relative_error
+
+
+@pytest.fixture
+def accelerator(monkeypatch):
+    """Take the paths of a Blackwell, on whatever is here."""
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(blackwell, "is_here", lambda: True)
+    yield
+    jax.clear_caches()
+
+
+def operands(scheme, *batch):
+    return nf.quantize(normal(*batch, 512), scheme), nf.quantize(normal(256, 512, seed=1), scheme).T
+
+
+@pytest.mark.parametrize("scheme", ["fp8", "fp8-tensor", "int8", "mxfp4", "mxfp8", "nvfp4"])
+@pytest.mark.parametrize("batch", [(), (2, 3)])
+def test_native_products_match_float64(scheme, batch, accelerator, monkeypatch):
+    # JAX has this product only for GPUs, so stand in for it.
+    monkeypatch.setattr(
+        jax.nn,
+        "scaled_matmul",
+        lambda a, b, s, t: (
+            (a.astype("f4") * s.astype("f4").repeat(16, 2))
+            @ (b.astype("f4") * t.astype("f4").repeat(16, 2)).mT
+        ),
+    )
+    x, w = operands(scheme, *batch)
+    assert "tensor cores" in nf.choose_implementation(x, w).reason
+    expected = np.float64(nf.dequantize(x)) @ np.float64(nf.dequantize(w))
+    assert relative_error(nf.matmul(x, w), expected) < 1e-6
+
+
+def test_a_w8a8_layer_keeps_its_value_and_gradient(request):
+    def run():
+        layer = nf.nn.QuantizedLinear(operands("int8")[1], activations="int8")
+        y, pull_back = jax.vjp(layer, jnp.asarray(normal(3, 512)))
+        return y, pull_back(y)[0], type(layer.kernel.get_value())
+
+    *emulated, _ = run()
+    request.getfixturevalue("accelerator")
+    *native, kept = run()
+    assert kept is nf.QArray and max(map(relative_error, native, emulated)) < 1e-5
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize(
+    ("scheme", "call"),
+    [("fp8", r"__cublas\$lt\$matmul\$f8"), ("int8", r"s32\[256,256\].*__cublas")],
+)
+def test_w8a8_reaches_the_8_bit_tensor_cores(scheme, call, accelerator):
+    pytest.importorskip("jax_cuda13_plugin")
+    from numfmt.bench.offline import compile_for_hopper
+
+    shapes = jax.eval_shape(lambda: operands(scheme, 256))
+    compiled = compile_for_hopper(nf.matmul, *shapes, xla_gpu_enable_triton_gemm=False)
+    assert re.search(call, compiled.as_text())
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("scheme", ["mxfp4", "nvfp4"])
+def test_block_scaled_products_compile_for_blackwell(scheme, accelerator, tmp_path):
+    pytest.importorskip("jax_cuda13_plugin")
+    from numfmt.bench.offline import compile_for_blackwell
+
+    shapes = jax.eval_shape(lambda: operands(scheme, 256))
+    compile_for_blackwell(nf.matmul, *shapes, xla_dump_to=str(tmp_path), xla_dump_emitter_re=".*")
+    # NVFP4 is a call to cuDNN, which XLA expands into plain operations where there is none.
+    files, mark = {
+        "mxfp4": ("*.ptx", "kind::mxf4.block_scale"),
+        "nvfp4": ("*before_optimizations.txt", "__op$block_scaled_dot"),
+    }[scheme]
+    assert any(mark in path.read_text() for path in tmp_path.glob(files))
