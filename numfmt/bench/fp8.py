@@ -46,7 +46,7 @@ def against_peers(workload: Workload, folder: Path) -> list[Contest]:
         ("cuBLAS bf16", "x @ w"): (dense_product, save_problem(folder / "w", xs, w, exact)),
         ("cuBLAS bf16", "x @ w.T"): (turned_product, save_problem(folder / "w.T", xs, w.T, exact)),
     }
-    trials = {key: Trial(*form, _TOLERANCE, workload.calls) for key, form in forms.items()}
+    trials = {key: Trial(f, path, _TOLERANCE, workload.calls) for key, (f, path) in forms.items()}
     return [Contest("fp8_forward", shape, workload.rows, trials)]
 
 

@@ -1,4 +1,4 @@
-"""NVIDIA's data-centre GPUs. Rates are dense: data sheets often give twice as much, with sparsity."""
+"""NVIDIA's data-centre GPUs. Rates are dense; data sheets often give the sparse, twice as high."""
 
 import dataclasses
 

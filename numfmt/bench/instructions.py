@@ -2,7 +2,7 @@
 
 import functools
 import importlib.util
-from typing import Any
+from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +11,10 @@ from numfmt.bench.offline import machine_code
 from numfmt.ops import admission
 from numfmt.ops.choice import untuned_config
 from pallas_kernels.weight_only.config import TILE_INPUTS, TILE_OUTPUTS
-from pallas_kernels.weight_only.layout import FLOAT_KINDS, Layout
+from pallas_kernels.weight_only.layout import FLOAT_KINDS, Kind, Layout
 
 _INPUTS, _OUTPUTS = 8192, 28672
-_PLAIN = [Layout(kind) for kind in ("nvfp4", "mxfp4", "int4", "fp8", "int8")]
+_PLAIN = [Layout(kind) for kind in get_args(Kind)]
 FORMS = [
     *((layout, rows) for layout in _PLAIN for rows in (1, 2048)),
     (Layout("int4", int4_group=32, float16_scales=True), 16),

@@ -111,8 +111,9 @@ def measure(
 @functools.partial(jax.jit, static_argnums=(0, 3, 4))
 def _prefill(structure: Any, leaves: list, prompt: jax.Array, tokens: int, kv: Any) -> Any:
     model = jax.tree.unflatten(structure, leaves)
-    cache = model.init_cache(len(prompt), prompt.shape[1] + tokens, kv)
-    hidden, cache = hidden_states(model, prompt, cache)
+    empty = model.init_cache(len(prompt), prompt.shape[1] + tokens, kv)
+    hidden, cache = hidden_states(model, prompt, empty)
+    assert cache is not None
     return generation.begin(cache, logits(model, hidden[:, -1]).argmax(-1), tokens)
 
 

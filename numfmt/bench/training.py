@@ -93,7 +93,7 @@ class Trainer:
         self.loss = jax.jit(self._loss)
 
     def start(self, seed: int) -> tuple[Any, Any, Any]:
-        _, params, rest = nnx.split(self._model(seed), nnx.Param, ...)
+        params, rest = nnx.state(self._model(seed), nnx.Param, ...)
         return params, rest, self.optimizer.init(params)
 
     def batches(self, data: np.ndarray, count: int, seed: int) -> Iterator[np.ndarray]:

@@ -9,7 +9,7 @@ from numfmt.bench import contests, fp8, weight_only
 from numfmt.ops import admission
 
 Stage = Callable[[str, int], Callable[..., None]]
-# Each has the workloads ON_GPU and REHEARSAL, and makes contests `for_admission` and `against_peers`.
+# Each has workloads ON_GPU and REHEARSAL, and contests `for_admission` and `against_peers`.
 FAMILIES = weight_only, fp8
 
 

@@ -67,7 +67,8 @@ def against_peers(workload: Workload, folder: Path) -> list[Contest]:
     implementation: Implementation | None = "interpret" if workload.interpret else None
     shape = workload.shapes[0]
     rows = workload.rows if workload.interpret else (1, 16, _PREFILL_ROWS)
-    ours, peers, contests = functools.partial(matmul, implementation=implementation), {}, []
+    ours, contests = functools.partial(matmul, implementation=implementation), []
+    peers: dict[Any, Trial] = {}
 
     def trial(name: Any, function: Any, *problem: Any) -> Trial:
         path = save_problem(folder / str(name), *problem)

@@ -63,7 +63,7 @@ def train(
         }
         for run in runs
     ]
-    result = dataclasses.asdict(setup) | {
+    result: dict[str, Any] = dataclasses.asdict(setup) | {
         "text": "seeded synthetic words" if text is None else str(text),
         "device": jax.devices()[0].device_kind,
         "bf16_losses_by_seed": [run.held_out_loss for run in (runs[0], *others)],

@@ -56,7 +56,7 @@ def _window_means(
     vocabulary = models[0].config.vocab_size
     if window.max() >= vocabulary:
         raise ValueError(f"the tokenizer gave id {window.max()}, but the model has {vocabulary}")
-    states = []
+    states: list[jax.Array] = []
     for model in models:
         cache = model.init_cache(1, len(window), kv) if kv and states else None
         states.append(hidden_states(model, window[None], cache)[0][0].block_until_ready())

@@ -24,7 +24,7 @@ class Decoding(NamedTuple):
     cache: Cache
     last: jax.Array
     output: jax.Array
-    count: jax.Array
+    steps: jax.Array
     stopped: jax.Array
 
 
@@ -125,9 +125,9 @@ def _decode(
             folded = jax.random.fold_in(key, state.cache.length)
             chosen = jax.random.categorical(folded, scores / temperature)
         last = jnp.where(state.stopped, state.last, chosen[:, 0].astype(jnp.int32))
-        ahead = jnp.arange(state.output.shape[1])[None] >= state.count
+        ahead = jnp.arange(state.output.shape[1])[None] >= state.steps
         stopped = state.stopped | (last[:, None] == stop_tokens[None]).any(1)
         output = jnp.where(ahead, last[:, None], state.output)
-        return Decoding(cache, last, output, state.count + 1, stopped)
+        return Decoding(cache, last, output, state.steps + 1, stopped)
 
-    return lax.while_loop(lambda state: (state.count < end) & ~state.stopped.all(), step, state)
+    return lax.while_loop(lambda state: (state.steps < end) & ~state.stopped.all(), step, state)

@@ -1,6 +1,7 @@
 """Low-precision training for Flax NNX."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -46,15 +47,14 @@ def convert_for_training(
     The copy shares its parameters with `model`, under the same paths. `where` is as in
     `quantize_model`.
     """
-    root, converted = jax.random.key(getattr(recipe, "seed", 0)), []
+    root, numbers = jax.random.key(getattr(recipe, "seed", 0)), itertools.count()
 
-    def convert(name: str, layer: Any) -> Any:
-        state = recipe.init_dot(jax.random.fold_in(root, len(converted)))
+    def convert(_: str, layer: Any) -> Any:
+        state = recipe.init_dot(jax.random.fold_in(root, next(numbers)))
         if isinstance(layer, nnx.Linear):  # layers stacked for a scan each get their own
             for size in reversed(layer.kernel.shape[:-2]):
                 state = jax.tree.map(lambda leaf, n=size: leaf[None].repeat(n, 0), state)
         layer.dot_general, layer.precision = nnx.data(Dot(state, implementation)), None
-        converted.append(name)
         return layer
 
     return replace_layers(model, (nnx.Linear, nnx.LinearGeneral), convert, where)
@@ -71,7 +71,7 @@ def value_and_grad(
 
     @functools.wraps(fun)
     def differentiated(model: nnx.Module, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        graph, params, rest = nnx.split(model, nnx.Param, ...)
+        graph, (params, rest) = nnx.graphdef(model), nnx.state(model, nnx.Param, ...)
 
         def loss(params: Any, rest: Any) -> tuple:
             copy = nnx.merge(graph, params, rest, copy=True)

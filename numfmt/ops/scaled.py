@@ -65,16 +65,16 @@ def element_product(a: QArray, b: QArray, native: bool) -> jax.Array:
     """The float32 product without scales; `native` hands 8-bit operands to XLA as they are."""
     formats = {a.scheme.element, b.scheme.element}
     if native and formats <= {E4M3, E5M2}:
-        operands = (q.codes.view(native_dtype(q.scheme.element)) for q in (a, b))
-        return _dot(*operands, jnp.float32, None)
+        left, right = (q.codes.view(native_dtype(q.scheme.element)) for q in (a, b))
+        return _dot(left, right, jnp.float32, None)
     if (
         native and formats == {IntFormat(8)} and a.shape[-1] < 2**17
     ):  # so that int32 cannot overflow
         return _dot(a.codes.view(jnp.int8), b.codes.view(jnp.int8), jnp.int32, None)
-    values = (
+    left, right = (
         qarray.from_stored(q, decode(qarray.stored_codes(q), q.scheme.element)) for q in (a, b)
     )
-    return _dot(*values, jnp.float32, "highest")
+    return _dot(left, right, jnp.float32, "highest")
 
 
 def _dot(a: jax.Array, b: jax.Array, accumulator: Any, precision: Any) -> jax.Array:

@@ -115,8 +115,8 @@ def xla_product(x: jax.Array, w: Tiles) -> jax.Array:
         terms = terms.repeat(layout.group, 1)[:, : w.inputs]
         if layout.kind == "int4":
             values -= decode(terms >> 16, _UINT4)
-        formats = {"nvfp4": E4M3, "mxfp4": E8M0, "int4": FP16 if layout.float16_scales else BF16}
-        values *= decode(terms, formats[layout.kind])
+        formats = {"nvfp4": E4M3, "mxfp4": E8M0}
+        values *= decode(terms, formats.get(layout.kind, FP16 if layout.float16_scales else BF16))
     return xla.dense_product(x, values.T) * w.column_scale[None, : w.outputs]
 
 

@@ -14,7 +14,7 @@ def spec_of(x: Any) -> tuple[Any, ...]:
 
 
 def partitioned(function: Callable[..., Any], spec: Sequence[Any], *operands: Any) -> Any:
-    """`function(*operands)`, with the last axes of each result split as in `spec` if they divide."""
+    """`function(*operands)`, with each result's last axes split as in `spec` where they divide."""
     mesh = jax.sharding.get_abstract_mesh()
     if not mesh.explicit_axes:
         return function(*operands)

@@ -43,7 +43,7 @@ def cast_matmul(
         y_gmem, seen_gmem, y_smem, staging = refs
         i, j, warpgroup = launch.position()
         factor = factors_gmem[0]
-        accumulators = []  # only the computing warpgroups allocate one
+        accumulators: list[Any] = []  # only the computing warpgroups allocate one
 
         def step(index: Any, x_smem: Any, w_smem: Any, seen: Seen) -> Seen:
             rows = x_smem.at[pl.ds(warpgroup * ROWS, ROWS)]

@@ -20,7 +20,7 @@ from pallas_kernels.weight_only.config import CHUNK_INPUTS, CHUNKS, TILE_INPUTS,
 
 Kind = Literal["nvfp4", "mxfp4", "int4", "fp8", "int8"]
 PLANE_WORDS = TILE_OUTPUTS * CHUNK_INPUTS // 8
-FLOAT_KINDS = "nvfp4", "mxfp4", "fp8"  # each has a table decoder too
+FLOAT_KINDS: tuple[Kind, ...] = "nvfp4", "mxfp4", "fp8"  # each has a table decoder too
 
 
 def _in_both_halves(*places: int) -> list[int]:
