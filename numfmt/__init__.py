@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from numfmt import bench as bench
     from numfmt import llm as llm
+    from numfmt import lossless as lossless
     from numfmt import nn as nn
     from numfmt import training as training
     from numfmt.formats import *  # noqa: F403
@@ -29,7 +30,7 @@ _EXPORTS = {
     "training": "BlockScaling CurrentScaling DelayedScaling MXFP8Scaling NVFP4Scaling",
 }
 _HOME = {name: package for package, names in _EXPORTS.items() for name in names.split()}
-_SUBPACKAGES = (*_EXPORTS, "bench", "llm", "nn")
+_SUBPACKAGES = (*_EXPORTS, "bench", "llm", "lossless", "nn")
 
 if not TYPE_CHECKING:
     __all__ = sorted(_HOME)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from numfmt.formats import IntFormat, decode
+from numfmt.formats import Format, IntFormat, decode
 from numfmt.formats.packing import pad_axis
 from numfmt.formats.registry import BF16, E2M1, E4M3, E8M0, FP16
 from numfmt.ops import words, xla
@@ -115,7 +115,7 @@ def xla_product(x: jax.Array, w: Tiles) -> jax.Array:
         terms = terms.repeat(layout.group, 1)[:, : w.inputs]
         if layout.kind == "int4":
             values -= decode(terms >> 16, _UINT4)
-        formats = {"nvfp4": E4M3, "mxfp4": E8M0}
+        formats: dict[str, Format] = {"nvfp4": E4M3, "mxfp4": E8M0}
         values *= decode(terms, formats.get(layout.kind, FP16 if layout.float16_scales else BF16))
     return xla.dense_product(x, values.T) * w.column_scale[None, : w.outputs]
 

@@ -29,11 +29,16 @@ def product(x: jax.Array, w: Words) -> jax.Array:
         partials = _looked_up_partials(x, w, element)
     else:
         partials = _unrolled_partials(x, w, run)
+    return summed(partials) * w.column_scale[None]
+
+
+def summed(partials: jax.Array) -> jax.Array:
+    """Over the middle axis of `[rows, runs, N]`; on CPU there is one row."""
     if not _on_cpu():
-        return partials.sum(1) * w.column_scale[None]
+        return partials.sum(1)
     # On CPU a sum that fuses with the decoding is ten times slower than this product.
     ones = jnp.ones((1, partials.shape[1]), jnp.float32)
-    return ones @ lax.optimization_barrier(partials[0]) * w.column_scale[None]
+    return ones @ lax.optimization_barrier(partials[0])
 
 
 def tiled_product(x: jax.Array, w: Words) -> jax.Array:

@@ -1,0 +1,114 @@
+"""`Compressed`: a bf16 tensor in a lossless layout, as a pytree.
+
+The tensor is seen as `[rows, columns]`, with its last axis as the columns. Each value keeps its sign
+and mantissa in a byte, and its exponent becomes a 4-bit code: `base + code` for codes 1 to 15, and a
+zero for code 0. A value that no code fits is stored as +0, and exactly in the side list.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from numfmt.quant.qarray import leaf_bytes, static
+from pallas_kernels.lossless.runs import RUN
+
+Layout = Literal["fixed", "tiered", "raw"]
+UNUSED = np.iinfo(np.int32).max  # the position of a side list's padding
+_GROWABLE = "_stream", "_positions", "_values"
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Compressed:
+    """Make one with `compress`. `layout` is `"raw"` where coding would have saved nothing."""
+
+    _base: jax.Array
+    # raw: uint16 `[rows, columns]`. Otherwise signs and mantissas, uint32 `[columns / 4, rows]`.
+    _plain: jax.Array
+    # fixed: the codes, uint32 `[columns / 8, rows]`. tiered: two words of codes, by rank.
+    _codes: jax.Array | None
+    # tiered: a row is cut into lanes that decode independently. These are their lengths in steps,
+    # uint16 `[rows, lanes]`, and their runs, one after another.
+    _lengths: jax.Array | None
+    _stream: jax.Array | None
+    # The side list: increasing int32 positions in the flat tensor, and uint16 patterns.
+    _positions: jax.Array | None
+    _values: jax.Array | None
+    layout: Layout = static()
+    _shape: tuple[int, ...] = static()
+    _turned: bool = static(default=False)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self._base.shape, *(self._shape[::-1] if self._turned else self._shape))
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """Every index, table and pad included."""
+        return leaf_bytes(self)
+
+    @property
+    def bits_per_weight(self) -> float:
+        return 8 * self.nbytes / self.size if self.size else 0.0
+
+    @property
+    def capacity(self) -> int:
+        """The length of the side list."""
+        return 0 if self._positions is None else self._positions.shape[-1]
+
+    @property
+    def T(self) -> "Compressed":
+        if self._base.shape:
+            raise ValueError("transpose the tensors of a stack before stacking them")
+        return dataclasses.replace(self, _turned=len(self._shape) > 1 and not self._turned)
+
+    def __repr__(self) -> str:
+        shape = self.shape if hasattr(self._base, "shape") else self._shape
+        return f"Compressed({self.layout}, shape={shape})"
+
+
+def matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:
+    return math.prod(shape[:-1]), math.prod(shape[-1:])
+
+
+def lanes_and_runs(columns: int) -> tuple[int, int]:
+    """A row's lanes, and the runs in each. A lane is long enough for its index to cost little."""
+    runs = -(-columns // RUN)
+    divisors = (count for count in range(96, 31, -1) if runs % count == 0)
+    each = runs if runs <= 96 else next(divisors, 64)
+    return -(-runs // each), each
+
+
+def stack(tensors: Sequence[Compressed]) -> Compressed:
+    """Stack tensors of one shape and layout along a new first axis, for `scan` or `vmap`."""
+    if len({jax.tree.structure(each) for each in tensors}) != 1:
+        raise ValueError(f"only tensors of one shape and layout stack, not {list(tensors)}")
+    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *padded_alike(tensors))
+
+
+def padded_alike(tensors: Sequence[Compressed]) -> list[Compressed]:
+    """The same tensors, with leaves of equal lengths."""
+
+    def padded(tensor: Compressed, name: str) -> Any:
+        leaf = getattr(tensor, name)
+        if leaf is None:
+            return None
+        longest = max(getattr(each, name).shape[-1] for each in tensors)
+        widths = [(0, 0)] * (leaf.ndim - 1) + [(0, longest - leaf.shape[-1])]
+        filler = UNUSED if name == "_positions" else 0
+        return jnp.asarray(np.pad(leaf, widths, constant_values=filler))
+
+    return [dataclasses.replace(t, **{n: padded(t, n) for n in _GROWABLE}) for t in tensors]

@@ -1,0 +1,92 @@
+"""Lossless layouts back to bf16, whole or a few rows at a time. All of it runs under `jit`."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from numfmt.lossless.array import Compressed, lanes_and_runs, matrix_shape
+from pallas_kernels.lossless import runs
+from pallas_kernels.lossless.runs import RUN
+
+
+def decompress(c: Compressed) -> jax.Array:
+    """The bf16 array that was compressed, bit for bit."""
+    if not isinstance(c, Compressed):
+        raise TypeError(f"decompress takes the result of compress, not {type(c).__name__}")
+    return _decompress(c)
+
+
+@jax.jit
+def _decompress(c: Compressed) -> jax.Array:
+    if c._base.shape:
+        return lax.map(_decompress, c)
+    rows, columns = matrix_shape(c._shape)
+    bits = c._plain
+    if c.layout != "raw":
+        bits = coded_bits(c, 0, rows)[:columns].T.astype(jnp.uint16).reshape(-1)
+        bits = bits.at[c._positions].set(c._values, mode="drop", indices_are_sorted=True)
+    bits = bits.reshape(c._shape)
+    return (bits.T if c._turned else bits).view(jnp.bfloat16)
+
+
+def coded_bits(c: Compressed, start: Any, count: int) -> jax.Array:
+    """uint32 `[padded columns, count]`: bf16 patterns of some rows, without the side list."""
+    plain, codes = fields(c, start, count)
+    exponents = jnp.where(codes == 0, 0, codes + c._base.astype(jnp.uint32))
+    return (plain & 0x80) << 8 | exponents << 7 | plain & 0x7F
+
+
+def fields(c: Compressed, start: Any, count: int) -> tuple[jax.Array, jax.Array]:
+    """Sign-and-mantissa bytes and exponent codes, both uint32 `[padded columns, count]`."""
+    plain = _split(lax.dynamic_slice_in_dim(c._plain, start, count, 1), 8)
+    assert c._codes is not None
+    if c.layout == "fixed":
+        return plain, _split(lax.dynamic_slice_in_dim(c._codes, start, count, 1), 4)
+    found = runs.codes(*windows(c, start, count), (c._codes[0], c._codes[1]))
+    # As two words of nibbles, the run is decoded twice rather than once for each of its codes.
+    words = [sum(code << 4 * i for i, code in enumerate(half)) for half in (found[:8], found[8:])]
+    return plain, _split(jnp.stack(lax.optimization_barrier(words), 1).reshape(-1, count), 4)
+
+
+def windows(c: Compressed, start: Any, count: int) -> tuple[jax.Array, jax.Array]:
+    """The bits of each run, `[runs in a row, count]`. Only finding where runs start is serial."""
+    stream, (lanes, lane_runs) = c._stream, lanes_and_runs(c._shape[-1])
+    assert c._lengths is not None and stream is not None
+    lengths = c._lengths.astype(jnp.uint32)
+    starts = lengths.reshape(-1).cumsum().reshape(lengths.shape) - lengths
+
+    def word_at(index: jax.Array) -> jax.Array:
+        return stream.at[index].get(mode="clip", wrap_negative_indices=False)
+
+    def next_run(step: jax.Array, _: None) -> tuple[jax.Array, tuple]:
+        bits = lax.optimization_barrier(runs.window(word_at, step))
+        return step + runs.steps(*bits), bits
+
+    first = lax.dynamic_slice_in_dim(starts, start, count).T
+    high, low = lax.scan(next_run, first, length=lane_runs)[1]
+    high, low = (bits.swapaxes(0, 1).reshape(lanes * lane_runs, count) for bits in (high, low))
+    return high, low
+
+
+def plain_at(c: Compressed, index: int) -> jax.Array:
+    """`[runs in a row, rows]` words that begin with the byte at `index` of each run."""
+    words = c._plain.reshape(-1, RUN // 4, c._plain.shape[-1])[:, index // 4]
+    return words << 24 - 8 * (index % 4)
+
+
+def run_codes(c: Compressed) -> list[jax.Array]:
+    """For each index in a run, its codes `[runs in a row, rows]`."""
+    assert c._codes is not None
+    rows = c._plain.shape[-1]
+    if c.layout == "tiered":
+        return runs.codes(*windows(c, 0, rows), (c._codes[0], c._codes[1]))
+    words = c._codes.reshape(-1, RUN // 8, rows)
+    return [words[:, index // 8] >> 4 * (index % 8) & 15 for index in range(RUN)]
+
+
+def _split(words: jax.Array, width: int) -> jax.Array:
+    shifts = np.arange(0, 32, width, dtype=np.uint32)[None, :, None]
+    return (words[:, None] >> shifts & (1 << width) - 1).reshape(-1, words.shape[-1])

@@ -1,0 +1,66 @@
+"""The tiered code, in uint32 arithmetic that serves kernels and XLA alike.
+
+A run is 16 ranks in at most 64 bits, highest bits first. Rank `r` is `r // 3` steps of `11` and then
+a step that holds `r % 3`. Rank 15 is a zero, and so is any rank that starts past the 64th bit.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+RUN = 16
+ONES = np.uint32(0xFFFF_FFFF)
+
+
+def window(word_at: Callable[[Any], jax.Array], step: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The 64 bits that start `step` two-bit steps into a stream."""
+    first, second, third = (word_at((step >> 4) + i) for i in range(3))
+    shift = (step & 15) * 2
+    return first << shift | second >> 1 >> 31 - shift, second << shift | third >> 1 >> 31 - shift
+
+
+def codes(high: jax.Array, low: jax.Array, table: tuple[Any, Any]) -> list[jax.Array]:
+    """Each rank's 4-bit code. `table` is two words of nibbles, rank 0 in the lowest."""
+    high, low, found = high ^ ONES, low ^ ONES, []  # inverted, so that shifts bring in escapes
+    for _ in range(RUN):
+        skipped = jnp.minimum(lax.clz(high) & 0x3E, 10)
+        place = jnp.minimum(6 * skipped + 12 - (high << skipped >> 28 & 12), 60)
+        found.append(jnp.where(place < 32, table[0], table[1]) >> (place & 31) & 15)
+        high, low = high << skipped + 2 | low >> 30 - skipped, low << skipped + 2
+    return found
+
+
+def steps(high: jax.Array, low: jax.Array) -> jax.Array:
+    """How many steps a run takes: the place of the 16th that is not `11`, by bisection."""
+    ends = [(word & word >> 1 ^ ONES) & 0x5555_5555 for word in (high, low)]
+    missing, rest, taken = RUN - _count(ends[0]), ends[1], jnp.full_like(high, 17)
+    exactly_one_word = missing == 0
+    for width in 16, 8, 4, 2:
+        inside = _count(rest >> 32 - width)
+        beyond = inside < missing
+        missing = jnp.where(beyond, missing - inside, missing)
+        rest = jnp.where(beyond, rest << width, rest)
+        taken = jnp.where(beyond, taken + width // 2, taken)
+    return jnp.where(exactly_one_word, 16, taken)
+
+
+def _count(ends: jax.Array) -> jax.Array:
+    """Of bits in even places. Mosaic has no population count."""
+    pairs = ends + (ends >> 2) & 0x3333_3333
+    return (pairs + (pairs >> 4) & 0x0F0F_0F0F) * 0x0101_0101 >> 24
+
+
+def stream(high: jax.Array, low: jax.Array, starts: jax.Array, words: int) -> jax.Array:
+    """Runs written at the steps `starts`; the bits past each run's end are dropped."""
+    length = 2 * steps(high, low) - 32
+    low &= ~(ONES >> length // 2 >> length // 2)
+    index, shift = starts >> 4, (starts & 15) * 2
+    parts = high >> shift, high << 1 << 31 - shift | low >> shift, low << 1 << 31 - shift
+    written = jnp.zeros(words, jnp.uint32)
+    for offset, part in enumerate(parts):
+        written = written.at[index + offset].add(part)
+    return written
