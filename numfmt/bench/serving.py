@@ -57,13 +57,13 @@ def variants(
     found = [Variant(BASELINE, _on_host(generation.widened(model)), None, rest + linear, linear)]
     # On CPU the fastest dense form is either that float32 copy or bf16 through our own matmul.
     packed_bf16 = [get_scheme(BASELINE)] * (jax.default_backend() == "cpu")
-    for scheme in dict.fromkeys([*packed_bf16, *schemes]):
+    for scheme in {each.name: each for each in [*packed_bf16, *schemes]}.values():
         options = (None, None) if scheme.name == BASELINE else (activations, kv)
         small, footprint = compression.quantize_blocks(model, scheme, activations=options[0])
         size = footprint.model_bytes
         running = _on_host(generation.widened(small))
         found.append(Variant(scheme.name, running, options[1], size, size - rest))
-        if scheme in schemes:
+        if any(scheme is each for each in schemes):
             on_variant()
     return found
 

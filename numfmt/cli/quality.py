@@ -65,7 +65,7 @@ def compare(
 
     Example: nfmt compare --scheme int4 --scheme nvfp4 --plot kl.png
     """
-    schemes = _schemes(scheme or DEFAULT_SCHEMES, block)
+    schemes = schemes_named(scheme or DEFAULT_SCHEMES, block)
     from numfmt.llm import compression, evaluation
 
     tokens = _text_tokens(model, text, windows, length)
@@ -139,8 +139,10 @@ def evaluate(
     write_json(json_file, setting | {"reference": reference, "kv": kv} | result)
 
 
-def _schemes(names: list[str], block: int | None) -> list["Scheme"]:
-    schemes = list(dict.fromkeys(nf.get_scheme(name) for name in names))
+def schemes_named(names: list[str], block: int | None) -> list["Scheme"]:
+    from numfmt.llm.compression import scheme_named
+
+    schemes = [scheme_named(name) for name in dict.fromkeys(map(str.lower, names))]
     if block is None:
         return schemes
     if not any(isinstance(each.block, int) for each in schemes):

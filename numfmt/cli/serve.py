@@ -9,7 +9,7 @@ import numfmt as nf
 from numfmt.cli.bench import tune_if_needed
 from numfmt.cli.output import JsonFile, count, print_table, write_json
 from numfmt.cli.progress import progress
-from numfmt.cli.quality import DEFAULT_MODEL, KvScheme
+from numfmt.cli.quality import DEFAULT_MODEL, KvScheme, schemes_named
 
 _SCHEMES = ["fp8", "int4", "nvfp4"]
 _BATCHES = [1, 8]
@@ -42,7 +42,7 @@ def serve(
 
     Example: nfmt bench serve 1B --scheme nvfp4 --batch 1 --batch 16
     """
-    schemes = list(dict.fromkeys(nf.get_scheme(name) for name in scheme or _SCHEMES))
+    schemes = schemes_named(scheme or _SCHEMES, None)
     inputs = None if activations is None else nf.get_scheme(activations)
     import jax
 

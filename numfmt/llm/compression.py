@@ -10,8 +10,10 @@ from flax import nnx
 
 from numfmt.llm.model import Llama
 from numfmt.llm.pairing import pair_projections
+from numfmt.nn.lossless import lossless_kernels, lossless_layout
 from numfmt.nn.swap import swap_linears
-from numfmt.quant import QArray, Scheme, error_report, quantize
+from numfmt.ops.prepared import Weight
+from numfmt.quant import Scheme, error_report, get_scheme, quantize
 from numfmt.quant.qarray import leaf_bytes
 
 
@@ -23,6 +25,11 @@ class Footprint:
     model_bytes: int
     sqnr_db: float
     layer_sqnr_db: dict[str, float]
+
+
+def scheme_named(name: str) -> Scheme:
+    """As `get_scheme`; a lossless name gives bf16 under that name, which `quantize_blocks` knows."""
+    return get_scheme("bf16", name=name.lower()) if lossless_layout(name) else get_scheme(name)
 
 
 def in_a_block(path: str, _: nnx.Linear) -> bool:
@@ -49,8 +56,14 @@ def quantize_blocks(
 ) -> tuple[Llama, Footprint]:
     """The model with each block's linear layers rounded to nearest, and its footprint."""
     sqnr, power, stored = {}, {}, {}
+    layout = lossless_layout(scheme.name)
+    exact = layout and lossless_kernels(model, layout, in_a_block)
 
-    def quantized_kernel(path: str, kernel: jax.Array) -> QArray:
+    def quantized_kernel(path: str, kernel: jax.Array) -> Weight:
+        if exact:
+            sqnr[path], power[path], stored[path] = np.inf, 0.0, exact(path, kernel).nbytes
+            on_layer()
+            return exact(path, kernel)
         weight = kernel.T  # contiguous blocks are several times faster
         q = quantize(weight, scheme)
         sqnr[path], stored[path] = float(error_report(weight, q).sqnr_db), q.nbytes

@@ -5,4 +5,12 @@ from numfmt.lossless.decoding import decompress
 from numfmt.lossless.encoding import compress
 from numfmt.lossless.entropy import Entropy, entropy, exponent_entropy
 
-__all__ = ["Compressed", "Entropy", "compress", "decompress", "entropy", "exponent_entropy", "stack"]
+__all__ = [
+    "Compressed",
+    "Entropy",
+    "compress",
+    "decompress",
+    "entropy",
+    "exponent_entropy",
+    "stack",
+]

@@ -48,11 +48,13 @@ def fields(c: Compressed, start: Any, count: int) -> tuple[jax.Array, jax.Array]
     found = runs.codes(*windows(c, start, count), (c._codes[0], c._codes[1]))
     # As two words of nibbles, the run is decoded twice rather than once for each of its codes.
     words = [sum(code << 4 * i for i, code in enumerate(half)) for half in (found[:8], found[8:])]
-    return plain, _split(jnp.stack(lax.optimization_barrier(words), 1).reshape(-1, count), 4)
+    return plain, _split(
+        jnp.stack(lax.optimization_barrier(words), 2).swapaxes(0, 1).reshape(-1, count), 4
+    )
 
 
 def windows(c: Compressed, start: Any, count: int) -> tuple[jax.Array, jax.Array]:
-    """The bits of each run, `[runs in a row, count]`. Only finding where runs start is serial."""
+    """The bits of each run, `[runs in a lane, lanes, count]`. Only finding where runs start is serial."""
     stream, (lanes, lane_runs) = c._stream, lanes_and_runs(c._shape[-1])
     assert c._lengths is not None and stream is not None
     lengths = c._lengths.astype(jnp.uint32)
@@ -61,30 +63,34 @@ def windows(c: Compressed, start: Any, count: int) -> tuple[jax.Array, jax.Array
     def word_at(index: jax.Array) -> jax.Array:
         return stream.at[index].get(mode="clip", wrap_negative_indices=False)
 
-    def next_run(step: jax.Array, _: None) -> tuple[jax.Array, tuple]:
-        bits = lax.optimization_barrier(runs.window(word_at, step))
-        return step + runs.steps(*bits), bits
+    def next_run(carry: tuple, _: None) -> tuple[tuple, tuple]:
+        """A run ends in its second or third word, so only two need fetching."""
+        step, first = carry
+        second, third = (word_at((step >> 4) + i) for i in (1, 2))
+        bits = runs.window((first, second, third), step)
+        after = step + runs.steps(*bits)
+        return (after, jnp.where((after >> 4) - (step >> 4) == 1, second, third)), bits
 
-    first = lax.dynamic_slice_in_dim(starts, start, count).T
-    high, low = lax.scan(next_run, first, length=lane_runs)[1]
-    high, low = (bits.swapaxes(0, 1).reshape(lanes * lane_runs, count) for bits in (high, low))
-    return high, low
+    step = lax.dynamic_slice_in_dim(starts, start, count).T.reshape(-1)
+    high, low = lax.scan(next_run, (step, word_at(step >> 4)), length=lane_runs)[1]
+    return high.reshape(lane_runs, lanes, count), low.reshape(lane_runs, lanes, count)
 
 
 def plain_at(c: Compressed, index: int) -> jax.Array:
-    """`[runs in a row, rows]` words that begin with the byte at `index` of each run."""
-    words = c._plain.reshape(-1, RUN // 4, c._plain.shape[-1])[:, index // 4]
+    """`[lanes, runs in a lane, rows]` words that begin with the byte at `index` of each run."""
+    words = c._plain.reshape(*lanes_and_runs(c._shape[-1]), RUN // 4, -1)[:, :, index // 4]
     return words << 24 - 8 * (index % 4)
 
 
 def run_codes(c: Compressed) -> list[jax.Array]:
-    """For each index in a run, its codes `[runs in a row, rows]`."""
+    """For each index in a run, its codes `[lanes, runs in a lane, rows]`."""
     assert c._codes is not None
     rows = c._plain.shape[-1]
     if c.layout == "tiered":
-        return runs.codes(*windows(c, 0, rows), (c._codes[0], c._codes[1]))
-    words = c._codes.reshape(-1, RUN // 8, rows)
-    return [words[:, index // 8] >> 4 * (index % 8) & 15 for index in range(RUN)]
+        high, low = (bits.swapaxes(0, 1) for bits in windows(c, 0, rows))
+        return runs.codes(high, low, (c._codes[0], c._codes[1]))
+    words = c._codes.reshape(*lanes_and_runs(c._shape[-1]), RUN // 8, rows)
+    return [words[:, :, index // 8] >> 4 * (index % 8) & 15 for index in range(RUN)]
 
 
 def _split(words: jax.Array, width: int) -> jax.Array:

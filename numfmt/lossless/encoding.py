@@ -19,7 +19,10 @@ _RUNS_AT_ONCE = 2**14
 
 
 def compress(
-    w: ArrayLike, layout: Literal["fixed", "tiered", "auto"] = "fixed", *, capacity: int | None = None
+    w: ArrayLike,
+    layout: Literal["fixed", "tiered", "auto"] = "fixed",
+    *,
+    capacity: int | None = None,
 ) -> Compressed:
     """Store a bf16 array of any shape exactly, in fewer bits.
 
@@ -78,7 +81,7 @@ def _coded(matrix: np.ndarray, shape: tuple, layout: str, capacity: int | None) 
             return None
         plain = np.where(listed, 0, matrix >> 8 & 0x80 | matrix & 0x7F).astype(np.uint8)
         positions = np.flatnonzero(listed[:, :columns]).astype(np.int32)
-        spare = 0, _capacity(len(positions), rows * columns, capacity) - len(positions)
+        spare = 0, _capacity(len(positions), rows * columns, name, capacity) - len(positions)
         side = np.pad(positions, spare, constant_values=UNUSED), np.pad(matrix[listed], spare)
         leaves: Any = np.int32(base), _words(plain), *exponent_leaves, *side
         return Compressed(*leaves, name, shape)  # type: ignore[call-arg]
@@ -95,9 +98,12 @@ def _words(row_bytes: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(np.ascontiguousarray(row_bytes).view(np.uint32).T)
 
 
-def _capacity(needed: int, size: int, given: int | None) -> int:
+def _capacity(needed: int, size: int, layout: str, given: int | None) -> int:
     if given is not None and given < max(needed, 1):
         raise ValueError(f"this tensor needs a capacity of at least {max(needed, 1)}, not {given}")
+    if layout == "tiered":  # its streams differ in length anyway
+        bucket = max(1, size // 16384)
+        return given or -(-max(needed, 1) // bucket) * bucket
     least = max(1, size // 2048)  # most trained matrices need less
     return given or least << (max(needed - 1, 0) // least).bit_length()
 
@@ -105,7 +111,10 @@ def _capacity(needed: int, size: int, given: int | None) -> int:
 def _tiers(codes: np.ndarray, by_rank: np.ndarray, lanes: int) -> tuple[Any, Any, Any]:
     """The table, lengths and stream. Zeroes in place those codes that overflow their run."""
     escapes, last = np.divmod(np.argsort(by_rank), 3)
-    widths, patterns = (2 * escapes + 2).astype(np.uint8), ((4**escapes - 1) * 4 + last).astype(np.uint64)
+    widths, patterns = (
+        (2 * escapes + 2).astype(np.uint8),
+        ((4**escapes - 1) * 4 + last).astype(np.uint64),
+    )
     all_runs = codes.reshape(-1, RUN)
     windows, steps = np.empty(len(all_runs), np.uint64), np.empty(len(all_runs), np.uint32)
     for start in range(0, len(all_runs), _RUNS_AT_ONCE):
@@ -118,7 +127,7 @@ def _tiers(codes: np.ndarray, by_rank: np.ndarray, lanes: int) -> tuple[Any, Any
         steps[part] = np.minimum(ends[:, -1], 64) // 2
         all_runs[part] *= fits
 
-    bucket = max(1, codes.size // 2048)  # a 64th of a bit a weight
+    bucket = max(1, codes.size // 8192)  # a 256th of a bit a weight
     words = -(-(int(steps.sum()) // 16 + 3) // bucket) * bucket
     halves = (windows >> np.uint64(32)).astype(np.uint32), windows.astype(np.uint32)
     # Its length is fixed by the shape, so that tensors of one shape share a compilation.

@@ -8,6 +8,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from numfmt.ops import Prepared, matmul, prepare
+from numfmt.ops.prepared import Weight
 from numfmt.ops.scaled import are_native
 from numfmt.quant import QArray, Scheme, fake_quantize, get_scheme, quantize
 from numfmt.quant.scheme import SchemeLike
@@ -27,7 +28,7 @@ class QuantizedLinear(nnx.Module):
 
     def __init__(
         self,
-        kernel: QArray | Prepared,
+        kernel: Weight | Prepared,
         bias: jax.Array | nnx.Variable | None = None,
         *,
         activations: SchemeLike | None = None,
@@ -36,7 +37,11 @@ class QuantizedLinear(nnx.Module):
     ) -> None:
         self.in_features, self.out_features = kernel.shape[-2:]
         self.activations = None if activations is None else get_scheme(activations)
-        native = self.activations and are_native(self.activations, kernel.scheme, self.in_features)
+        native = (
+            isinstance(kernel, QArray)
+            and self.activations
+            and are_native(self.activations, kernel.scheme, self.in_features)
+        )
         self.kernel = nnx.Variable(kernel if native else prepare(kernel))
         wrapped = bias is None or isinstance(bias, nnx.Variable)
         self.bias = nnx.data(bias if wrapped else nnx.Param(bias))

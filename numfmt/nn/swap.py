@@ -10,6 +10,8 @@ from flax import nnx
 
 from numfmt.nn.dot import Dot
 from numfmt.nn.linear import QuantizedLinear
+from numfmt.nn.lossless import lossless_kernels, lossless_layout
+from numfmt.ops.prepared import Weight
 from numfmt.quant import QArray, get_scheme, quantize
 from numfmt.quant.scheme import SchemeLike
 
@@ -31,7 +33,8 @@ def quantize_model(
 
     Args:
       model: any NNX module.
-      scheme: for the weights.
+      scheme: for the weights. `"lossless"` keeps bf16 weights exact, in the layout that suits the
+        device; `"lossless-fixed"` and `"lossless-tiered"` name one.
       where: called with a path such as `"layers/0/mlp/up_proj"` and the layer; says whether to
         replace it.
       activations: a scheme for each layer's input, or None to leave inputs as they are.
@@ -40,6 +43,8 @@ def quantize_model(
     >>> type(quantize_model(model, "int8").layers[0]).__name__
     'QuantizedLinear'
     """
+    if layout := lossless_layout(scheme):
+        return swap_linears(model, lossless_kernels(model, layout, where), where, activations)
     scheme = get_scheme(scheme)
 
     def quantized_kernel(_: str, kernel: jax.Array) -> QArray:
@@ -53,7 +58,7 @@ def quantize_model(
 
 def swap_linears(
     model: Model,
-    quantized_kernel: Callable[[str, jax.Array], QArray],
+    quantized_kernel: Callable[[str, jax.Array], Weight],
     where: Filter | None,
     activations: SchemeLike | None,
 ) -> Model:
@@ -61,7 +66,7 @@ def swap_linears(
 
     def swap(name: str, layer: nnx.Linear) -> QuantizedLinear:
         return QuantizedLinear(
-            quantized_kernel(name, layer.kernel[...]),
+            quantized_kernel(name, layer.kernel.get_value()),
             layer.bias,
             activations=activations,
             dtype=layer.dtype,

@@ -8,9 +8,10 @@ from typing import Any, Literal, get_args
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from numfmt.ops import admission, tiles
+from numfmt.lossless import Compressed
+from numfmt.ops import admission, lossless_tiles, tiles
 from numfmt.ops.launch import is_sharded
-from numfmt.quant import Scheme
+from numfmt.ops.lossless_tiles import LosslessTiles
 from pallas_kernels.weight_only.config import BLOCK_ROWS, TILE_INPUTS, TILE_OUTPUTS, Config
 
 Implementation = Literal["xla", "pallas", "interpret"]
@@ -30,9 +31,18 @@ def choose(
     wanted: Implementation | None, w: Any, dtype: DTypeLike, shape: tuple[int, int, int]
 ) -> Choice:
     """Resolve `implementation=` for a weight-only product of `shape`: rows, inputs and outputs."""
-    obstacle = _why_not_these_operands(w.scheme, dtype, shape)
+    kernel = kernel_for(w)
+    obstacle = _why_not_these_operands(kernel, dtype, shape)
     untuned = None if obstacle else untuned_config(*shape)
-    return resolve(wanted, str(tiles.kind_of(w.scheme)), w, shape, obstacle, untuned)
+    return resolve(wanted, str(kernel), w, shape, obstacle, untuned)
+
+
+def kernel_for(w: Any) -> str | None:
+    """The name of the kernel that reads a weight, prepared or not."""
+    stored = getattr(w, "_layout", w)
+    if isinstance(stored, Compressed | LosslessTiles):
+        return lossless_tiles.kind_of(stored)
+    return tiles.kind_of(w.scheme)
 
 
 def resolve(
@@ -80,10 +90,10 @@ def untuned_config(rows: int, inputs: int, outputs: int) -> Config:
 
 
 def _why_not_these_operands(
-    scheme: Scheme, dtype: DTypeLike, shape: tuple[int, int, int]
+    kernel: str | None, dtype: DTypeLike, shape: tuple[int, int, int]
 ) -> str | None:
-    if tiles.kind_of(scheme) is None:
-        return f"the kernels take {tiles.SUPPORTED}; not this {scheme.name}"
+    if kernel is None:
+        return f"the kernels take {tiles.SUPPORTED}; or a lossless matrix compressed as [out, in]"
     if jnp.dtype(dtype) != jnp.bfloat16:
         return f"the kernels take bfloat16 activations, not {jnp.dtype(dtype)}"
     return None if all(shape) else "an operand is empty"

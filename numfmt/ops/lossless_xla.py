@@ -8,7 +8,7 @@ from jax import lax
 
 from numfmt.formats.bits import from_bits
 from numfmt.lossless import Compressed, decoding
-from numfmt.lossless.array import matrix_shape
+from numfmt.lossless.array import lanes_and_runs, matrix_shape
 from numfmt.ops import xla
 from pallas_kernels.lossless.runs import RUN
 
@@ -19,14 +19,16 @@ def product(x: jax.Array, w: Compressed) -> jax.Array:
     """The fastest form for this many rows."""
     if len(x) > 1 or w.layout == "raw" or not _contracts_columns(w):
         return tiled_product(x, w)
-    row = _padded(x.astype(jnp.float32), w).reshape(-1, RUN)
+    row = _padded(x.astype(jnp.float32), w).reshape(*lanes_and_runs(x.shape[1]), RUN)
     terms = []
     for index, codes in enumerate(decoding.run_codes(w)):
         # A sign, a 4-bit exponent and 7 mantissa bits make a float16, which hardware widens.
-        half = decoding.plain_at(w, index).view(jnp.int32) >> 21 & 0x83F8 | codes.view(jnp.int32) << 10
+        half = (
+            decoding.plain_at(w, index).view(jnp.int32) >> 21 & 0x83F8 | codes.view(jnp.int32) << 10
+        )
         values = half.astype(jnp.uint16).view(jnp.float16).astype(jnp.float32)
-        terms.append(row[:, index, None] * values)
-    total = xla.summed(functools.reduce(jnp.add, terms)[None])
+        terms.append(row[..., index, None] * values)
+    total = xla.summed(functools.reduce(jnp.add, terms).reshape(1, -1, w._plain.shape[1]))
     return total * from_bits((w._base + 15 << 23).astype(jnp.uint32)) + _side_product(x, w)
 
 
@@ -45,7 +47,9 @@ def tiled_product(x: jax.Array, w: Compressed) -> jax.Array:
         start = jnp.minimum(index * height, rows - height)  # the last tile may overlap
         tile = from_bits(decoding.coded_bits(w, start, height) << 16)
         if _contracts_columns(w):
-            return lax.dynamic_update_slice_in_dim(y, xla.dense_product(_padded(x, w), tile), start, 1)
+            return lax.dynamic_update_slice_in_dim(
+                y, xla.dense_product(_padded(x, w), tile), start, 1
+            )
         fresh = start + jnp.arange(height)[None] >= index * height
         part = jnp.where(fresh, lax.dynamic_slice_in_dim(x, start, height, 1), 0)
         return y + xla.dense_product(part, tile[:columns].T)
@@ -66,7 +70,9 @@ def _side_product(x: jax.Array, w: Compressed) -> jax.Array:
     assert w._positions is not None and w._values is not None
     rows, columns = matrix_shape(w._shape)
     row, column = jnp.divmod(w._positions, columns)
-    inputs, outputs, width = (column, row, rows) if _contracts_columns(w) else (row, column, columns)
+    inputs, outputs, width = (
+        (column, row, rows) if _contracts_columns(w) else (row, column, columns)
+    )
     outputs = jnp.where(row < rows, outputs, width)  # the list's padding is dropped
     values = from_bits(w._values.astype(jnp.uint32) << 16)
     terms = x.T.astype(jnp.float32).at[inputs].get(mode="clip") * values[:, None]

@@ -8,13 +8,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from numfmt.ops import tiles, words
+from numfmt.lossless import Compressed
+from numfmt.ops import lossless_tiles, tiles, words
 from numfmt.ops.choice import Implementation, choose
+from numfmt.ops.lossless_tiles import LosslessTiles
 from numfmt.ops.tiles import Tiles
 from numfmt.ops.words import Words
-from numfmt.quant import QArray, Scheme, qarray
+from numfmt.quant import QArray, Scheme, get_scheme, qarray
 from numfmt.quant.qarray import leaf_bytes, static
 from numfmt.quant.sharding import partitioned, spec_of
+
+Weight = QArray | Compressed
+AnyLayout = Words | Tiles | Compressed | LosslessTiles
+_LOSSLESS = get_scheme("bf16", name="lossless")
 
 
 @jax.tree_util.register_dataclass
@@ -22,14 +28,18 @@ from numfmt.quant.sharding import partitioned, spec_of
 class Prepared:
     """A weight laid out for `matmul`, as a pytree. The layout may change: save the `QArray`."""
 
-    _layout: Words | Tiles
+    _layout: AnyLayout
     _permutation: jax.Array | None
     scheme: Scheme = static()
     _matrix_shape: tuple[int, ...] = static()
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (*self._layout.column_scale.shape[:-1], *self._matrix_shape)
+        w = self._layout
+        if isinstance(w, Compressed):
+            return w.shape
+        batch = w.data.shape[:-3] if isinstance(w, LosslessTiles) else w.column_scale.shape[:-1]
+        return (*batch, *self._matrix_shape)
 
     @property
     def nbytes(self) -> int:
@@ -40,7 +50,7 @@ class Prepared:
 
 
 def prepare(
-    w: QArray | Prepared | Sequence[QArray | Prepared], implementation: Implementation | None = None
+    w: Weight | Prepared | Sequence[QArray | Prepared], implementation: Implementation | None = None
 ) -> Prepared:
     """Lay out `w`, of shape `[..., K, N]` with blocks along K, for repeated use in `matmul`.
 
@@ -55,15 +65,23 @@ def prepare(
     if isinstance(w, Prepared):
         return w
     check_weight(w)
-    assert isinstance(w, QArray)
+    assert isinstance(w, Weight)
     inputs, outputs = (*w.shape, 1) if w.ndim == 1 else w.shape[-2:]
     choice = choose(implementation, w, jnp.bfloat16, (1, inputs, outputs))
+    if isinstance(w, Compressed):
+        layout = w if choice.implementation == "xla" else _lossless_tiles(w)
+        return Prepared(layout, None, _LOSSLESS, w.shape[w._base.ndim :])
     lookup = choice._config and choice._config.lookup
     spec = [spec_of(w.data)[axis] for axis in w._axes][-2:] + [None] * (w.ndim == 1)
     return partitioned(lambda w: _prepare(w, lookup), spec if lookup is None else [], w)
 
 
+_lossless_tiles = jax.jit(lossless_tiles.of)
+
+
 def why_not_side_by_side(parts: Sequence[Prepared]) -> str | None:
+    if not all(isinstance(w._layout, Words | Tiles) for w in parts):
+        return "lossless weights each have their own exponents"
     if not parts or any(len(w.shape) != 2 or w._permutation is not None for w in parts):
         return "they must be plain matrices, with no permutation"
     if len({(w.scheme, w.shape[0]) for w in parts}) > 1:
@@ -86,6 +104,12 @@ def _side_by_side(parts: Sequence[Prepared]) -> Prepared:
 
 
 def check_weight(w: Any) -> None:
+    if isinstance(w, Compressed):
+        if len(w._shape) not in (1, 2) or (w._base.ndim and len(w._shape) == 1):
+            raise ValueError(
+                f"a lossless weight is a vector, a matrix, or a stack of matrices from lossless.stack; not {w}"
+            )
+        return
     if not isinstance(w, QArray):
         raise TypeError(f"the weight must be a QArray, not {type(w).__name__}; quantize it first")
     if w.ndim == 0:

@@ -2,23 +2,34 @@
 
 import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from numfmt.ops import scaled, tiles, xla
+from numfmt.lossless import Compressed
+from numfmt.ops import lossless_tiles, lossless_xla, scaled, tiles, xla
 from numfmt.ops.choice import Choice, Implementation, choose
-from numfmt.ops.prepared import Prepared, check_weight, prepare
+from numfmt.ops.lossless_tiles import LosslessTiles
+from numfmt.ops.prepared import AnyLayout, Prepared, Weight, check_weight, prepare
 from numfmt.ops.tiles import Tiles
 from numfmt.ops.words import Words
 from numfmt.quant import QArray, dequantize
 from numfmt.quant.sharding import partitioned, spec_of
 
+_LINEAR_FORMS: dict[type, Any] = {
+    Words: xla.tiled_product,
+    Tiles: tiles.xla_product,
+    Compressed: lossless_xla.tiled_product,
+    LosslessTiles: lossless_tiles.xla_product,
+}
+_FASTEST_FORMS = _LINEAR_FORMS | {Words: xla.product, Compressed: lossless_xla.product}
+
 
 def matmul(
-    x: ArrayLike | QArray, w: QArray | Prepared, implementation: Implementation | None = None
+    x: ArrayLike | QArray, w: Weight | Prepared, implementation: Implementation | None = None
 ) -> jax.Array:
     """`x @ dequantize(w)`, straight from the packed bytes.
 
@@ -28,7 +39,7 @@ def matmul(
     Args:
       x: activations, dense or quantized. On an accelerator, quantized ones reach the 8-bit tensor
         cores if both operands are FP8, or both INT8, and `w` is not prepared.
-      w: a weight whose blocks run along the contracted axis, best passed through `prepare`.
+      w: a lossless weight, or one whose blocks run along the contracted axis; best passed through `prepare`.
       implementation: `"xla"`, `"pallas"`, `"interpret"` (the kernel on the CPU interpreter), or
         None for the best admitted one. A named one that cannot run raises and says why.
 
@@ -49,12 +60,13 @@ def matmul(
         operands = (jax.ShapeDtypeStruct(a.shape, x.dtype) for a in (x, w))
         return jnp.zeros_like(jax.eval_shape(jnp.matmul, *operands))
     prepared = prepare(w, choice.implementation)
-    rows, columns = spec_of(x)[:-1], spec_of(prepared._layout.column_scale)[-1]
+    rows, layout = spec_of(x)[:-1], prepared._layout
+    columns = spec_of(layout.column_scale)[-1] if isinstance(layout, Words) else None
     spec = [*rows, None if columns in rows else columns] if len(w.shape) > 1 else rows
     return partitioned(lambda x, w: _matmul(x, w, choice), spec, x, prepared)
 
 
-def choose_implementation(x: ArrayLike | QArray, w: QArray | Prepared) -> Choice:
+def choose_implementation(x: ArrayLike | QArray, w: Weight | Prepared) -> Choice:
     """What `matmul(x, w)` would run, and why. `x` needs only a shape and a dtype."""
     if scaled.is_native(x, w):
         return Choice("xla", "both operands go to the tensor cores as they are")
@@ -63,7 +75,7 @@ def choose_implementation(x: ArrayLike | QArray, w: QArray | Prepared) -> Choice
     return _choose(jax.eval_shape(jnp.asarray, x), w, None)
 
 
-def _choose(x: jax.Array, w: QArray | Prepared, wanted: Implementation | None) -> Choice:
+def _choose(x: jax.Array, w: Weight | Prepared, wanted: Implementation | None) -> Choice:
     if not isinstance(w, Prepared):
         check_weight(w)
     inputs, outputs = (*w.shape, 1) if len(w.shape) == 1 else w.shape[-2:]
@@ -71,7 +83,7 @@ def _choose(x: jax.Array, w: QArray | Prepared, wanted: Implementation | None) -
         raise ValueError(f"cannot multiply activations of {x.shape} by a weight of {w.shape}")
     rows = math.prod(x.shape[:-1] if len(w.shape) <= 2 else x.shape[-2:-1])
     choice = choose(wanted, w, x.dtype, (rows, inputs, outputs))
-    laid_out = isinstance(w, Prepared) and isinstance(w._layout, Tiles)
+    laid_out = isinstance(w, Prepared) and isinstance(w._layout, Tiles | LosslessTiles)
     if wanted is None and choice.implementation == "pallas" and not laid_out:
         return Choice("xla", "the weight was not prepared for the kernel; pass prepare(w)")
     return choice
@@ -102,11 +114,11 @@ def _matmul(x: jax.Array, w: Prepared, choice: Choice) -> jax.Array:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
-def _product(x: jax.Array, w: Words | Tiles, choice: Choice) -> jax.Array:
+def _product(x: jax.Array, w: AnyLayout, choice: Choice) -> jax.Array:
     multiply = jax.custom_batching.custom_vmap(functools.partial(_run, choice=choice))
 
     @multiply.def_vmap
-    def _(size: int, batched: list, x: jax.Array, w: Words | Tiles) -> tuple[jax.Array, bool]:
+    def _(size: int, batched: list, x: jax.Array, w: AnyLayout) -> tuple[jax.Array, bool]:
         if not any(jax.tree.leaves(batched[1])):  # more rows, so XLA's form is picked again
             rows = x.reshape(-1, x.shape[-1])
             return _product(rows, w, choice).reshape(*x.shape[:-1], -1), True
@@ -123,16 +135,16 @@ def _product(x: jax.Array, w: Words | Tiles, choice: Choice) -> jax.Array:
 @_product.defjvp
 def _product_jvp(choice: Choice, primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
     x, w = primals
-    linear = tiles.xla_product if isinstance(w, Tiles) else xla.tiled_product
+    linear = _LINEAR_FORMS[type(w)]
     return _product(x, w, choice), linear(tangents[0], w).astype(x.dtype)
 
 
-def _run(x: jax.Array, w: Words | Tiles, choice: Choice) -> jax.Array:
-    if choice._config is not None:
-        w = tiles.of(w, x.shape[1], choice._config.lookup)
-        return tiles.kernel_product(x, w, choice._config, choice.implementation == "interpret")
+def _run(x: jax.Array, w: AnyLayout, choice: Choice) -> jax.Array:
+    config, interpret = choice._config, choice.implementation == "interpret"
+    if config is not None and isinstance(w, Words | Tiles):
+        return tiles.kernel_product(x, tiles.of(w, x.shape[1], config.lookup), config, interpret)
+    if config is not None and isinstance(w, Compressed | LosslessTiles):
+        return lossless_tiles.kernel_product(x, lossless_tiles.of(w), config, interpret)
     # Tied to x, the decoding cannot be moved out of a loop, which would store every weight.
     x, w = lax.optimization_barrier((x, w))
-    if isinstance(w, Words):
-        return xla.product(x, w).astype(x.dtype)
-    return tiles.xla_product(x, w).astype(x.dtype)
+    return _FASTEST_FORMS[type(w)](x, w).astype(x.dtype)

@@ -4,7 +4,7 @@ A run is 16 ranks in at most 64 bits, highest bits first. Rank `r` is `r // 3` s
 a step that holds `r % 3`. Rank 15 is a zero, and so is any rank that starts past the 64th bit.
 """
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -16,20 +16,30 @@ RUN = 16
 ONES = np.uint32(0xFFFF_FFFF)
 
 
-def window(word_at: Callable[[Any], jax.Array], step: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The 64 bits that start `step` two-bit steps into a stream."""
-    first, second, third = (word_at((step >> 4) + i) for i in range(3))
+def window(words: Sequence[jax.Array], step: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The 64 bits that start `step` two-bit steps into a stream, from words `step // 16` on."""
+    first, second, third = words
     shift = (step & 15) * 2
     return first << shift | second >> 1 >> 31 - shift, second << shift | third >> 1 >> 31 - shift
 
 
-def codes(high: jax.Array, low: jax.Array, table: tuple[Any, Any]) -> list[jax.Array]:
-    """Each rank's 4-bit code. `table` is two words of nibbles, rank 0 in the lowest."""
+def codes(
+    high: jax.Array, low: jax.Array, table: tuple[Any, Any], clamp: bool = False
+) -> list[jax.Array]:
+    """Each rank's 4-bit code. `table` is two words of nibbles, rank 0 in the lowest.
+
+    XLA defines a shift of 32 or more as zero. Mosaic does not, so kernels need `clamp`.
+    """
     high, low, found = high ^ ONES, low ^ ONES, []  # inverted, so that shifts bring in escapes
     for _ in range(RUN):
-        skipped = jnp.minimum(lax.clz(high) & 0x3E, 10)
-        place = jnp.minimum(6 * skipped + 12 - (high << skipped >> 28 & 12), 60)
-        found.append(jnp.where(place < 32, table[0], table[1]) >> (place & 31) & 15)
+        skipped = lax.clz(high) & 0x3E
+        skipped = jnp.minimum(skipped, 10) if clamp else skipped
+        place = 6 * skipped + (~(high << skipped) >> 28 & 12)
+        if clamp:
+            word = jnp.where(place < 32, table[0], table[1])
+            found.append(word >> (jnp.minimum(place, 60) & 31) & 15)
+        else:
+            found.append((table[0] >> place | table[1] >> place - 32) & 15)
         high, low = high << skipped + 2 | low >> 30 - skipped, low << skipped + 2
     return found
 

@@ -11,14 +11,14 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, memref, vector
 
-_THREAD_WORDS = 128 * 4
-_BY_THREAD = plgpu.Layout.WG_STRIDED((_THREAD_WORDS,), vec_size=4)
+_THREADS = 128
 _BY_ROW = plgpu.Layout.WGMMA.reduce(1)
 Word = jax.Array | int
 Operation = Literal["mul", "sub"]
@@ -31,9 +31,13 @@ class Term(NamedTuple):
     operands: Sequence[tuple[jax.Array, int]]
 
 
-def load_by_thread(ref: Any, start: int) -> jax.Array:
-    """Four consecutive words for each thread."""
-    return plgpu.load(ref.at[pl.ds(start, _THREAD_WORDS)], layout=_BY_THREAD)
+def load_by_thread(ref: Any, start: int, count: int = 4) -> jax.Array:
+    """`count` consecutive words for each thread."""
+    return plgpu.load(ref.at[pl.ds(start, _THREADS * count)], layout=_by_thread(count))
+
+
+def thread_index() -> jax.Array:
+    return plgpu.layout_cast(lax.broadcasted_iota(jnp.uint32, (_THREADS,), 0), _by_thread(1))
 
 
 def load_by_row(ref: Any, start: int) -> jax.Array:
@@ -78,18 +82,22 @@ class Ptx:
 
     @staticmethod
     def assemble(values: Sequence[jax.Array], terms: Sequence[Term]) -> jax.Array:
-        """The bf16 `[64, 64]` of `values[register][4 * thread + block]`, after each term."""
+        """The bf16 `[64, 64]` of `values[register][4 * thread + block]`, after each term.
+
+        Sixteen `values` are read as `values[4 * block + register][thread]`.
+        """
+        count = len(values)
         rows = [words for term in terms for words, _ in term.operands]
         result = plgpu.ShapeDtypeStruct((64, 64), jnp.bfloat16, layout=plgpu.Layout.WGMMA)
 
-        @plgpu.inline_mgpu(arg_types=(_BY_THREAD,) * 4 + (_BY_ROW,) * len(rows), return_type=result)
+        @plgpu.inline_mgpu(arg_types=tuple(map(_layout_of, [*values, *rows])), return_type=result)
         def build(_: Any, *arrays: Any) -> Any:
             pair = ir.VectorType.get((2,), ir.BF16Type.get())
             registers = np.empty(mgpu.WGMMA_LAYOUT.registers_shape((64, 64)), object)
             for index, (block, register) in enumerate(np.ndindex(4, 4)):
-                value = vector.extract(arrays[register].registers.item(), [], [block])
-                for number, term in enumerate(terms, start=1):
-                    operand = arrays[4 * number + block].registers.flat[register % 2]
+                value = vector.extract(arrays[index % count].registers.item(), [], [index // count])
+                for number, term in enumerate(terms):
+                    operand = arrays[count + 4 * number + block].registers.flat[register % 2]
                     half = term.operands[block][1]
                     ptx = f"""{{ .reg .b16 h0, h1; .reg .b32 both; mov.b32 {{h0, h1}}, $2;
                         mov.b32 both, {{h{half}, h{half}}};
@@ -129,7 +137,10 @@ class Plain:
 
     @staticmethod
     def assemble(values: Sequence[jax.Array], terms: Sequence[Term]) -> jax.Array:
-        weights = jnp.stack(values).view(jnp.bfloat16).reshape(2, 2, 4, 8, 4, 4, 2)
+        words = jnp.stack(values)
+        if len(values) == 16:
+            words = words.reshape(4, 4, _THREADS).transpose(1, 2, 0)
+        weights = words.view(jnp.bfloat16).reshape(2, 2, 4, 8, 4, 4, 2)
         weights = weights.transpose(2, 1, 3, 5, 0, 4, 6).reshape(64, 4, 16)
         for term in terms:
             halves = [words.view(jnp.bfloat16)[half::2] for words, half in term.operands]
@@ -146,13 +157,17 @@ def _apply(operation: Operation, a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.where(bits & 0x7F80 == 0, subnormal, wide * b).astype(jnp.bfloat16)
 
 
+def _by_thread(count: int) -> Any:
+    return plgpu.Layout.WG_STRIDED((_THREADS * count,), vec_size=count)
+
+
 def _layout_of(words: jax.Array) -> Any:
-    return _BY_THREAD if words.size == _THREAD_WORDS else _BY_ROW
+    return _by_thread(words.size // _THREADS) if words.size >= _THREADS else _BY_ROW
 
 
 def _on_words(ptx: str, *operands: Word) -> jax.Array:
     arrays = [x for x in operands if not isinstance(x, int)]
-    result = plgpu.ShapeDtypeStruct(arrays[0].shape, jnp.uint32, layout=_BY_THREAD)
+    result = plgpu.ShapeDtypeStruct(arrays[0].shape, jnp.uint32, layout=_layout_of(arrays[0]))
 
     def one_word(*words: Any) -> Any:
         given = iter(words)
@@ -161,7 +176,7 @@ def _on_words(ptx: str, *operands: Word) -> jax.Array:
             *(mgpu.c(x, words[0].type) if isinstance(x, int) else next(given) for x in operands),
         )
 
-    @plgpu.inline_mgpu(arg_types=(_BY_THREAD,) * len(arrays), return_type=result)
+    @plgpu.inline_mgpu(arg_types=tuple(map(_layout_of, arrays)), return_type=result)
     def each_word(_: Any, *fragments: Any) -> Any:
         return _map_words(one_word, fragments)
 

@@ -6,6 +6,7 @@ prefill, where each decoded tile serves 128 rows.
 
 import functools
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +16,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.common import interpreter, left_operand, swizzled
+from pallas_kernels.lossless import decoders as lossless
+from pallas_kernels.lossless.layout import STREAM_WINDOW, Lists, LosslessLayout, reordered
 from pallas_kernels.weight_only import decoders
 from pallas_kernels.weight_only.config import (
     BLOCK_ROWS,
@@ -26,6 +29,7 @@ from pallas_kernels.weight_only.config import (
 )
 from pallas_kernels.weight_only.layout import Layout
 
+AnyLayout = Layout | LosslessLayout
 _SHARED_BYTES = 224 * 1024  # a block may have 227 KiB in all
 _STORED_ROWS = 64  # written out at a time
 
@@ -46,9 +50,10 @@ def matmul(
     x: jax.Array,
     tiles: jax.Array,
     scale: jax.Array,
-    layout: Layout,
+    layout: AnyLayout,
     config: Config,
     interpret: bool = False,
+    lists: Lists | None = None,
 ) -> jax.Array:
     """`x @ weights.T * scale` as bf16, accumulated in float32.
 
@@ -59,26 +64,34 @@ def matmul(
       layout: what the tiles hold.
       config: the launch settings.
       interpret: run on the CPU interpreter.
+      lists: for a lossless layout that has them.
     """
     (steps, groups, _), (rows, inputs) = tiles.shape, x.shape
     if x.dtype != jnp.bfloat16 or not rows or pl.cdiv(inputs, TILE_INPUTS) != steps:
         raise ValueError(
             f"expected bf16 rows of up to {steps * TILE_INPUTS} inputs, got {x.dtype} {x.shape}"
         )
+    if isinstance(layout, LosslessLayout):
+        x = reordered(x)
     plan = _fitted(config, layout, rows, steps, groups)
     x = jnp.pad(x, [(0, -rows % 8 if rows > 8 else 0), (0, -inputs % CHUNK_INPUTS)])
     padded_rows = rows if rows <= _STORED_ROWS else pl.cdiv(rows, plan.rows) * plan.rows
     dtype = jnp.bfloat16 if plan.split == 1 else jnp.float32
-    tables = [jnp.asarray(decoders.E4M3_TABLE)] * decoders.needs_table(layout)
+    looks_up = isinstance(layout, Layout) and decoders.needs_table(layout)
+    tables = [jnp.asarray(decoders.E4M3_TABLE)] * looks_up
+    groups_in_block, streamed = plan.warpgroups * plan.tiles, layout.kind == "tiered"
     operand = swizzled(x.dtype)
     y = plgpu.kernel(
         functools.partial(_body, layout, plan, interpret),
         out_type=jax.ShapeDtypeStruct((plan.split, padded_rows, groups * TILE_OUTPUTS), dtype),
         scratch_types=[
             plgpu.SMEM((plan.stages, plan.rows, TILE_INPUTS), x.dtype, transforms=operand),
-            plgpu.SMEM((plan.stages, plan.warpgroups * plan.tiles, layout.tile_words), jnp.uint32),
+            plgpu.SMEM((plan.stages, groups_in_block, layout.tile_words), jnp.uint32),
+            plgpu.SMEM((plan.stages, groups_in_block, STREAM_WINDOW), jnp.uint32)
+            if streamed
+            else None,
             plgpu.SMEM((plan.warpgroups, min(plan.rows, _STORED_ROWS), TILE_OUTPUTS), dtype),
-            plgpu.Barrier(num_arrivals=2, num_barriers=plan.stages),
+            plgpu.Barrier(num_arrivals=2 + streamed * groups_in_block, num_barriers=plan.stages),
             plgpu.Barrier(num_arrivals=plan.warpgroups, num_barriers=plan.stages),
             [(plgpu.SMEM(table.shape, table.dtype), plgpu.Barrier()) for table in tables],
             plgpu.SMEM((plan.warpgroups, 64, 64), x.dtype, transforms=operand)
@@ -86,7 +99,7 @@ def matmul(
             else None,
         ],
         # Blocks that share weights are neighbours, so that the L2 cache serves all but the first.
-        grid=(plan.split, groups // (plan.warpgroups * plan.tiles), pl.cdiv(rows, plan.rows)),
+        grid=(plan.split, groups // groups_in_block, pl.cdiv(rows, plan.rows)),
         grid_names=("part", "outputs", "rows"),
         num_threads=plan.warpgroups,
         thread_name="warpgroup",
@@ -94,22 +107,24 @@ def matmul(
             unsafe_no_auto_barriers=True, reduction_scratch_bytes=0
         ),
         interpret=interpreter(interpret),
-    )(x, tiles, scale, *tables)
+    )(x, tiles, scale, tables, lists)
     return y[0, :rows] if plan.split == 1 else y[:, :rows].sum(0).astype(jnp.bfloat16)
 
 
-def _fitted(config: Config, layout: Layout, rows: int, steps: int, groups: int) -> _Plan:
+def _fitted(config: Config, layout: AnyLayout, rows: int, steps: int, groups: int) -> _Plan:
     block_rows = pl.cdiv(rows, 8) * 8 if rows <= _STORED_ROWS else BLOCK_ROWS
     part_steps = pl.cdiv(steps, config.split)
     split = pl.cdiv(steps, part_steps)
     warpgroups = math.gcd(config.warpgroups, groups)
     tiles = math.gcd(config.tiles, groups // warpgroups)
 
+    words = layout.tile_words + STREAM_WINDOW * (layout.kind == "tiered")
+
     def stages_that_fit() -> int:
         staged = (
             warpgroups * min(block_rows, _STORED_ROWS) * TILE_OUTPUTS * (2 if split == 1 else 4)
         )
-        stage = 4 * layout.tile_words * warpgroups * tiles + 2 * block_rows * TILE_INPUTS
+        stage = 4 * words * warpgroups * tiles + 2 * block_rows * TILE_INPUTS
         return (_SHARED_BYTES - staged) // stage
 
     while stages_that_fit() < 2 or tiles * block_rows > 256:  # the second is 128 registers
@@ -118,25 +133,33 @@ def _fitted(config: Config, layout: Layout, rows: int, steps: int, groups: int) 
     return _Plan(block_rows, warpgroups, tiles, stages, split, part_steps)
 
 
-def _body(layout: Layout, plan: _Plan, interpret: bool, *refs: Any) -> None:
-    x_gmem, w_gmem, scale_gmem, *table_gmem, y_gmem = refs[:-7]
-    x_smem, w_smem, y_smem, filled, released, tables, staging = refs[-7:]
+def _body(layout: AnyLayout, plan: _Plan, interpret: bool, *refs: Any) -> None:
+    x_gmem, w_gmem, scale_gmem, table_gmem, lists, y_gmem, *scratch = refs
+    x_smem, w_smem, stream_smem, y_smem, filled, released, tables, staging = scratch
     part, outputs, rows, warpgroup = map(lax.axis_index, ("part", "outputs", "rows", "warpgroup"))
     first, groups, steps = part * plan.steps, plan.warpgroups * plan.tiles, w_gmem.shape[0]
     count = jnp.minimum(plan.steps, steps - first) if steps % plan.steps else plan.steps
+
+    in_bounds = plgpu.OOBFillMode.PROMISE_IN_BOUNDS
 
     def fetch(step: Any, slot: Any) -> None:
         plgpu.copy_gmem_to_smem(
             w_gmem.at[first + step, pl.ds(outputs * groups, groups)],
             w_smem.at[slot],
             filled.at[slot],
-            oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS,
+            oob_mode=in_bounds,
         )
         window = (
             pl.ds(rows * plan.rows, plan.rows),
             pl.ds((first + step) * TILE_INPUTS, TILE_INPUTS),
         )
         plgpu.copy_gmem_to_smem(x_gmem.at[window], x_smem.at[slot], filled.at[slot])
+        for group in range(0 if stream_smem is None else groups):
+            start = 4 * lists.stream_starts[first + step, outputs * groups + group]
+            source = lists.stream.at[pl.ds(start, STREAM_WINDOW)]
+            plgpu.copy_gmem_to_smem(
+                source, stream_smem.at[slot, group], filled.at[slot], oob_mode=in_bounds
+            )
 
     @pl.when(warpgroup == 0)
     def _() -> None:
@@ -149,14 +172,21 @@ def _body(layout: Layout, plan: _Plan, interpret: bool, *refs: Any) -> None:
         ((table, arrived),) = tables
         plgpu.barrier_wait(arrived)
 
+    def operands(slot: jax.Array, group: jax.Array) -> Iterator[jax.Array]:
+        tile = w_smem.at[slot, group]
+        if isinstance(layout, Layout):
+            return (decoders.decode(layout, tile, i, table, interpret) for i in range(CHUNKS))
+        stream = None if stream_smem is None else stream_smem.at[slot, group]
+        return lossless.operands(layout, tile, stream, lists and lists.patches, interpret)
+
     def run_step(accumulators: tuple, step: jax.Array, slots: tuple[Any, Any]) -> tuple[Any, Any]:
         slot, previous = slots
         refills = (step > 0) & (step - 1 + plan.stages < count)
         plgpu.barrier_wait(filled.at[slot])
+        decoding = [operands(slot, warpgroup * plan.tiles + tile) for tile in range(plan.tiles)]
         for turn in range(CHUNKS * plan.tiles):
             chunk, tile = divmod(turn, plan.tiles)
-            words = w_smem.at[slot, warpgroup * plan.tiles + tile]
-            weights = decoders.decode(layout, words, chunk, table, interpret)
+            weights = next(decoding[tile])
             activations = x_smem.at[slot, :, pl.ds(chunk * CHUNK_INPUTS, CHUNK_INPUTS)]
             plgpu.wgmma(
                 accumulators[tile], left_operand(weights, staging, warpgroup), activations.T

@@ -1,0 +1,54 @@
+"""The lossless kernels of a model's linear layers."""
+
+import collections
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from flax import nnx
+
+from numfmt.lossless import Compressed, compress, stack
+from numfmt.lossless.array import padded_alike
+
+_LAYOUTS = {"lossless": "auto", "lossless-fixed": "fixed", "lossless-tiered": "tiered"}
+_MOST_PADDING = 1.02
+
+
+def lossless_layout(scheme: Any) -> Any:
+    """The layout that a scheme's name asks for, or None if it is not a lossless one."""
+    return _LAYOUTS.get(scheme.lower()) if isinstance(scheme, str) else None
+
+
+def lossless_kernels(
+    model: nnx.Module, layout: Any, where: Any
+) -> Callable[[str, Any], Compressed]:
+    """Compress each chosen layer now, and return a function that hands them out by path."""
+
+    def compressed(kernel: jax.Array) -> Compressed:
+        return (
+            compress(kernel.T, layout).T if kernel.ndim == 2 else stack([*map(compressed, kernel)])
+        )
+
+    layers = {"/".join(map(str, path)): layer for path, layer in nnx.iter_modules(model)}
+    kernels = {
+        name: compressed(layer.kernel[...])
+        for name, layer in layers.items()
+        if isinstance(layer, nnx.Linear) and (where is None or where(name, layer))
+    }
+    shared = sharing_compilations(kernels)
+    return lambda name, _: shared[name]
+
+
+def sharing_compilations(kernels: dict[str, Compressed]) -> dict[str, Compressed]:
+    """Pad kernels of one shape and nearly one size alike, so that their layers compile once."""
+    groups: dict[Any, list[list[str]]] = collections.defaultdict(list)
+    for name in sorted(kernels, key=lambda name: kernels[name].nbytes):
+        alike = groups[jax.tree.structure(kernels[name]), kernels[name].shape]
+        if not alike or kernels[name].nbytes > _MOST_PADDING * kernels[alike[-1][0]].nbytes:
+            alike.append([])
+        alike[-1].append(name)
+    return {
+        name: kernel
+        for names in (names for alike in groups.values() for names in alike)
+        for name, kernel in zip(names, padded_alike([kernels[n] for n in names]), strict=True)
+    }

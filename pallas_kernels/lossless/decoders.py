@@ -1,0 +1,83 @@
+"""From a lossless tile in shared memory to the left operands of its four wgmmas."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from pallas_kernels.lossless import runs
+from pallas_kernels.lossless.layout import (
+    BOUNDS,
+    FACTORS,
+    FIRST_PATCHES,
+    HEADER_WORDS,
+    PLAIN_WORDS,
+    REGISTERS,
+    TABLE,
+    THREADS,
+    LosslessLayout,
+)
+from pallas_kernels.weight_only.config import CHUNKS
+from pallas_kernels.weight_only.fragments import Plain, Ptx, load_by_thread, thread_index
+
+
+def operands(
+    layout: LosslessLayout, tile: Any, stream: Any, patches: Any, interpret: bool
+) -> Iterator[jax.Array]:
+    """Each chunk as bf16 `[64, 64]`. `stream` is in shared memory, and `patches` in global."""
+    ops = Plain if interpret else Ptx
+
+    def load(index: int) -> jax.Array:
+        return load_by_thread(tile, index * THREADS, 1)
+
+    if layout.kind == "bf16":
+        for chunk in range(CHUNKS):
+            yield ops.assemble([load(chunk * REGISTERS + i) for i in range(REGISTERS)], [])
+        return
+
+    exponents = _fixed(load) if layout.kind == "fixed" else _tiered(layout, tile, stream, ops)
+    for chunk, codes in enumerate(exponents):
+        plain = [load(8 * chunk + index) for index in range(8)]
+        plain = [word for w in plain for word in (w, w << 8 | w >> 24)]
+        pairs = [a & np.uint32(0x807F_807F) | b for a, b in zip(plain, codes, strict=True)]
+        for index in range(2):
+            factor = jnp.zeros_like(pairs[0]) | tile[layout.header + FACTORS + index]
+            pairs = [ops.pairwise("mul", pair, factor) for pair in pairs]
+        yield ops.assemble(_patched(pairs, tile, layout.header, chunk, patches), [])
+
+
+def _fixed(load: Any) -> Iterator[list[jax.Array]]:
+    """For each chunk, each register's two codes in the exponent fields."""
+    for chunk in range(CHUNKS):
+        words = (load(PLAIN_WORDS // THREADS + 4 * chunk + index) for index in range(4))
+        yield [x & np.uint32(0x0780_0780) for w in words for x in (w << 7, w << 3, w >> 1, w >> 5)]
+
+
+def _tiered(layout: LosslessLayout, tile: Any, stream: Any, ops: Any) -> Iterator[list[jax.Array]]:
+    thread = thread_index()
+    step = ops.look_up(tile, PLAIN_WORDS + (thread >> 1)) >> 16 * (thread & 1) & 0xFFFF
+    table = tile[layout.header + TABLE], tile[layout.header + TABLE + 1]
+    for _ in range(CHUNKS):
+        halves = []
+        for _row_half in range(2):
+            bits = runs.window([ops.look_up(stream, (step >> 4) + i) for i in range(3)], step)
+            step += runs.steps(*bits)
+            halves.append(runs.codes(*bits, table, clamp=True))
+        yield [run[i] << 7 | run[i + 1] << 23 for i in range(0, runs.RUN, 2) for run in halves]
+
+
+def _patched(pairs: list, tile: Any, header: int, chunk: int, patches: Any) -> list[jax.Array]:
+    """Set the values that no code fits. Until now they are +0."""
+    first, start, end = (tile[header + BOUNDS + i].astype(jnp.int32) for i in (0, chunk, chunk + 1))
+    own = thread_index() * REGISTERS
+
+    def patch(index: jax.Array, pairs: list[jax.Array]) -> list[jax.Array]:
+        place = FIRST_PATCHES + index - first
+        entry = lax.cond(place < HEADER_WORDS, lambda: tile[header + place], lambda: patches[index])
+        pattern, register = entry >> 16 << 16 * (entry & 1), (entry >> 1 & 0x7FF) - own
+        return [jnp.where(register == i, pair | pattern, pair) for i, pair in enumerate(pairs)]
+
+    return lax.fori_loop(start, end, patch, pairs)

@@ -1,0 +1,134 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import numfmt as nf
+from numfmt.lossless import compress, decompress
+from tests.support import normal, relative_error
+
+LAYOUTS = pytest.mark.parametrize("layout", ["fixed", "tiered"])
+
+
+def weights(*shape, seed=0):
+    """Gaussian, with exceptions of both kinds: far exponents, and runs too long for their bits."""
+    w = 0.02 * normal(*shape, seed=seed)
+    w.flat[::97] *= 2.0**-30
+    w.flat[5::211] = 1e3
+    w.flat[16:48] *= 2.0**-9
+    w.flat[50:53] = 0, -0.0, 0
+    return w.astype(jnp.bfloat16)
+
+
+def assert_same_bits(actual, expected):
+    assert actual.dtype == jnp.bfloat16
+    np.testing.assert_array_equal(np.asarray(actual).view("u2"), expected.view("u2"), strict=True)
+
+
+@LAYOUTS
+def test_every_pattern_comes_back(layout):
+    w = normal(1024, 1024).astype(jnp.bfloat16)
+    w.flat[::16] = np.arange(2**16, dtype=np.uint16).view(jnp.bfloat16)
+    c = compress(w, layout)
+    assert c.layout != "raw"
+    assert_same_bits(jax.jit(decompress)(c), w)
+    assert_same_bits(decompress(c.T), w.T)
+
+
+@pytest.mark.parametrize("exponent", [-125, 126])
+@LAYOUTS
+def test_the_ends_of_the_range(layout, exponent):
+    w = (normal(64, 256).astype(float) * 2.0**exponent).astype(jnp.bfloat16)
+    assert_same_bits(decompress(compress(w, layout)), w)
+
+
+@settings(max_examples=12)
+@given(
+    st.lists(st.sampled_from([0, 1, 3, 30, 100, 1553]), max_size=2), st.booleans(), st.booleans()
+)
+def test_any_shape(shape, tiered, stacked):
+    w = normal(*[2] * stacked, *shape).astype(jnp.bfloat16)
+    c = compress(w, "tiered" if tiered else "fixed")
+    assert c.shape == w.shape and c.nbytes <= w.nbytes + 4
+    assert_same_bits(decompress(c), w)
+
+
+HOSTILE = {
+    "random bits": np.random.default_rng(0)
+    .integers(0, 2**16, (64, 256), np.uint16)
+    .view(jnp.bfloat16),
+    "a constant": np.full((64, 256), 3),
+    "half zeros": normal(64, 256) * (normal(64, 256, seed=1) > 0),
+    "a row of outliers": normal(64, 256) * np.where(np.arange(64)[:, None] == 7, 1e20, 1),
+}
+
+
+@LAYOUTS
+@pytest.mark.parametrize("name", HOSTILE)
+def test_hostile_data_stays_exact_and_never_grows(name, layout):
+    w = HOSTILE[name].astype(jnp.bfloat16)
+    c = compress(w, layout)
+    assert_same_bits(decompress(c), w)
+    assert c.nbytes == w.nbytes + 4 if name == "random bits" else c.bits_per_weight < 14
+
+
+@LAYOUTS
+def test_layers_stack_and_scan(layout):
+    ws = [weights(64, 128, seed=0), normal(64, 128).astype(jnp.bfloat16)]
+    stacked = nf.lossless.stack([compress(w, layout).T for w in ws])
+    assert_same_bits(decompress(stacked), np.stack(ws).swapaxes(1, 2))
+    x = normal(1, 128, seed=3)
+    expected = [x @ w.astype(float).T for w in ws]
+    assert relative_error(jax.lax.map(lambda c: nf.matmul(x, c), stacked), expected) < 1e-6
+    assert relative_error(nf.matmul(x, stacked), expected) < 1e-6
+
+
+def test_capacity_and_mistakes():
+    assert compress(weights(64, 128), capacity=500).capacity == 500
+    with pytest.raises(ValueError, match="capacity of at least"):
+        compress(weights(64, 128), capacity=5)
+    with pytest.raises(TypeError, match="bfloat16, not float16"):
+        compress(np.ones(4, np.float16))
+    with pytest.raises(ValueError, match="unknown layout"):
+        compress(weights(8, 8), "huffman")
+    assert compress(weights(64, 512), "auto").layout == "tiered"
+
+
+@LAYOUTS
+@pytest.mark.parametrize(("rows", "turned"), [(1, True), (3, True), (1, False)])
+def test_matmul_and_its_gradient(layout, rows, turned):
+    w = weights(701, 1600)  # two lanes, and two tiles that overlap
+    c, dense = compress(w, layout), w.astype(float)
+    assert c.layout == layout
+    c, dense = (c.T, dense.T) if turned else (c, dense)
+    x, dy = normal(rows, len(dense), seed=1), normal(rows, dense.shape[1], seed=2)
+    y, pull_back = jax.vjp(lambda x: nf.matmul(x, nf.prepare(c)), x)
+    np.testing.assert_allclose(y, x @ dense, rtol=1e-4, atol=2e-3)
+    assert relative_error(pull_back(dy)[0], dy @ dense.T) < 1e-6
+
+
+@LAYOUTS
+def test_one_row_builds_no_dense_matrix(layout):
+    w = normal(1024, 1024).astype(jnp.bfloat16)
+    compiled = jax.jit(nf.matmul).lower(normal(1, 1024), compress(w, layout).T).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 0.55 * w.nbytes
+
+
+def test_swapping_into_a_model():
+    model = nnx.Sequential(nnx.Linear(256, 64, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0)))
+    swapped, x = nf.nn.quantize_model(model, "lossless"), normal(2, 256)
+    assert relative_error(swapped(x), model(x)) < 1e-6
+    assert swapped.layers[0].kernel.get_value().nbytes < 0.7 * 2 * 256 * 64
+
+
+def test_entropy_by_field():
+    w = np.array([1, -1, 2, -2, 1.5, -1.5, 3, -3], jnp.bfloat16)
+    assert nf.lossless.entropy(w) == (1, 1, 1, 3, 9)
+    assert nf.lossless.entropy(w.astype(jnp.float8_e4m3fn)).floor == 5
+    assert nf.lossless.exponent_entropy(normal(512, 512).astype(jnp.bfloat16)) == pytest.approx(
+        2.55, abs=0.02
+    )
+    assert 3.7 < nf.lossless.entropy(nf.quantize(normal(64, 64), "nf4")).whole < 4

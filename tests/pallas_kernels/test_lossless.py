@@ -1,0 +1,65 @@
+"""The lossless kernels: interpreted, compiled for sm_90a, and on a GPU."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import numfmt as nf
+from numfmt.ops import lossless_tiles
+from pallas_kernels.lossless import layout as packing
+from pallas_kernels.weight_only.config import Config
+from tests.lossless.test_layouts import LAYOUTS, weights
+from tests.support import EVERYWHERE, normal, relative_error
+
+
+def tiles(w, layout):
+    c = nf.lossless.compress(w, layout)
+    assert c.layout == layout
+    return jax.jit(lossless_tiles.of)(c.T)
+
+
+@LAYOUTS
+def test_the_layout_keeps_every_pattern(layout):
+    w = weights(100, 600)
+    w[3, :3] = np.inf, np.nan, 1e-40
+    packed = tiles(w, layout)
+    unpacked = jax.jit(packing.unpack, static_argnums=0)(packed.layout, packed.data, packed.lists)
+    np.testing.assert_array_equal(unpacked[:100, :600], w.view(np.uint16))
+
+
+@pytest.mark.usefixtures("no_race")
+@pytest.mark.parametrize("interpret", EVERYWHERE)
+@LAYOUTS
+def test_bit_identical_to_the_same_kernel_fed_plain_bf16(layout, interpret):
+    shape, config = ((60, 300), Config()) if interpret else ((8448, 4000), Config(2, split=2))
+    w = (0.02 * normal(*shape)).astype(jnp.bfloat16)
+    w[:8] = weights(8, shape[1])  # more patches than a header holds
+    x = jnp.asarray(normal(3, shape[1], seed=1), jnp.bfloat16)
+    plain = lossless_tiles.LosslessTiles(
+        packing.pack_bf16(w.view(np.uint16)), None, packing.LosslessLayout("bf16"), *shape[::-1]
+    )
+    expected = lossless_tiles.kernel_product(x, plain, config, interpret)
+    assert relative_error(expected, np.float64(x) @ w.astype(float).T) < 2**-8
+    actual = lossless_tiles.kernel_product(x, tiles(w, layout), config, interpret)
+    np.testing.assert_array_equal(actual, expected)
+
+
+@pytest.mark.kernel
+@LAYOUTS
+def test_machine_code(layout):
+    pytest.importorskip("jax_cuda13_plugin")
+    from numfmt.bench.offline import machine_code
+
+    code = machine_code(
+        functools.partial(lossless_tiles.kernel_product, config=Config(), interpret=False),
+        jax.ShapeDtypeStruct((1, 1280), jnp.bfloat16),
+        tiles(weights(128, 1280), layout),
+    )
+    print(layout, code.main_loop.total() / 128, code.skippable / 128, code.registers)
+    assert sum(n for op, n in code.main_loop.items() if op.startswith("HGMMA.64x8x16")) >= 16
+    # At full bandwidth an H100 can issue about 13 instructions for each 12 bits.
+    assert code.main_loop.total() / 128 < {"fixed": 10, "tiered": 32}[layout]
+    assert code.spilled_bytes == 0 and not code.serialized
