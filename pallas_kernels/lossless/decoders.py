@@ -38,13 +38,13 @@ def operands(
             yield ops.assemble([load(chunk * REGISTERS + i) for i in range(REGISTERS)], [])
         return
 
+    factors = [_everywhere(tile, layout.header + FACTORS + index, ops) for index in range(2)]
     exponents = _fixed(load) if layout.kind == "fixed" else _tiered(layout, tile, stream, ops)
     for chunk, codes in enumerate(exponents):
         plain = [load(8 * chunk + index) for index in range(8)]
         plain = [word for w in plain for word in (w, w << 8 | w >> 24)]
         pairs = [a & np.uint32(0x807F_807F) | b for a, b in zip(plain, codes, strict=True)]
-        for index in range(2):
-            factor = jnp.zeros_like(pairs[0]) | tile[layout.header + FACTORS + index]
+        for factor in factors:
             pairs = [ops.pairwise("mul", pair, factor) for pair in pairs]
         yield ops.assemble(_patched(pairs, tile, layout.header, chunk, patches), [])
 
@@ -59,14 +59,32 @@ def _fixed(load: Any) -> Iterator[list[jax.Array]]:
 def _tiered(layout: LosslessLayout, tile: Any, stream: Any, ops: Any) -> Iterator[list[jax.Array]]:
     thread = thread_index()
     step = ops.look_up(tile, PLAIN_WORDS + (thread >> 1)) >> 16 * (thread & 1) & 0xFFFF
-    table = tile[layout.header + TABLE], tile[layout.header + TABLE + 1]
+    table = [_everywhere(tile, layout.header + TABLE + index, ops) for index in range(2)]
     for _ in range(CHUNKS):
         halves = []
         for _row_half in range(2):
-            bits = runs.window([ops.look_up(stream, (step >> 4) + i) for i in range(3)], step)
-            step += runs.steps(*bits)
-            halves.append(runs.codes(*bits, table, clamp=True))
-        yield [run[i] << 7 | run[i + 1] << 23 for i in range(0, runs.RUN, 2) for run in halves]
+            high, low = runs.window([ops.look_up(stream, (step >> 4) + i) for i in range(3)], step)
+            state = _zeros(), ~high, ~low, *table
+            (length, *_), pairs = ops.repeat(_next_pair, state, runs.RUN // 2)
+            step += jnp.minimum(length, 64) >> 1
+            halves.append(pairs)
+        yield [pair for both in zip(*halves, strict=True) for pair in both]
+
+
+def _next_pair(length: Any, high: Any, low: Any, *table: Any) -> tuple[tuple, jax.Array]:
+    first, one, high, low = runs.next_code(high, low, *table)
+    second, other, high, low = runs.next_code(high, low, *table)
+    return (length + one + other, high, low, *table), first << 7 | second << 23
+
+
+def _everywhere(tile: Any, place: int, ops: Any) -> jax.Array:
+    """One word of the tile, in every thread."""
+    return ops.look_up(tile, _zeros() + place)
+
+
+def _zeros() -> jax.Array:
+    """Mosaic fails to lower a constant in the layout of one word a thread."""
+    return thread_index() >> 7
 
 
 def _patched(pairs: list, tile: Any, header: int, chunk: int, patches: Any) -> list[jax.Array]:

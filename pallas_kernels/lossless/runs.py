@@ -23,25 +23,24 @@ def window(words: Sequence[jax.Array], step: jax.Array) -> tuple[jax.Array, jax.
     return first << shift | second >> 1 >> 31 - shift, second << shift | third >> 1 >> 31 - shift
 
 
-def codes(
-    high: jax.Array, low: jax.Array, table: tuple[Any, Any], clamp: bool = False
-) -> list[jax.Array]:
-    """Each rank's 4-bit code. `table` is two words of nibbles, rank 0 in the lowest.
-
-    XLA defines a shift of 32 or more as zero. Mosaic does not, so kernels need `clamp`.
-    """
-    high, low, found = high ^ ONES, low ^ ONES, []  # inverted, so that shifts bring in escapes
+def codes(high: jax.Array, low: jax.Array, table: Sequence[Any]) -> list[jax.Array]:
+    """Each rank's 4-bit code. `table` is two words of nibbles, rank 0 in the lowest."""
+    high, low, found = ~high, ~low, []
     for _ in range(RUN):
-        skipped = lax.clz(high) & 0x3E
-        skipped = jnp.minimum(skipped, 10) if clamp else skipped
-        place = 6 * skipped + (~(high << skipped) >> 28 & 12)
-        if clamp:
-            word = jnp.where(place < 32, table[0], table[1])
-            found.append(word >> (jnp.minimum(place, 60) & 31) & 15)
-        else:
-            found.append((table[0] >> place | table[1] >> place - 32) & 15)
-        high, low = high << skipped + 2 | low >> 30 - skipped, low << skipped + 2
+        code, _, high, low = next_code(high, low, *table)
+        found.append(code)
     return found
+
+
+def next_code(high: Any, low: Any, *table: Any) -> tuple[jax.Array, ...]:
+    """The first code of inverted bits, its length, and the bits after it.
+
+    Inverted, shifts bring in escapes. In XLA and in PTX a shift of 32 or more gives zero.
+    """
+    skipped = lax.clz(high) & 0x3E
+    place, length = 6 * skipped + (~(high << skipped) >> 28 & 12), skipped + 2
+    code = (table[0] >> place | table[1] >> place - 32) & 15
+    return code, length, high << length | low >> 30 - skipped, low << length
 
 
 def steps(high: jax.Array, low: jax.Array) -> jax.Array:
@@ -59,7 +58,7 @@ def steps(high: jax.Array, low: jax.Array) -> jax.Array:
 
 
 def _count(ends: jax.Array) -> jax.Array:
-    """Of bits in even places. Mosaic has no population count."""
+    """Of bits in even places."""
     pairs = ends + (ends >> 2) & 0x3333_3333
     return (pairs + (pairs >> 4) & 0x0F0F_0F0F) * 0x0101_0101 >> 24
 

@@ -22,6 +22,18 @@ _THREADS = 128
 _BY_ROW = plgpu.Layout.WGMMA.reduce(1)
 Word = jax.Array | int
 Operation = Literal["mul", "sub"]
+_OPCODES = {
+    "add": "add.u32",
+    "and": "and.b32",
+    "clz": "clz.b32",
+    "min": "min.u32",
+    "mul": "mul.lo.u32",
+    "not": "not.b32",
+    "or": "or.b32",
+    "shift_left": "shl.b32",
+    "shift_right_logical": "shr.u32",
+    "sub": "sub.u32",
+}
 
 
 class Term(NamedTuple):
@@ -81,6 +93,29 @@ class Ptx:
         return gather(table, indices)
 
     @staticmethod
+    def repeat(step: Callable[..., Any], state: Sequence[jax.Array], count: int) -> tuple[Any, Any]:
+        """An unrolled `lax.scan` of `step(*state)` on a word a thread, as one PTX block.
+
+        Mosaic takes minutes to infer layouts for so many operations, and has no shift past 31.
+        """
+        word = jax.ShapeDtypeStruct((), jnp.uint32)
+        jaxpr = jax.make_jaxpr(step)(*[word] * len(state)).jaxpr
+        result = plgpu.ShapeDtypeStruct((_THREADS,), jnp.uint32, layout=_by_thread(1))
+
+        @plgpu.inline_mgpu(
+            arg_types=(_by_thread(1),) * len(state), return_type=[result] * (len(state) + count)
+        )
+        def unrolled(_: Any, *fragments: Any) -> list[Any]:
+            words, outputs = [vector.extract(f.registers.item(), [], [0]) for f in fragments], []
+            for _ in range(count):
+                *words, output = _emitted(jaxpr, words)
+                outputs.append(output)
+            return [_map_words(lambda _, w=w: w, fragments[:1]) for w in words + outputs]
+
+        results = unrolled(*state)
+        return results[: len(state)], results[len(state) :]
+
+    @staticmethod
     def assemble(values: Sequence[jax.Array], terms: Sequence[Term]) -> jax.Array:
         """The bf16 `[64, 64]` of `values[register][4 * thread + block]`, after each term.
 
@@ -136,6 +171,11 @@ class Plain:
         return table[...][indices]
 
     @staticmethod
+    def repeat(step: Callable[..., Any], state: Sequence[jax.Array], count: int) -> tuple[Any, Any]:
+        last, outputs = lax.scan(lambda state, _: step(*state), tuple(state), length=count)
+        return last, list(outputs)
+
+    @staticmethod
     def assemble(values: Sequence[jax.Array], terms: Sequence[Term]) -> jax.Array:
         words = jnp.stack(values)
         if len(values) == 16:
@@ -185,6 +225,20 @@ def _on_words(ptx: str, *operands: Word) -> jax.Array:
 
 def _instruction(ptx: str, *words: Any) -> Any:
     return llvm.inline_asm(words[0].type, list(words), ptx, "=r" + ",r" * len(words))
+
+
+def _emitted(jaxpr: Any, words: Sequence[Any]) -> list[Any]:
+    """A PTX instruction for each uint32 operation."""
+    values = dict(zip(jaxpr.invars, words, strict=True))
+    for equation in jaxpr.eqns:
+        operands = [
+            mgpu.c(int(x.val), words[0].type) if hasattr(x, "val") else values[x]
+            for x in equation.invars
+        ]
+        places = ", ".join(f"${index}" for index in range(len(operands) + 1))
+        ptx = f"{_OPCODES[equation.primitive.name]} {places};"
+        values[equation.outvars[0]] = _instruction(ptx, *operands)
+    return [values[x] for x in jaxpr.outvars]
 
 
 def _map_words(function: Callable[..., Any], fragments: Sequence[Any]) -> Any:

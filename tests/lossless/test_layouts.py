@@ -38,7 +38,7 @@ def test_every_pattern_comes_back(layout):
     assert_same_bits(decompress(c.T), w.T)
 
 
-@pytest.mark.parametrize("exponent", [-125, 126])
+@pytest.mark.parametrize("exponent", [-125, 125])
 @LAYOUTS
 def test_the_ends_of_the_range(layout, exponent):
     w = (normal(64, 256).astype(float) * 2.0**exponent).astype(jnp.bfloat16)

@@ -58,7 +58,6 @@ def test_machine_code(layout):
         jax.ShapeDtypeStruct((1, 1280), jnp.bfloat16),
         tiles(weights(128, 1280), layout),
     )
-    print(layout, code.main_loop.total() / 128, code.skippable / 128, code.registers)
     assert sum(n for op, n in code.main_loop.items() if op.startswith("HGMMA.64x8x16")) >= 16
     # At full bandwidth an H100 can issue about 13 instructions for each 12 bits.
     assert code.main_loop.total() / 128 < {"fixed": 10, "tiered": 32}[layout]
