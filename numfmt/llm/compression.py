@@ -28,7 +28,7 @@ class Footprint:
 
 
 def scheme_named(name: str) -> Scheme:
-    """As `get_scheme`; a lossless name gives bf16 under that name, which `quantize_blocks` knows."""
+    """As `get_scheme`; a lossless name gives bf16 under that name, for `quantize_blocks`."""
     return get_scheme("bf16", name=name.lower()) if lossless_layout(name) else get_scheme(name)
 
 

@@ -1,8 +1,8 @@
 """`Compressed`: a bf16 tensor in a lossless layout, as a pytree.
 
-The tensor is seen as `[rows, columns]`, with its last axis as the columns. Each value keeps its sign
-and mantissa in a byte, and its exponent becomes a 4-bit code: `base + code` for codes 1 to 15, and a
-zero for code 0. A value that no code fits is stored as +0, and exactly in the side list.
+The tensor is seen as `[rows, columns]`, with its last axis as the columns. Each value keeps its
+sign and mantissa in a byte, and its exponent becomes a 4-bit code: `base + code` for codes 1 to 15,
+and a zero for code 0. A value that no code fits is stored as +0, and exactly in the side list.
 """
 
 import dataclasses

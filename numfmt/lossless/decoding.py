@@ -54,7 +54,7 @@ def fields(c: Compressed, start: Any, count: int) -> tuple[jax.Array, jax.Array]
 
 
 def windows(c: Compressed, start: Any, count: int) -> tuple[jax.Array, jax.Array]:
-    """The bits of each run, `[runs in a lane, lanes, count]`. Only finding where runs start is serial."""
+    """The bits of each run, `[runs in a lane, lanes, count]`. Only finding the starts is serial."""
     stream, (lanes, lane_runs) = c._stream, lanes_and_runs(c._shape[-1])
     assert c._lengths is not None and stream is not None
     lengths = c._lengths.astype(jnp.uint32)

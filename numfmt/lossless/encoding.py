@@ -43,8 +43,8 @@ def compress(
         fast = any(name in jax.devices()[0].device_kind for name in _FAST_MEMORY)
         layout = "fixed" if fast else "tiered"
     matrix = bits.reshape(matrix_shape(bits.shape))
-    none: Any = (None,) * 5
-    forms = [Compressed(np.int32(0), matrix, *none, "raw", bits.shape)]  # type: ignore[arg-type]
+    raw: Any = np.int32(0), matrix, *[None] * 5, "raw", bits.shape
+    forms = [Compressed(*raw)]
     if bits.size:
         forms += _coded(matrix, bits.shape, layout, capacity)
     return jax.device_put(min(forms, key=lambda form: form.nbytes), may_alias=False)

@@ -46,7 +46,7 @@ def exponent_entropy(w: ArrayLike | QArray) -> float:
 
 def code_counts(w: ArrayLike | QArray, fmt: FormatLike | None = None) -> tuple[np.ndarray, Format]:
     if isinstance(w, QArray):
-        w, fmt = w.codes, w.scheme.element
+        return code_counts(w.codes, w.scheme.element)
     array = np.asarray(w)
     if array.itemsize > 2 and fmt is None:
         raise TypeError(f"entropy takes values of at most 16 bits, not {array.dtype}")

@@ -107,7 +107,7 @@ def check_weight(w: Any) -> None:
     if isinstance(w, Compressed):
         if len(w._shape) not in (1, 2) or (w._base.ndim and len(w._shape) == 1):
             raise ValueError(
-                f"a lossless weight is a vector, a matrix, or a stack of matrices from lossless.stack; not {w}"
+                f"a lossless weight is a vector, a matrix, or matrices from lossless.stack; not {w}"
             )
         return
     if not isinstance(w, QArray):

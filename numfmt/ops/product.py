@@ -25,7 +25,10 @@ _LINEAR_FORMS: dict[type, Any] = {
     Compressed: lossless_xla.tiled_product,
     LosslessTiles: lossless_tiles.xla_product,
 }
-_FASTEST_FORMS = _LINEAR_FORMS | {Words: xla.product, Compressed: lossless_xla.product}
+_FASTEST_FORMS: dict[type, Any] = _LINEAR_FORMS | {
+    Words: xla.product,
+    Compressed: lossless_xla.product,
+}
 
 
 def matmul(
@@ -39,7 +42,7 @@ def matmul(
     Args:
       x: activations, dense or quantized. On an accelerator, quantized ones reach the 8-bit tensor
         cores if both operands are FP8, or both INT8, and `w` is not prepared.
-      w: a lossless weight, or one whose blocks run along the contracted axis; best passed through `prepare`.
+      w: a lossless weight, or one whose blocks run along the contracted axis; best prepared.
       implementation: `"xla"`, `"pallas"`, `"interpret"` (the kernel on the CPU interpreter), or
         None for the best admitted one. A named one that cannot run raises and says why.
 

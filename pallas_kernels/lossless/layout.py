@@ -65,9 +65,9 @@ def pack_bf16(patterns: jax.Array) -> jax.Array:
 def pack_fixed(
     plain: Any, codes: Any, base: Any, positions: Any, patterns: Any
 ) -> tuple[Any, Lists]:
-    """From `[N, K]` sign-and-mantissa bytes and exponent codes, and a side list of flat positions."""
-    nibbles = _registers(codes)
-    nibbles = sum(nibbles[:, :, :, i::4] << 4 * i for i in range(4))
+    """From `[N, K]` sign-and-mantissa bytes and exponent codes, and the side list."""
+    pairs = _registers(codes)
+    nibbles = sum(pairs[:, :, :, i::4] << 4 * i for i in range(4))
     header, patches = _header(plain.shape, base, jnp.zeros(2, jnp.uint32), positions, patterns)
     return _joined(_plain_words(plain), nibbles, header), Lists(patches)
 

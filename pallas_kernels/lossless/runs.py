@@ -1,7 +1,7 @@
 """The tiered code, in uint32 arithmetic that serves kernels and XLA alike.
 
-A run is 16 ranks in at most 64 bits, highest bits first. Rank `r` is `r // 3` steps of `11` and then
-a step that holds `r % 3`. Rank 15 is a zero, and so is any rank that starts past the 64th bit.
+A run is 16 ranks in at most 64 bits, highest bits first. Rank `r` is `r // 3` steps of `11` and
+then a step that holds `r % 3`. Rank 15 is a zero, and so is any rank that starts past the 64th bit.
 """
 
 from collections.abc import Sequence
