@@ -14,6 +14,8 @@ from jax import lax
 
 from numfmt.bench.timing import interleaved
 from numfmt.formats import encode
+from numfmt.lossless import compress
+from numfmt.nn.lossless import lossless_layout
 from numfmt.ops import matmul, prepare
 from numfmt.quant import Scheme, quantize
 
@@ -84,7 +86,9 @@ def compare_ops(size: int, schemes: Sequence[Scheme], rounds: int) -> Iterator[l
     }
     dense_rows = {"float32 x @ w": _jitted(jnp.matmul, x, turned)}
     for scheme in schemes:
-        prepared, work = prepare(quantize(w, scheme).T), f"{scheme.name} matmul"
+        layout = lossless_layout(scheme.name)
+        stored = compress(w.astype(jnp.bfloat16), layout) if layout else quantize(w, scheme)
+        prepared, work = prepare(stored.T), f"{scheme.name} matmul"
         qwix = _qwix_products(row, w, scheme.name)
         yield compared(f"{work}, 1 row", _jitted(matmul, row, prepared), dense=dense_row, qwix=qwix)
         yield compared(f"{work}, {len(x)} rows", _jitted(matmul, x, prepared), dense=dense_rows)

@@ -17,6 +17,7 @@ USABLE_MEMORY = 0.9  # the rest is left for activations and the runtime
 _COUNT = re.compile(r"(\d+\.?\d*(?:e\d+)?)([mbt]?)")
 # Each format, and the `Gpu` field that holds its native rate.
 _RATES = {"bf16": "half", "fp8": "fp8", "int8": "int8", "int4": "", "nvfp4": "fp4", "mxfp4": "fp4"}
+_LOSSLESS_BITS = 12.03  # the fixed layout, on trained weights
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,7 +96,10 @@ def plan(
         )
     kv_bits = _bits(kv, (1, config.head_dim))
     kv_bytes = batch * context * sizes.kv_values_per_token(config) * kv_bits / 8
-    options = {name: _option(name, config, count, gpu, batch, context, kv_bytes) for name in _RATES}
+    options = {
+        name: _option(name, config, count, gpu, batch, context, kv_bytes)
+        for name in [*_RATES, "lossless"]
+    }
     name, reason = _recommend(options, gpu, gpus, outliers, exact)
     if (needed := options[name].gpus_needed) > gpus:
         reason += f" It still needs {needed} GPUs rather than {gpus}."
@@ -132,6 +136,8 @@ def _described(model: Config | str | os.PathLike[str] | float) -> tuple[Config, 
 
 @functools.cache
 def _bits(name: str, shape: tuple[int, int]) -> float:
+    if name == "lossless":
+        return _LOSSLESS_BITS
     weight = jax.ShapeDtypeStruct(shape, jnp.bfloat16)
     return jax.eval_shape(functools.partial(quantize, scheme=name), weight).bits_per_weight
 
@@ -147,7 +153,7 @@ def _option(
     rest = 0 if count else sizes.parameter_count(config) - linear
     weight_bytes = linear * bits / 8 + 2 * rest
     needed = math.ceil((weight_bytes + kv) / (USABLE_MEMORY * gpu.memory_gb * 1e9))
-    native = getattr(gpu, _RATES[name], None)
+    native = getattr(gpu, _RATES.get(name, ""), None)
 
     def bound(tokens: int, attended: float) -> float:
         """Tokens a second, for passes of `tokens` a sequence that each attend to so many."""
@@ -157,7 +163,8 @@ def _option(
         memory = (linear * bits / 8 + 2 * head + kv) / (gpu.bandwidth_gb_s * 1e9)
         return batch * tokens * needed / max(compute, memory)
 
-    element_bytes = linear * get_scheme(name).element.bits / 8 + 2 * rest
+    element_bits = get_scheme(name).element.bits if name in _RATES else bits
+    element_bytes = linear * element_bits / 8 + 2 * rest
     is_native = bool(native) and (name, gpu.architecture) != ("bf16", "Turing")
     bounds = bound(context, context / 2), bound(1, context)
     return Option(name, element_bytes, weight_bytes, kv, needed, is_native, *bounds)
@@ -166,8 +173,10 @@ def _option(
 def _recommend(
     options: dict[str, Option], gpu: Gpu, gpus: int, outliers: bool, exact: bool
 ) -> tuple[str, str]:
+    if exact and options["bf16"].gpus_needed > max(gpus, options["lossless"].gpus_needed):
+        return "lossless", "The answers must not change; the same weights then fit in fewer GPUs."
     if exact:
-        return "bf16", "The answers must not change, and every smaller format rounds the weights."
+        return "bf16", "The answers must not change, and every quantized format rounds the weights."
     if gpu.fp4:
         return (
             "nvfp4",

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from numfmt.bench import contests, fp8, weight_only
+from numfmt.bench import contests, fp8, lossless, weight_only
 from numfmt.ops import admission
 
 Stage = Callable[[str, int], Callable[..., None]]
 # Each has workloads ON_GPU and REHEARSAL, and contests `for_admission` and `against_peers`.
-FAMILIES = weight_only, fp8
+FAMILIES = weight_only, fp8, lossless
 
 
 def tune(stage: Stage, rehearse: bool = False) -> admission.Record:

@@ -63,21 +63,27 @@ def for_admission(workload: Workload, folder: Path) -> list[Contest]:
 
 
 def against_peers(workload: Workload, folder: Path) -> list[Contest]:
+    rows = workload.rows if workload.interpret else (1, 16, _PREFILL_ROWS)
+    return against_cublas(workload, rows, _problem, lambda q: dequantize(q, jnp.bfloat16), folder)
+
+
+def against_cublas(
+    workload: Workload, rows: Sequence[int], problem: Any, decoded: Any, folder: Path
+) -> list[Contest]:
     """`matmul` as a user calls it, and a dense bf16 product in both its layouts."""
     implementation: Implementation | None = "interpret" if workload.interpret else None
     shape = workload.shapes[0]
-    rows = workload.rows if workload.interpret else (1, 16, _PREFILL_ROWS)
     ours, contests = functools.partial(matmul, implementation=implementation), []
     peers: dict[Any, Trial] = {}
 
-    def trial(name: Any, function: Any, *problem: Any) -> Trial:
-        path = save_problem(folder / str(name), *problem)
+    def trial(name: Any, function: Any, *operands: Any) -> Trial:
+        path = save_problem(folder / str(name), *operands)
         return Trial(function, path, _TOLERANCE, min(workload.calls, 8))
 
     for kind in workload.kinds:
-        xs, q, expected = _problem(kind, shape, rows)
+        xs, q, expected = problem(kind, shape, rows)
         if not peers:
-            dense = dequantize(q, jnp.bfloat16)
+            dense = decoded(q)
             for form, w in (dense_product, dense), (turned_product, dense.T):
                 peers["cuBLAS bf16", form.__name__] = trial(form.__name__, form, xs, w, expected)
         trials = {None: trial(kind, ours, xs, prepare(q, implementation), expected), **peers}

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import typer
 
-from numfmt.cli import bench, inspect, plan, quality, serve, train
+from numfmt.cli import bench, compress, inspect, plan, quality, serve, train
 
 app = typer.Typer(
     help="What low-precision number formats save, and what they cost.",
@@ -16,6 +16,8 @@ app.command()(quality.compare)
 app.command("eval")(quality.evaluate)
 # So that a negative value is not read as an option.
 app.command(context_settings={"ignore_unknown_options": True})(inspect.inspect)
+app.command()(compress.compress)
+app.command()(compress.decompress)
 app.command()(plan.plan)
 app.command()(bench.tune)
 benchmarks = typer.Typer(help="Measure speed on this machine.\n\nExample: nfmt bench ops")

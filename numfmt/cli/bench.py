@@ -6,11 +6,11 @@ from typing import Annotated
 
 import typer
 
-import numfmt as nf
 from numfmt.cli.output import JsonFile, number, print_table, write_json
 from numfmt.cli.progress import progress
 
 _TIMED_SCHEMES = ["fp8", "int8", "mxfp8", "int4", "nvfp4", "mxfp4", "nf4"]
+_TIMED_SCHEMES += ["lossless-fixed", "lossless-tiered"]
 
 
 def tune(json_file: JsonFile = None) -> None:
@@ -69,7 +69,9 @@ def ops(
 
     Example: nfmt bench ops --scheme nvfp4
     """
-    schemes = [nf.get_scheme(name) for name in scheme or _TIMED_SCHEMES]
+    from numfmt.llm.compression import scheme_named
+
+    schemes = [scheme_named(name) for name in scheme or _TIMED_SCHEMES]
     if size % 128:
         raise ValueError(f"--size must be a multiple of 128, which qwix needs, not {size}")
     import jax

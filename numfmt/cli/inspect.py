@@ -1,12 +1,15 @@
-"""`nfmt inspect`: a format's range and layout, and how it stores a value."""
+"""`nfmt inspect`: a format's range and layout, and how it stores a value; or else a model."""
 
 import math
+import os
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import numfmt as nf
 from numfmt.cli.output import JsonFile, write_json
+from numfmt.cli.plot import PlotFile
+from numfmt.cli.survey import inspect_model
 
 if TYPE_CHECKING:
     from numfmt.formats import FloatFormat, Format
@@ -20,15 +23,26 @@ _SPECIALS = {
 
 
 def inspect(
-    name: Annotated[str, typer.Argument(metavar="FORMAT", help="Such as e4m3, int4 or e3m3.")],
+    name: Annotated[
+        str,
+        typer.Argument(
+            metavar="FORMAT|MODEL", help="Such as e4m3 or int4; or a file, folder or hub name."
+        ),
+    ],
     value: Annotated[float | None, typer.Argument(help="A number to encode.")] = None,
     json_file: JsonFile = None,
+    plot: PlotFile = None,
 ) -> None:
-    """Show a format's range, precision and bit layout, and how it stores a value.
+    """Show a format's range and bit layout, or each tensor of a model with its entropy.
 
     Example: nfmt inspect e4m3 1.5
     """
+    if value is None and (os.path.exists(name) or "/" in name or "." in name):
+        inspect_model(name, json_file, plot)
+        return
     fmt = nf.get_format(name)
+    if plot is not None:
+        raise ValueError("--plot draws a model's exponents, and does not apply to a format")
     facts = _facts(fmt) | ({} if value is None else _stored(fmt, value))
     for label, fact in facts.items():
         print(label.replace("_", " ").ljust(18), f"{fact:.9g}" if isinstance(fact, float) else fact)

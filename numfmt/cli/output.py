@@ -31,6 +31,10 @@ JsonFile = Annotated[
 ]
 
 
+Output = Annotated[Path, typer.Option("--output", "-o", metavar="DST", help="What to write.")]
+Force = Annotated[bool, typer.Option("--force", help="Replace the output if it exists.")]
+
+
 def count(meaning: str, least: int = 1) -> Any:
     return typer.Option(min=least, metavar="N", help=meaning)
 

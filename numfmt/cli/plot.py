@@ -74,3 +74,19 @@ def plot_training(path: Path, result: dict[str, Any]) -> None:
         axes.legend(loc="upper right", bbox_to_anchor=(1, 0.92), frameon=False)
     figure.suptitle(result["text"], parse_math=False, fontsize=10)
     figure.savefig(path)
+
+
+def plot_exponents(path: Path, model: str, exponents: dict[str, dict[int, int]]) -> None:
+    from matplotlib.figure import Figure
+
+    if not exponents:
+        raise ValueError(f"{model} has no 16-bit or 8-bit floats to plot")
+    figure = Figure(figsize=(7, 4.2), dpi=140, layout="constrained")
+    axes = figure.subplots()
+    for dtype, counts in exponents.items():
+        shares = [count / sum(counts.values()) for count in counts.values()]
+        axes.bar(list(counts), shares, alpha=0.7, log=True, label=dtype)
+    axes.set(xlabel="Exponent (the lowest possible holds zeros)", ylabel="Share of values")
+    axes.set_title(model, parse_math=False, fontsize=10)
+    axes.legend(frameon=False)
+    figure.savefig(path)

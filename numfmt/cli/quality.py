@@ -70,7 +70,7 @@ def compare(
 
     tokens = _text_tokens(model, text, windows, length)
     tune_if_needed(dtype)
-    original = nf.llm.load_model(model, dtype=dtype.value)
+    original = nf.llm.load_model(model, dtype=dtype.value, dense=True)
     with progress() as stage:
         scored = _sampled(original, windows, length, stage) if tokens is None else tokens
         layers = len(compression.block_kernels(original))

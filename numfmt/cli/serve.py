@@ -107,7 +107,7 @@ def _load(source: str, positions: int, dtype: str, memory: int) -> tuple[Any, st
         )
     if named:
         return sizes.random_model(named, dtype), "random"
-    return loading.load_model(source, dtype=dtype), "trained"
+    return loading.load_model(source, dtype=dtype, dense=True), "trained"
 
 
 def _cells(row: dict[str, Any]) -> list[str]:

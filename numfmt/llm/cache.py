@@ -1,32 +1,55 @@
 """The KV cache: for each layer, keys and values of `[batch, heads, capacity, head_dim]`."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
+from numfmt.lossless import appending
+from numfmt.lossless.appending import Appendable
 from numfmt.quant import QArray, Scheme, dequantize, get_scheme, quantize
 from numfmt.quant.scheme import SchemeLike
 
-Stored = jax.Array | QArray
+Stored = jax.Array | QArray | Appendable
 KeysValues = tuple[Stored, Stored]
 
 
 class Cache(NamedTuple):
-    """The keys and values of the `length` positions seen so far. Its layout may change."""
+    """The keys and values of the `length` positions seen so far. The layout of `layers` may change.
+
+    `shortfall` is above zero when a lossless cache has refused an append, and so is as it was
+    before. It takes no more until it is `grown`.
+    """
 
     layers: tuple[KeysValues, ...]
     length: jax.Array
+    shortfall: jax.Array
 
     @property
     def capacity(self) -> int:
         return self.layers[0][0].shape[2]
 
+    def grown(self) -> "Cache":
+        """With room for the append that was refused. Shapes change, so call it outside `jit`."""
+        if not self.shortfall:
+            return self
+        first: Any = self.layers[0][0]
+        extra = max(int(self.shortfall), len(first.positions))  # doubling keeps compilations few
+        layers = jax.tree.map(lambda s: appending.grown(s, extra), self.layers, is_leaf=_appendable)
+        return Cache(layers, self.length, jnp.int32(0))
+
+
+def _appendable(node: Any) -> bool:
+    return isinstance(node, Appendable)
+
 
 def cache_scheme(scheme: SchemeLike) -> Scheme:
     """Positions arrive one at a time, so none may share a scale with another."""
+    if scheme == "lossless":
+        raise ValueError("a lossless KV cache is for generate and init_cache; try fp8 or int8")
     scheme = get_scheme(scheme)
     if scheme.two_level or scheme.block == "tensor" or isinstance(scheme.block, tuple):
         raise ValueError(
@@ -37,14 +60,33 @@ def cache_scheme(scheme: SchemeLike) -> Scheme:
 
 
 def empty(shape: tuple[int, ...], dtype: DTypeLike, scheme: SchemeLike | None) -> Stored:
+    if isinstance(scheme, str) and scheme.lower() == "lossless":
+        if dtype != jnp.bfloat16:
+            raise ValueError(f"a lossless cache holds bfloat16, but the model computes in {dtype}")
+        return appending.empty(shape)
     zeros = jnp.zeros(shape, dtype)
     return zeros if scheme is None else quantize(zeros, cache_scheme(scheme))
 
 
-def written(stored: Stored, new: jax.Array, start: jax.Array) -> Stored:
+def joined(stored: Stored, new: jax.Array, start: jax.Array) -> tuple[jax.Array, Any]:
+    """All the values with `new` at `start`, and what `extended` needs to keep them."""
+    if isinstance(stored, Appendable):
+        old, bits = appending.decoded_bits(stored), new.view(jnp.uint16)
+        return lax.dynamic_update_slice_in_dim(old, bits, start, 2).view(jnp.bfloat16), new
     part = quantize(new, stored.scheme) if isinstance(stored, QArray) else new
-    return jax.tree.map(lambda a, b: lax.dynamic_update_slice_in_dim(a, b, start, 2), stored, part)
+    whole = jax.tree.map(lambda a, b: lax.dynamic_update_slice_in_dim(a, b, start, 2), stored, part)
+    return dequantize(whole, new.dtype) if isinstance(whole, QArray) else whole, whole
 
 
-def read(stored: Stored, dtype: DTypeLike) -> jax.Array:
-    return dequantize(stored, dtype) if isinstance(stored, QArray) else stored
+def extended(cache: Cache, kept: Sequence[Any], count: int) -> Cache:
+    """The cache after a pass of `count` positions. Lossless layers all append, or none does."""
+    if not _appendable(cache.layers[0][0]):
+        return Cache(tuple(kept), cache.length + count, cache.shortfall)
+
+    def each(function: Any) -> Any:
+        return jax.tree.map(function, cache.layers, tuple(kept), is_leaf=_appendable)
+
+    shortfall = jnp.stack([cache.shortfall, *jax.tree.leaves(each(appending.shortfall))]).max()
+    fits = (shortfall == 0) & (cache.length + count <= cache.capacity)
+    layers = each(lambda stored, new: appending.appended(stored, new, cache.length, fits))
+    return Cache(layers, cache.length + jnp.where(fits, count, 0), shortfall)

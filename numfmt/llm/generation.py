@@ -49,7 +49,7 @@ def generate(
       key: a `jax.random` key.
       stop_tokens: a row repeats the first of these that it produces. Work ends when all have.
       on_token: called with each step's `[batch]` tokens, for which the loop pauses.
-      kv: a scheme for the cache, such as `"fp8"` or `"int8"`.
+      kv: a scheme for the cache, such as `"fp8"` or `"int8"`; or `"lossless"`.
     """
     tokens = jnp.asarray(prompt)
     if tokens.ndim != 2 or max_new_tokens < 1 or temperature < 0 or not tokens.size:
@@ -73,7 +73,9 @@ def generate(
         cache = hidden_states(model, tokens[:, :-1], cache)[1]  # type: ignore[assignment]
     state, decode = begin(cache, tokens[:, -1], max_new_tokens), decoder(model)
     for end in range(1, max_new_tokens + 1) if on_token else [max_new_tokens]:
-        state = decode(state, end, jnp.asarray(stop_tokens, jnp.int32), temperature, key)
+        options = end, jnp.asarray(stop_tokens, jnp.int32), temperature, key
+        while np.array((state := decode(state, *options)).cache.shortfall):
+            state = state._replace(cache=state.cache.grown())
         if on_token is not None:
             on_token(np.array(state.last))
         if np.array(state.stopped).all():
@@ -128,6 +130,13 @@ def _decode(
         ahead = jnp.arange(state.output.shape[1])[None] >= state.steps
         stopped = state.stopped | (last[:, None] == stop_tokens[None]).any(1)
         output = jnp.where(ahead, last[:, None], state.output)
-        return Decoding(cache, last, output, state.steps + 1, stopped)
+        after = last, output, state.steps + 1, stopped
+        refused = cache.shortfall > 0  # so the step is repeated once the cache has grown
+        return Decoding(
+            cache, *jax.tree.map(functools.partial(jnp.where, refused), state[1:], after)
+        )
 
-    return lax.while_loop(lambda state: (state.steps < end) & ~state.stopped.all(), step, state)
+    def goes_on(state: Decoding) -> jax.Array:
+        return (state.steps < end) & ~state.stopped.all() & (state.cache.shortfall == 0)
+
+    return lax.while_loop(goes_on, step, state)

@@ -10,7 +10,7 @@ from flax import nnx
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from numfmt.llm.cache import Cache, KeysValues, empty, read, written
+from numfmt.llm.cache import Cache, KeysValues, empty, extended, joined
 from numfmt.llm.config import Config
 from numfmt.llm.rope import rotate
 from numfmt.quant.scheme import SchemeLike
@@ -63,8 +63,8 @@ class Attention(Projections):
             cos, sin = self.rope.rotations(positions, self.head_dim)
             q, k = rotate(q, cos, sin), rotate(k, cos, sin)
         if past is not None:
-            past = written(past[0], k, start), written(past[1], v, start)
-            k, v = read(past[0], k.dtype), read(past[1], v.dtype)
+            (k, keys), (v, values) = joined(past[0], k, start), joined(past[1], v, start)
+            past = keys, values
 
         age = positions[:, None] - jnp.arange(k.shape[2], dtype=start.dtype)[None]
         visible = age >= 0 if self.window is None else (age >= 0) & (age < self.window)
@@ -143,15 +143,19 @@ class Llama(nnx.Module):
         return logits(self, hidden_states(self, tokens, None)[0])
 
     def init_cache(self, batch: int, capacity: int, kv: SchemeLike | None = None) -> Cache:
-        """An empty cache with room for `capacity` positions, held in the scheme `kv` if given."""
+        """An empty cache with room for `capacity` positions, held in `kv` if that is given.
+
+        `kv` is a scheme, or `"lossless"` for a model that computes in bfloat16.
+        """
         shape = batch, self.config.num_key_value_heads, capacity, self.config.head_dim
         layers = [(empty(shape, self.dtype, kv), empty(shape, self.dtype, kv)) for _ in self.layers]
-        return Cache(tuple(layers), jnp.int32(0))
+        return Cache(tuple(layers), jnp.int32(0), jnp.int32(0))
 
     def extend(self, tokens: ArrayLike, cache: Cache) -> tuple[jax.Array, Cache]:
         """Logits for tokens that follow those in `cache`, and the longer cache.
 
-        Tokens that do not fit are an error, or under `jit` give NaN.
+        Tokens that do not fit are an error, or under `jit` give NaN. A lossless cache grows its
+        side lists as needed; under `jit` it cannot, so it gives NaN and sets its `shortfall`.
         """
         hidden, longer = hidden_states(self, tokens, cache)
         assert longer is not None
@@ -177,7 +181,12 @@ def hidden_states(
     for index, block in enumerate(model.layers):
         x, past = _run_block(block, x, start, None if cache is None else cache.layers[index])
         layers.append(past)
-    return x, None if cache is None else Cache(tuple(layers), start + tokens.shape[1])
+    if cache is None:
+        return x, None
+    longer = extended(cache, layers, tokens.shape[1])
+    if not isinstance(longer.shortfall, jax.core.Tracer) and longer.shortfall:
+        longer = extended(longer.grown(), layers, tokens.shape[1])
+    return jnp.where(longer.shortfall > 0, jnp.nan, x), longer
 
 
 def logits(model: Llama, hidden: jax.Array) -> jax.Array:

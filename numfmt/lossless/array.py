@@ -7,7 +7,7 @@ and a zero for code 0. A value that no code fits is stored as +0, and exactly in
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import jax
@@ -102,13 +102,32 @@ def stack(tensors: Sequence[Compressed]) -> Compressed:
 def padded_alike(tensors: Sequence[Compressed]) -> list[Compressed]:
     """The same tensors, with leaves of equal lengths."""
 
-    def padded(tensor: Compressed, name: str) -> Any:
-        leaf = getattr(tensor, name)
-        if leaf is None:
-            return None
-        longest = max(getattr(each, name).shape[-1] for each in tensors)
-        widths = [(0, 0)] * (leaf.ndim - 1) + [(0, longest - leaf.shape[-1])]
-        filler = UNUSED if name == "_positions" else 0
-        return jnp.asarray(np.pad(leaf, widths, constant_values=filler))
+    def longest(name: str, _: int) -> int:
+        return max(getattr(each, name).shape[-1] for each in tensors)
 
-    return [dataclasses.replace(t, **{n: padded(t, n) for n in _GROWABLE}) for t in tensors]
+    return [padded(each, longest) for each in tensors]
+
+
+def padded(c: Compressed, length: Callable[[str, int], int]) -> Compressed:
+    """With each list lengthened to `length(its name, its length)`."""
+    lists: dict[str, Any] = {}
+    for name in _GROWABLE:
+        if (leaf := getattr(c, name)) is not None:
+            extra = length(name, leaf.shape[-1]) - leaf.shape[-1]
+            widths = [(0, 0)] * (leaf.ndim - 1) + [(0, extra)]
+            filler = UNUSED if name == "_positions" else 0
+            lists[name] = jnp.asarray(np.pad(leaf, widths, constant_values=filler))
+    return dataclasses.replace(c, **lists)
+
+
+def leaf_types(layout: Layout, shape: tuple[int, ...]) -> dict[str, tuple[str, tuple[int, ...]]]:
+    """The dtype and shape of each leaf of a coded layout. Files hold these, so they must stay."""
+    rows, columns = matrix_shape(shape)
+    lanes, lane_runs = lanes_and_runs(columns)
+    width = lanes * lane_runs * RUN
+    exponents: dict[str, Any] = {"_codes": ("<u4", (width // 8, rows))}
+    if layout == "tiered":
+        exponents = {"_codes": ("<u4", (2,)), "_lengths": ("<u2", (rows, lanes))}
+        exponents["_stream"] = "<u4", (-1,)
+    side = {"_positions": ("<i4", (-1,)), "_values": ("<u2", (-1,))}
+    return {"_base": ("<i4", ()), "_plain": ("<u4", (width // 4, rows)), **exponents, **side}

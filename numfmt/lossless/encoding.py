@@ -14,7 +14,7 @@ from pallas_kernels.lossless import runs
 from pallas_kernels.lossless.runs import RUN
 
 _FAST_MEMORY = "A100", "H100", "H200", "H800", "B200"
-_MOST_VALUES = 2**31 - 2
+MOST_VALUES = 2**31 - 2
 _RUNS_AT_ONCE = 2**14
 
 
@@ -55,8 +55,8 @@ def _checked_bits(w: ArrayLike, layout: str) -> np.ndarray:
         raise ValueError(f"unknown layout {layout!r}; use fixed, tiered or auto")
     if isinstance(w, jax.core.Tracer):
         raise TypeError("compress cannot run under jit, as its size depends on the data")
-    if np.size(w) > _MOST_VALUES:
-        raise ValueError(f"compress takes up to {_MOST_VALUES} values; split this {np.shape(w)}")
+    if np.size(w) > MOST_VALUES:
+        raise ValueError(f"compress takes up to {MOST_VALUES} values; split this {np.shape(w)}")
     array = np.asarray(w)
     if array.dtype != jnp.bfloat16:
         raise TypeError(f"lossless layouts hold bfloat16, not {array.dtype}; a cast would round it")

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +25,13 @@ SUPPORTED = (
     "and fp8 or int8 scaled per channel or tensor"
 )
 _UINT4, _INT8 = IntFormat(4, signed=False), IntFormat(8)
-_ELEMENTS = {"nvfp4": E2M1, "mxfp4": E2M1, "int4": _UINT4, "fp8": E4M3, "int8": _INT8}
+_ELEMENTS: dict[str, Any] = {
+    "nvfp4": E2M1,
+    "mxfp4": E2M1,
+    "int4": _UINT4,
+    "fp8": E4M3,
+    "int8": _INT8,
+}
 
 
 @jax.tree_util.register_dataclass

@@ -34,6 +34,7 @@ def test_a_config_keeps_its_embedding_and_head():
         ("405B", "H100", {}, "int4", "still needs 3 GPUs"),
         ("70B", "B200", {}, "nvfp4", "Blackwell"),
         ("8B", "H100", {"exact": True}, "bf16", "must not change"),
+        ("40B", "H100", {"exact": True}, "lossless", "fewer GPUs"),
     ],
 )
 def test_recommendations(model, gpu, options, expected, cause):

@@ -1,0 +1,3 @@
+"""Files of tensors."""
+
+__all__: list[str] = []

@@ -1,0 +1,155 @@
+"""A safetensors file with its tensors coded losslessly.
+
+The first record is the original header. Each tensor follows in pieces, and a piece is a JSON record
+that names its `code`, and then that code's records:
+
+- `raw`: the bytes.
+- `archive`, with a `shape`: the parts that `lossless.archive` gives.
+- `fixed` or `tiered`: each leaf that `Compressed` has in that layout, for the whole tensor.
+"""
+
+import contextlib
+import dataclasses
+import json
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import jax
+import numpy as np
+
+from numfmt.checkpoints import headers, records
+from numfmt.checkpoints.headers import Entry
+from numfmt.lossless import Compressed, archive, compress, decompress
+from numfmt.lossless.array import leaf_types, padded
+from numfmt.lossless.encoding import MOST_VALUES
+
+SUFFIX = ".nfz"
+_RAW_BYTES = 2**23
+Piece = bytes | np.ndarray | Compressed
+
+
+def is_compressed(path: Path) -> bool:
+    with path.open("rb") as file:
+        return path.suffix == SUFFIX or records.is_signed(file)
+
+
+def is_archived(entry: Entry) -> bool:
+    return entry.dtype in headers.DTYPES and entry.dtype.startswith(("BF16", "F16", "F8"))
+
+
+def compress_file(source: Path, file: BinaryIO, layout: str, on_bytes: Callable[..., None]) -> None:
+    with source.open("rb") as original:
+        header, writer = headers.read_header(source, original), records.Writer(file)
+        writer.put(header)
+        for entry in headers.entries(header):
+            for record in encoded(entry, original.read(entry.size), layout):
+                writer.put(record)
+            on_bytes(entry.size)
+
+
+def encoded(entry: Entry, data: bytes, layout: Any) -> Iterator[bytes]:
+    """One tensor's records."""
+    if layout == "archive" and is_archived(entry):
+        for piece in archive.pieces(entry.array(data)):
+            parts = archive.encode(piece)
+            if sum(map(len, parts)) < piece.nbytes:
+                yield from [_described("archive", shape=piece.shape), *parts]
+            else:
+                yield from [_described("raw"), piece.tobytes()]
+        return
+    is_matrix = entry.dtype == "BF16" and len(entry.shape) > 1 and entry.size // 2 <= MOST_VALUES
+    if layout != "archive" and is_matrix:
+        c = compress(entry.array(data), layout)
+        if c.layout != "raw":
+            yield _described(c.layout)
+            yield from (np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(c))
+            return
+    for start in range(0, len(data), _RAW_BYTES):
+        yield from [_described("raw"), data[start : start + _RAW_BYTES]]
+
+
+def _described(code: str, **details: Any) -> bytes:
+    return json.dumps({"code": code, **details}).encode()
+
+
+def decompress_file(source: Path, file: BinaryIO, on_bytes: Callable[..., None]) -> None:
+    with source.open("rb") as coded, _blaming(source):
+        reader = records.Reader(coded)
+        file.write(header := reader.take())
+        for entry in headers.entries(header):
+            before = coded.tell()
+            for piece in _pieces(reader, entry):
+                file.write(_bytes(piece))
+            on_bytes(coded.tell() - before)
+        reader.finish()
+
+
+def read_header(source: Path) -> bytes:
+    with source.open("rb") as coded, _blaming(source):
+        return records.Reader(coded).take()
+
+
+def tensors(source: Path) -> Iterator[tuple[Entry, np.ndarray | Compressed]]:
+    """Those in a layout that `matmul` takes stay in it."""
+    with source.open("rb") as coded, _blaming(source):
+        reader = records.Reader(coded)
+        for entry in headers.entries(reader.take()):
+            found = list(_pieces(reader, entry))
+            if found and isinstance(found[0], Compressed):
+                yield entry, found[0]
+            else:
+                yield entry, entry.array(b"".join(map(_bytes, found)))
+        reader.finish()
+
+
+def expanded(c: Compressed) -> np.ndarray:
+    """As `decompress`, with lists padded to a few lengths, so that tensors share compilations."""
+    return np.asarray(decompress(padded(c, lambda _, length: 4 ** -(-length.bit_length() // 2))))
+
+
+def _bytes(piece: Piece) -> Any:
+    dense = expanded(piece) if isinstance(piece, Compressed) else piece
+    return dense.reshape(-1).view(np.uint8).data if isinstance(dense, np.ndarray) else dense
+
+
+def _pieces(reader: records.Reader, entry: Entry) -> Iterator[Piece]:
+    left = entry.size
+    while left:
+        description = json.loads(reader.take())
+        code = description["code"]
+        piece: Piece
+        if code == "raw":
+            size = len(piece := reader.take())
+        elif code == "archive" and is_archived(entry):
+            dtype = np.dtype(headers.DTYPES[entry.dtype])
+            parts = [reader.take() for _ in range(1 if dtype.itemsize == 1 else 3)]
+            size = (piece := archive.decode(parts, tuple(description["shape"]), dtype)).nbytes
+        elif code in ("fixed", "tiered") and entry.dtype == "BF16":
+            piece, size = _laid_out(reader, code, entry.shape), entry.size
+        else:
+            raise ValueError(f"{entry.name} cannot have the code {code!r}")
+        if size > left:
+            raise ValueError(f"{entry.name} has more bytes than its shape allows")
+        left -= size
+        yield piece
+
+
+def _laid_out(reader: records.Reader, layout: Any, shape: tuple[int, ...]) -> Compressed:
+    leaves: dict[str, Any] = dict.fromkeys(field.name for field in dataclasses.fields(Compressed))
+    for name, (dtype, leaf_shape) in leaf_types(layout, shape).items():
+        leaves[name] = np.frombuffer(reader.take(), dtype).reshape(leaf_shape)
+    if leaves["_positions"].shape != leaves["_values"].shape:
+        raise ValueError("a side list's positions and values differ in number")
+    static = {"layout": layout, "_shape": shape, "_turned": False}
+    return jax.device_put(Compressed(**leaves | static))
+
+
+@contextlib.contextmanager
+def _blaming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"cannot read {path}: {error}") from error
+    except (LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise ValueError(f"cannot read {path}: it is malformed ({error!r})") from error

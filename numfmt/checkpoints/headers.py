@@ -1,0 +1,67 @@
+"""The header of a safetensors file, which says what each of the bytes after it is."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import ml_dtypes
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+DTYPES: dict[str, Any] = {
+    "BOOL": np.bool_,
+    "BF16": ml_dtypes.bfloat16,
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E5M2": ml_dtypes.float8_e5m2,
+    "F8_E4M3FNUZ": ml_dtypes.float8_e4m3fnuz,
+    "F8_E5M2FNUZ": ml_dtypes.float8_e5m2fnuz,
+    "F8_E8M0": ml_dtypes.float8_e8m0fnu,
+    "C64": np.complex64,
+    **{f"F{8 * size}": f"f{size}" for size in (2, 4, 8)},
+    **{f"{kind.upper()}{8 * size}": f"{kind}{size}" for kind in "iu" for size in (1, 2, 4, 8)},
+}
+
+
+class Entry(NamedTuple):
+    """One tensor, which takes `size` bytes."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    size: int
+
+    def array(self, data: Any) -> np.ndarray:
+        """A type narrower than a byte comes as its packed bytes."""
+        if self.dtype not in DTYPES:
+            return np.frombuffer(data, np.uint8).reshape(*self.shape[:-1], -1)
+        return np.frombuffer(data, DTYPES[self.dtype]).reshape(self.shape)
+
+
+def read_header(path: Path, file: BinaryIO) -> bytes:
+    """With its length prefix. The library checks that the tensors fill the rest of the file."""
+    try:
+        with safe_open(path, "numpy"):
+            prefix = file.read(8)
+    except SafetensorError as error:
+        raise ValueError(f"cannot read {path} as safetensors: {error}") from error
+    return prefix + file.read(int.from_bytes(prefix, "little"))
+
+
+def metadata(header: bytes) -> dict[str, str]:
+    return json.loads(header[8:]).get("__metadata__") or {}
+
+
+def entries(header: bytes) -> list[Entry]:
+    """In the order of their bytes."""
+    described = json.loads(header[8:])
+    described.pop("__metadata__", None)
+    found = []
+    for name, each in sorted(described.items(), key=lambda item: item[1]["data_offsets"]):
+        start, end = each["data_offsets"]
+        entry = Entry(name, each["dtype"], tuple(each["shape"]), end - start)
+        itemsize = entry.dtype in DTYPES and np.dtype(DTYPES[entry.dtype]).itemsize
+        if itemsize and entry.size != itemsize * math.prod(entry.shape):
+            raise ValueError(f"{name} has {entry.size} bytes, which its shape contradicts")
+        found.append(entry)
+    return found

@@ -1,0 +1,61 @@
+"""What is in a model's tensors: entropy by field, and the size in each lossless layout."""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from numfmt.checkpoints import compressed, sources
+from numfmt.formats import FloatFormat
+from numfmt.lossless import Compressed
+from numfmt.lossless.entropy import Entropy, by_field, code_counts, entropy_of_counts
+
+LAYOUTS = "fixed", "tiered", "archive"
+
+
+@dataclasses.dataclass(frozen=True)
+class Survey:
+    """Entropies and sizes are in bits a value, and None where they do not apply.
+
+    `totals` has a row for each dtype, with the tensors' figures weighted by their sizes.
+    `exponents` counts each dtype's exponent fields, less the bias.
+    """
+
+    tensors: list[dict[str, Any]]
+    totals: list[dict[str, Any]]
+    exponents: dict[str, dict[int, int]]
+
+
+def survey(paths: Sequence[Path], on_tensor: Callable[[], None]) -> Survey:
+    rows = []
+    exponents: dict[str, Any] = collections.defaultdict(collections.Counter)
+    for entry, stored in (each for path in paths for each in sources.stored_tensors(path)):
+        row: dict[str, Any] = {"name": entry.name, "dtype": entry.dtype, "shape": entry.shape}
+        row |= {"values": int(np.prod(entry.shape))} | dict.fromkeys([*Entropy._fields, *LAYOUTS])
+        if compressed.is_archived(entry) and entry.size:
+            w = compressed.expanded(stored) if isinstance(stored, Compressed) else stored
+            counts, fmt = code_counts(w)
+            assert isinstance(fmt, FloatFormat)
+            row |= entropy_of_counts(counts, fmt)._asdict()
+            found = enumerate(by_field(counts, fmt).sum((0, 2)).tolist())
+            exponents[entry.dtype].update({field - fmt.bias: n for field, n in found if n})
+            for layout in LAYOUTS if entry.dtype == "BF16" else ["archive"]:
+                records = compressed.encoded(entry, w.tobytes(), layout)
+                row[layout] = 8 * sum(map(len, records)) / w.size
+        rows.append(row)
+        on_tensor()
+    totals = [_total(dtype, rows) for dtype in exponents]
+    return Survey(rows, totals, {dtype: dict(sorted(n.items())) for dtype, n in exponents.items()})
+
+
+def _total(dtype: str, rows: list[dict[str, Any]]) -> dict[str, Any]:
+    own = [row for row in rows if row["dtype"] == dtype and row["values"]]
+    values = sum(row["values"] for row in own)
+    means = {
+        key: None if own[0][key] is None else sum(row[key] * row["values"] for row in own) / values
+        for key in [*Entropy._fields, *LAYOUTS]
+    }
+    return {"name": "all", "dtype": dtype, "shape": (values,), "values": values} | means

@@ -1,0 +1,62 @@
+"""`nfmt compress` and `nfmt decompress`."""
+
+import enum
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from numfmt.cli.output import Force, JsonFile, Output, write_json
+from numfmt.cli.progress import progress
+
+Input = Annotated[Path, typer.Argument(metavar="SRC", help="A file or a model's folder.")]
+
+
+class Layout(enum.StrEnum):
+    archive = "archive"
+    fixed = "fixed"
+    tiered = "tiered"
+
+
+def compress(
+    source: Input,
+    output: Output,
+    layout: Annotated[
+        Layout, typer.Option(help="archive is the smallest; a model computes from the others.")
+    ] = Layout.archive,
+    force: Force = False,
+    json_file: JsonFile = None,
+) -> None:
+    """Compress safetensors without changing a bit.
+
+    Example: nfmt compress ./SmolLM2-135M -o ./small
+    """
+    from numfmt.checkpoints import folders
+
+    result = _run(folders.compress, source, output, layout.value, force)
+    write_json(json_file, result | {"layout": layout.value})
+
+
+def decompress(
+    source: Input, output: Output, force: Force = False, json_file: JsonFile = None
+) -> None:
+    """Restore the files that were compressed, byte for byte.
+
+    Example: nfmt decompress ./small -o ./SmolLM2-135M
+    """
+    from numfmt.checkpoints import folders
+
+    write_json(json_file, _run(folders.decompress, source, output, force))
+
+
+def _run(work: Callable[..., None], source: Path, output: Path, *options: Any) -> dict[str, Any]:
+    from numfmt.checkpoints import folders
+
+    before, start = folders.size(source), time.perf_counter()
+    with progress() as stage:
+        work(source, output, *options, stage("Writing", max(before, 1)))
+    after, seconds = folders.size(output), time.perf_counter() - start
+    print(f"{output}: {after:,} bytes, {after / before:.1%} of {before:,}, in {seconds:.1f} s")
+    return {"source_bytes": before, "output_bytes": after, "seconds": seconds}
