@@ -5,14 +5,15 @@ its column divides out their scales. The difference is rotated until the exponen
 mantissa bits fill the low byte, and each plane of bytes gets Huffman codes, as a Zstandard frame.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 MOST_VALUES = 2**22  # in a piece
-ROTATIONS = {"bfloat16": 5, "float16": 7}
-_IN_CACHE = 2**16
+# For bf16, 5 would save 0.01 bits, but longer codes in the high plane decode a third slower.
+ROTATIONS = {"bfloat16": 4, "float16": 7}
+_IN_CACHE = 2**17
 _FEWEST_SHARING = 32  # values; an offset for fewer costs more than it saves
 _CENTRE = 192  # most of a log-magnitude's spread lies below its mean
 
@@ -32,7 +33,8 @@ def encode(piece: np.ndarray) -> list[bytes]:
         return [_deflated(piece)]
     bits, rotation = piece.view(np.uint16), ROTATIONS[piece.dtype.name]
     offsets = _offsets((bits & 0x7FFF) >> rotation)
-    rest = bits - _spread(offsets, piece.shape, rotation)(slice(None))
+    by_row, by_column = _spread(offsets, piece.shape, rotation)
+    rest = bits - by_row - by_column
     planes = rest >> rotation, rest >> rotation + 8 | rest << 8 - rotation
     stored = offsets.view(np.uint8).reshape(-1, 2).T
     return [_deflated(stored), *(_deflated(plane.astype(np.uint8)) for plane in planes)]
@@ -46,17 +48,22 @@ def decode(parts: Sequence[bytes], shape: tuple[int, int], dtype: np.dtype) -> n
         return _inflated(parts[0], shape).view(dtype)
     rotation = ROTATIONS[dtype.name]
     stored = _inflated(parts[0], (2, 1 + sum(_offset_counts(shape))))
-    offsets_at = _spread(stored.T.copy().view(np.uint16)[:, 0], shape, rotation)
+    by_row, by_column = _spread(stored.T.copy().view(np.uint16)[:, 0], shape, rotation)
     low, high = (_inflated(part, shape) for part in parts[1:])
     bits, step = np.empty(shape, np.uint16), max(1, _IN_CACHE // columns)
+    # NumPy is twice as fast with whole operands as broadcast ones, and multiplying as shifting.
+    tiled = np.tile(by_column, (min(step, rows), 1))
     for start in range(0, rows, step):
         block = slice(start, start + step)
-        out, wide = bits[block], high[block].astype(np.uint16)
-        out[...] = low[block]
-        out <<= rotation
-        out |= wide << rotation + 8
-        out |= wide >> 8 - rotation
-        out += offsets_at(block)
+        out, wide = bits[block], low[block].astype(np.uint16)
+        out[...] = by_row[block]
+        out += tiled[: len(out)]
+        wide *= 1 << rotation
+        out += wide
+        wide[...] = high[block]
+        out += wide >> 8 - rotation
+        wide *= 1 << rotation + 8
+        out += wide
     return bits.view(dtype)
 
 
@@ -78,13 +85,14 @@ def _offsets(logs: np.ndarray) -> np.ndarray:
     return (np.rint(np.concatenate(offsets)) + 128).astype(np.int16).view(np.uint16)
 
 
-def _spread(offsets: np.ndarray, shape: tuple[int, ...], rotation: int) -> Callable[..., Any]:
-    """A function from a slice of rows to their offsets, modulo 2^16."""
+def _spread(offsets: np.ndarray, shape: tuple[int, ...], rotation: int) -> tuple[np.ndarray, ...]:
+    """`[rows, 1]` and `[columns]`, whose sum is each value's offset modulo 2^16."""
     whole, by_row, by_column = np.split(
         offsets - 128 << rotation, [1, 1 + _offset_counts(shape)[0]]
     )
-    shared = whole + by_column if by_column.size else whole
-    return lambda rows: by_row[rows, None] + shared if by_row.size else shared
+    by_row = by_row if by_row.size else np.zeros(shape[0], np.uint16)
+    by_column = by_column if by_column.size else np.zeros(shape[1], np.uint16)
+    return by_row[:, None], whole + by_column
 
 
 def _deflated(plane: np.ndarray) -> bytes:
