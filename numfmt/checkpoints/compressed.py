@@ -42,6 +42,7 @@ def compress_file(source: Path, file: BinaryIO, layout: str, on_bytes: Callable[
     with source.open("rb") as original:
         header, writer = headers.read_header(source, original), records.Writer(file)
         writer.put(header)
+        on_bytes(original.tell())
         for entry in headers.entries(header):
             for record in encoded(entry, original.read(entry.size), layout):
                 writer.put(record)
@@ -77,6 +78,7 @@ def decompress_file(source: Path, file: BinaryIO, on_bytes: Callable[..., None])
     with source.open("rb") as coded, _blaming(source):
         reader = records.Reader(coded)
         file.write(header := reader.take())
+        on_bytes(coded.tell())
         for entry in headers.entries(header):
             before = coded.tell()
             for piece in _pieces(reader, entry):

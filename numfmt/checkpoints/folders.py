@@ -51,7 +51,10 @@ def decompress(source: Path, target: Path, force: bool, on_bytes: Progress) -> N
             compressed.decompress_file(path, file, on_bytes)
 
     names = [name for name in contents(source) if name != MANIFEST]
-    listed = _listed(source, names) if source.is_dir() else {}
+    listed: dict[str, str | None] = {}
+    if source.is_dir():
+        listed = _listed(source, names)
+        on_bytes((source / MANIFEST).stat().st_size)
     with atomically(target, folder=source.is_dir(), force=force, source=source) as draft:
         if not source.is_dir():
             restore(source, draft)
