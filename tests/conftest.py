@@ -8,11 +8,6 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
-def pytest_itemcollected(item):
-    if item.path.parent.name in ("formats", "quant", "lossless"):
-        item.add_marker("exactness")
-
-
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("needs a GPU")
