@@ -4,10 +4,10 @@ VENV ?= .venv
 EXTRAS ?= dev
 BIN := $(VENV)/bin
 NEW_JAX := $(shell $(PYTHON) -c 'import sys; print(sys.version_info >= (3, 12))')
-CONSTRAINTS := constraints/$(if $(filter True,$(NEW_JAX)),python312,python311).txt
+CONSTRAINTS ?= constraints/$(if $(filter True,$(NEW_JAX)),python312,python311).txt
 REPORT ?= reports/gpu.json
 
-.PHONY: compare test lint bench exhaustive gpu
+.PHONY: compare test lint bench exhaustive interop gpu
 
 compare: $(VENV)/.installed
 	$(BIN)/nfmt compare $(ARGS)
@@ -25,6 +25,11 @@ bench: $(VENV)/.installed
 
 exhaustive: $(VENV)/.installed
 	$(BIN)/python -m tests.formats.exhaustive
+
+# An environment of its own, since transformers needs older versions of some of our dependencies.
+interop:
+	$(MAKE) .venv-interop/.installed VENV=.venv-interop EXTRAS=interop CONSTRAINTS=constraints/interop.txt
+	.venv-interop/bin/python -m tests.interop $(ARGS)
 
 # Installs nothing: $(PYTHON) must already have JAX with CUDA, and pytest.
 gpu:

@@ -6,10 +6,12 @@ from typing import TYPE_CHECKING, Any
 # Names load on first use, so that `nfmt --help` does not wait for JAX.
 if TYPE_CHECKING:
     from numfmt import bench as bench
+    from numfmt import checkpoints as checkpoints
     from numfmt import llm as llm
     from numfmt import lossless as lossless
     from numfmt import nn as nn
     from numfmt import training as training
+    from numfmt.checkpoints import infer_layout as infer_layout
     from numfmt.formats import *  # noqa: F403
     from numfmt.ops import *  # noqa: F403
     from numfmt.quant import *  # noqa: F403
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 _EXPORTS = {
+    "checkpoints": "infer_layout",
     "formats": "FloatFormat Format IntFormat TableFormat decode encode get_format pack round_to"
     " unpack",
     "quant": "ErrorReport QArray Scheme dequantize error_report fake_quantize get_scheme quantize"

@@ -9,15 +9,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 
 from numfmt.bench.hardware import Meter
 from numfmt.bench.timing import Timing
-from numfmt.llm import Llama, compression, generation
+from numfmt.llm import Llama, compression, generation, pair_projections
 from numfmt.llm.model import hidden_states, logits
 from numfmt.quant import Scheme, get_scheme
 from numfmt.quant.qarray import leaf_bytes
 
-BASELINE = "bf16"
+BASELINE, STORED = "bf16", "stored"
 PHASES = "prefill", "decode"
 _CLEAR_MARGIN = 1.05
 _SHORTEST_METERED = 0.5  # seconds; NVML's counter moves about ten times a second
@@ -66,6 +67,14 @@ def variants(
         if any(scheme is each for each in schemes):
             on_variant()
     return found
+
+
+def stored_variant(model: Llama, dense: Variant, kv: Scheme | None) -> Variant:
+    """A model that was loaded quantized. `dense` is the same one, decoded."""
+    layers = [each for _, each in nnx.iter_modules(model.layers) if hasattr(each, "kernel")]
+    linear = leaf_bytes([layer.kernel for layer in layers])
+    running = _on_host(generation.widened(pair_projections(model)))
+    return Variant(STORED, running, kv, dense.weight_bytes - dense.linear_bytes + linear, linear)
 
 
 def _on_host(model: Llama) -> Llama:

@@ -12,7 +12,7 @@ def atomically(
     target: Path, *, folder: bool, force: bool, source: Path | None = None
 ) -> Iterator[Path]:
     """Gives a path to write the file or folder at, which becomes `target` if all goes well."""
-    _check(target, folder, force, source)
+    check_output(target, folder, force, source)
     target = target.resolve()
     with tempfile.TemporaryDirectory(".partial", ".nfmt-", target.parent) as scratch:
         draft, old = Path(scratch, "new"), Path(scratch, "old")
@@ -22,7 +22,7 @@ def atomically(
         for path in filter(Path.is_file, [draft, *draft.glob("**/*")]):
             with path.open("r+b") as file:
                 os.fsync(file.fileno())
-        _check(target, folder, force, source)  # it may have appeared meanwhile
+        check_output(target, folder, force, source)  # it may have appeared meanwhile
         try:
             if folder and target.exists():
                 target.rename(old)
@@ -32,7 +32,7 @@ def atomically(
                 old.rename(target)
 
 
-def _check(target: Path, folder: bool, force: bool, source: Path | None) -> None:
+def check_output(target: Path, folder: bool, force: bool, source: Path | None) -> None:
     if source is not None:
         a, b = source.resolve(), target.resolve()
         if a.is_relative_to(b) or b.is_relative_to(a):

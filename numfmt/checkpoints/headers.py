@@ -1,7 +1,9 @@
 """The header of a safetensors file, which says what each of the bytes after it is."""
 
+import contextlib
 import json
 import math
+import os
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -21,6 +23,7 @@ DTYPES: dict[str, Any] = {
     **{f"F{8 * size}": f"f{size}" for size in (2, 4, 8)},
     **{f"{kind.upper()}{8 * size}": f"{kind}{size}" for kind in "iu" for size in (1, 2, 4, 8)},
 }
+_LONGEST_HEADER = 10**8  # the library's limit
 
 
 class Entry(NamedTuple):
@@ -44,8 +47,24 @@ def read_header(path: Path, file: BinaryIO) -> bytes:
         with safe_open(path, "numpy"):
             prefix = file.read(8)
     except SafetensorError as error:
-        raise ValueError(f"cannot read {path} as safetensors: {error}") from error
+        raise ValueError(f"cannot read {path} as safetensors: {_cut(file) or error}") from error
     return prefix + file.read(int.from_bytes(prefix, "little"))
+
+
+def _cut(file: BinaryIO) -> str | None:
+    """Where the file ends, if it ends early."""
+    prefix = file.read(8)
+    length, size = int.from_bytes(prefix, "little"), os.fstat(file.fileno()).st_size
+    if file.peek(1)[:1] != b"{" or length > _LONGEST_HEADER:  # type: ignore[attr-defined]
+        return None
+    if 8 + length > size:
+        return "it is truncated, in its header"
+    with contextlib.suppress(ValueError, LookupError, TypeError):
+        end = 8 + length
+        for entry in entries(prefix + file.read(length)):
+            if (end := end + entry.size) > size:
+                return f"it is truncated, at the tensor {entry.name}"
+    return None
 
 
 def metadata(header: bytes) -> dict[str, str]:

@@ -3,19 +3,21 @@
 import contextlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from numfmt.checkpoints import compressed, headers
+from numfmt.checkpoints import compressed, ggufs, headers
 from numfmt.checkpoints.compressed import SUFFIX
 from numfmt.checkpoints.headers import Entry
 from numfmt.lossless import Compressed
 
 Source = str | os.PathLike[str]
 INDEX = "model.safetensors.index.json"
+FILES = ".safetensors", ".gguf", SUFFIX
+PICKLES = ".bin", ".pt", ".pth", ".ckpt", ".pkl"
 
 
 def fetch(source: Source, *patterns: str) -> Path:
@@ -38,29 +40,91 @@ def fetch(source: Source, *patterns: str) -> Path:
         ) from error
 
 
-def shards(source: Source) -> list[Path]:
-    """The files that hold the tensors, plain or compressed."""
-    if Path(source).is_file():
-        return [Path(source)]
-    folder = fetch(source, INDEX, "model*.safetensors", f"model*.safetensors{SUFFIX}")
+def shards(source: Source, *also: str) -> list[Path]:
+    """The files that hold the tensors, plain or compressed. `also` is fetched with them."""
+    path = Path(source)
+    if path.suffix in PICKLES and not path.is_dir():
+        raise ValueError(f"{source} is a pickle, which could run code; convert it to safetensors")
+    if path.is_file() or (path.suffix in FILES and not path.is_dir()):
+        path.stat()  # a missing file is reported by name
+        return [path]
+    weights = "model*.safetensors", "gptq_model*.safetensors", f"model*.safetensors{SUFFIX}"
+    folder = fetch(source, INDEX, "config.json", *weights, *also)
 
     def stored(name: str) -> Path:
         return next(filter(Path.is_file, [folder / name, folder / (name + SUFFIX)]), folder / name)
 
     names = ["model.safetensors"]
-    if not stored(names[0]).is_file() and (folder / INDEX).is_file():
-        names = sorted(set(read_json(folder / INDEX).get("weight_map", {}).values()))
+    if not stored(names[0]).is_file():
+        names = sorted(set(_weight_map(folder).values())) or _only_file(folder) or names
     return [_existing(stored(name)) for name in names]
 
 
-def stored_tensors(path: Path) -> Iterator[tuple[Entry, np.ndarray | Compressed]]:
+def _weight_map(folder: Path) -> dict[str, str]:
+    indexes = sorted(folder.glob("*.safetensors.index.json"), key=lambda path: path.name != INDEX)
+    if not indexes:
+        return {}
+    places = read_json(indexes[0]).get("weight_map")
+    if not isinstance(places, dict) or not all(isinstance(each, str) for each in places.values()):
+        raise ValueError(f"{indexes[0]} has no weight_map from tensors to files")
+    return places
+
+
+def _only_file(folder: Path) -> list[str]:
+    """Some tools name a model's one file in their own way."""
+    names = sorted(path.name for path in folder.iterdir() if not path.name.startswith("."))
+    found = [name for name in names if name.endswith(FILES)]
+    if len(found) > 1 or any("-of-" in name for name in found):
+        raise FileNotFoundError(f"{folder} has {found[0]}, but no {INDEX} that lists its shards")
+    if not found and (pickles := [name for name in names if name.endswith(PICKLES)]):
+        raise FileNotFoundError(
+            f"{folder} has no safetensors; {pickles[0]} is a pickle, which could run code"
+        )
+    return found
+
+
+def listing(
+    source: Source, paths: Sequence[Path]
+) -> tuple[dict[str, Entry], dict[Path, dict[str, str]]]:
+    """Every tensor's entry, and each file's metadata."""
+    entries: dict[str, Entry] = {}
+    metadata = {}
+    for path in paths:
+        if ggufs.is_gguf(path):
+            found, metadata[path] = [entry for entry, _ in ggufs.tensors(path)], {"format": "gguf"}
+        else:
+            header = read_header(path)
+            found, metadata[path] = headers.entries(header), headers.metadata(header)
+        if twice := [entry.name for entry in found if entry.name in entries]:
+            raise ValueError(f"{source} has {twice[0]} in two shards")
+        entries |= {entry.name: entry for entry in found}
+    if len(paths) > 1:
+        for name, shard in _weight_map(paths[0].parent).items():
+            if name not in entries:
+                raise ValueError(f"{source} lacks {name}, which its index puts in {shard}")
+    return entries, metadata
+
+
+def stored_tensors(
+    path: Path, wanted: Callable[[str], bool] = lambda _: True
+) -> Iterator[tuple[Entry, np.ndarray | Compressed]]:
     """A file's tensors, one in memory at a time."""
+    if ggufs.is_gguf(path):  # copied, so that no result depends on the file's mapping
+        yield from ((entry, a.copy()) for entry, a in ggufs.tensors(path) if wanted(entry.name))
+        return
     if compressed.is_compressed(path):
-        yield from compressed.tensors(path)
+        yield from (pair for pair in compressed.tensors(path) if wanted(pair[0].name))
         return
     with path.open("rb") as file:
         for entry in headers.entries(headers.read_header(path, file)):
-            yield entry, entry.array(file.read(entry.size))
+            if wanted(entry.name):
+                yield entry, entry.array(file.read(entry.size))
+            else:
+                file.seek(entry.size, os.SEEK_CUR)
+
+
+def dense(tensor: np.ndarray | Compressed) -> np.ndarray:
+    return compressed.expanded(tensor) if isinstance(tensor, Compressed) else tensor
 
 
 def read_header(path: Path) -> bytes:
@@ -85,7 +149,7 @@ def _existing(path: Path) -> Path:
 
 
 @contextlib.contextmanager
-def blaming(path: Any, kind: type[Exception]) -> Iterator[None]:
+def blaming(path: Any, kind: type[Exception] | tuple[type[Exception], ...]) -> Iterator[None]:
     try:
         yield
     except kind as error:

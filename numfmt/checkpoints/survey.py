@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from numfmt.checkpoints import compressed, sources
+from numfmt.checkpoints.reading import Checkpoint
 from numfmt.formats import FloatFormat
-from numfmt.lossless import Compressed
-from numfmt.lossless.entropy import Entropy, by_field, code_counts, entropy_of_counts
+from numfmt.lossless.entropy import Entropy, by_field, code_counts, entropy, entropy_of_counts
+from numfmt.quant import QArray
 
 LAYOUTS = "fixed", "tiered", "archive"
 
@@ -36,7 +37,7 @@ def survey(paths: Sequence[Path], on_tensor: Callable[[], None]) -> Survey:
         row: dict[str, Any] = {"name": entry.name, "dtype": entry.dtype, "shape": entry.shape}
         row |= {"values": int(np.prod(entry.shape))} | dict.fromkeys([*Entropy._fields, *LAYOUTS])
         if compressed.is_archived(entry) and entry.size:
-            w = compressed.expanded(stored) if isinstance(stored, Compressed) else stored
+            w = sources.dense(stored)
             counts, fmt = code_counts(w)
             assert isinstance(fmt, FloatFormat)
             row |= entropy_of_counts(counts, fmt)._asdict()
@@ -49,6 +50,37 @@ def survey(paths: Sequence[Path], on_tensor: Callable[[], None]) -> Survey:
         on_tensor()
     totals = [_total(dtype, rows) for dtype in exponents]
     return Survey(rows, totals, {dtype: dict(sorted(n.items())) for dtype, n in exponents.items()})
+
+
+def quantized_weights(
+    checkpoint: Checkpoint, on_tensor: Callable[[], None]
+) -> list[dict[str, Any]]:
+    """A row for each, with the entropy of its codes."""
+    rows = []
+    for name, q in checkpoint.tensors(checkpoint.assemblies.__contains__):
+        if isinstance(q, QArray):
+            assembly, scheme = checkpoint.assemblies[name], q.scheme
+            inputs = assembly.declared.activations
+            rows.append(
+                {
+                    "name": name,
+                    "convention": assembly.convention,
+                    "scheme": scheme.name,
+                    "shape": q.shape,
+                    "element": scheme.element.name,
+                    "block": scheme.block if scheme.scale_format else None,
+                    "scale": scheme.scale_format and scheme.scale_format.name,
+                    "zero_points": not scheme.symmetric,
+                    "act_order": q.permutation is not None,
+                    "activations": inputs and inputs.name + " static" * assembly.declared.static,
+                    "bits_per_weight": q.bits_per_weight,
+                    "code_entropy": entropy(q).whole
+                    if q.size and scheme.element.bits <= 16
+                    else None,
+                }
+            )
+        on_tensor()
+    return rows
 
 
 def _total(dtype: str, rows: list[dict[str, Any]]) -> dict[str, Any]:

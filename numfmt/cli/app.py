@@ -1,11 +1,12 @@
 """The commands, and how a mistake ends one."""
 
 import sys
+import warnings
 from collections.abc import Sequence
 
 import typer
 
-from numfmt.cli import bench, compress, inspect, plan, quality, serve, train
+from numfmt.cli import bench, compress, inspect, layout, plan, quality, quantize, serve, train
 
 app = typer.Typer(
     help="What low-precision number formats save, and what they cost.",
@@ -14,10 +15,12 @@ app = typer.Typer(
 )
 app.command()(quality.compare)
 app.command("eval")(quality.evaluate)
+app.command()(quantize.quantize)
 # So that a negative value is not read as an option.
 app.command(context_settings={"ignore_unknown_options": True})(inspect.inspect)
 app.command()(compress.compress)
 app.command()(compress.decompress)
+app.command()(layout.layout)
 app.command()(plan.plan)
 app.command()(bench.tune)
 benchmarks = typer.Typer(help="Measure speed on this machine.\n\nExample: nfmt bench ops")
@@ -32,7 +35,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command. A user's mistake gives one line and status 2."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     try:
-        return app(arguments or ["--help"], prog_name="nfmt", standalone_mode=False) or 0
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: print("nfmt:", message, file=sys.stderr)
+            return app(arguments or ["--help"], prog_name="nfmt", standalone_mode=False) or 0
     except typer.TyperException as error:
         message = error.format_message()
     except OSError as error:

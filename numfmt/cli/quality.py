@@ -11,7 +11,7 @@ import typer
 
 import numfmt as nf
 from numfmt.cli.bench import tune_if_needed
-from numfmt.cli.output import JsonFile, number, print_table, write_json
+from numfmt.cli.output import JsonFile, block_text, number, print_table, write_json
 from numfmt.cli.plot import PlotFile, plot_kl_against_size
 from numfmt.cli.progress import progress
 
@@ -69,6 +69,8 @@ def compare(
     from numfmt.llm import compression, evaluation
 
     tokens = _text_tokens(model, text, windows, length)
+    if nf.llm.loading.is_quantized(model):
+        raise ValueError(f"{model} is already quantized; nfmt eval scores it against a reference")
     tune_if_needed(dtype)
     original = nf.llm.load_model(model, dtype=dtype.value, dense=True)
     with progress() as stage:
@@ -210,10 +212,9 @@ def _print_setting(setting: dict[str, Any]) -> None:
 
 def _print_comparison(setting: dict, layers: int, baseline: dict, rows: list[dict]) -> None:
     def cells(row: dict[str, Any]) -> list[str]:
-        block = row["block"] or "-"
         return [
             row["scheme"],
-            "x".join(map(str, block)) if isinstance(block, tuple) else str(block),
+            block_text(row["block"]),
             number(row["bits_per_weight"], ".2f"),
             number(row["model_bytes"] / 1e6, ".1f"),
             number(None if row["sqnr_db"] == math.inf else row["sqnr_db"], ".1f"),

@@ -40,6 +40,8 @@ def serve(
 ) -> None:
     """Time prefill and decode in bf16 and in each scheme, and say what each buys here.
 
+    A quantized checkpoint is timed as it is stored, against its own weights in bf16.
+
     Example: nfmt bench serve 1B --scheme nvfp4 --batch 1 --batch 16
     """
     schemes = schemes_named(scheme or _SCHEMES, None)
@@ -52,7 +54,11 @@ def serve(
     cached = None if kv is None else cache_scheme(kv)
     dtype = "float32" if jax.default_backend() == "cpu" else "bfloat16"
     tune_if_needed(dtype)
-    loaded, weights = _load(model, prompt + tokens, dtype, hardware.memory_bytes())
+    loaded, stored, weights = _load(model, prompt + tokens, dtype, hardware.memory_bytes())
+    if stored is not None and not scheme:
+        if activations is not None:
+            raise ValueError(f"{model} has its own activation scheme; --activations needs --scheme")
+        schemes = []
     budget = hardware.memory_bytes() if memory is None else memory * 1e9
     meter = hardware.energy_meter()
     setup = serving.Setup(prompt, tokens, rounds, budget, hardware.bandwidth(), meter)
@@ -61,7 +67,9 @@ def serve(
         variants = serving.variants(
             loaded, schemes, inputs, cached, stage("Quantizing", len(schemes))
         )
-        del loaded
+        if stored is not None:
+            variants.append(serving.stored_variant(stored, variants[0], cached))
+        del loaded, stored
         for size in sorted(set(batch or _BATCHES)):
             group = [each for each in variants if serving.fits(each, size, setup)]
             too_large += [size] * (not group)
@@ -72,6 +80,7 @@ def serve(
     if not rows:
         raise ValueError(f"no variant fits in {budget / 1e9:.3g} GB at batch {too_large[0]}")
 
+    names = [each.name for each in variants if each.name != serving.BASELINE]
     result = {
         "model": model,
         "weights": weights,
@@ -85,13 +94,16 @@ def serve(
         "energy": meter.source if meter else "not measured",
         "rows": rows,
         "batches_that_fit_nothing": too_large,
-        "verdicts": [serving.verdict(s.name, rows) for s in schemes if s.name != serving.BASELINE],
+        "verdicts": [serving.verdict(name, rows) for name in names],
     }
     _print(result)
     write_json(json_file, result)
 
 
-def _load(source: str, positions: int, dtype: str, memory: int) -> tuple[Any, str]:
+def _load(source: str, positions: int, dtype: str, memory: int) -> tuple[Any, Any, str]:
+    """The dense model; the model as stored, if quantized; and where the weights are from."""
+    import jax
+
     from numfmt.llm import loading, sizes
 
     named = None if os.path.isdir(source) else sizes.NAMED_SIZES.get(source.lower())
@@ -106,8 +118,12 @@ def _load(source: str, positions: int, dtype: str, memory: int) -> tuple[Any, st
             "nfmt plan gives bounds without running"
         )
     if named:
-        return sizes.random_model(named, dtype), "random"
-    return loading.load_model(source, dtype=dtype, dense=True), "trained"
+        return sizes.random_model(named, dtype), None, "random"
+    dense = loading.load_model(source, dtype=dtype, dense=True)
+    if not loading.is_quantized(source):
+        return dense, None, "trained"
+    dense = jax.tree.map(lambda leaf: leaf.astype("bfloat16"), dense)
+    return dense, loading.load_model(source, dtype=dtype), "trained"
 
 
 def _cells(row: dict[str, Any]) -> list[str]:

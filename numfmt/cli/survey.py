@@ -2,8 +2,9 @@
 
 import dataclasses
 from pathlib import Path
+from typing import Any
 
-from numfmt.cli.output import number, print_table, write_json
+from numfmt.cli.output import block_text, number, print_table, write_json
 from numfmt.cli.plot import plot_exponents
 from numfmt.cli.progress import progress
 
@@ -11,13 +12,19 @@ _FIGURES = "sign", "exponent", "mantissa", "whole", "floor", "fixed", "tiered", 
 
 
 def inspect_model(source: str, json_file: Path | None, plot: Path | None) -> None:
-    from numfmt.checkpoints import headers, sources
-    from numfmt.checkpoints.survey import survey
+    from numfmt.checkpoints import sources
+    from numfmt.checkpoints.reading import Checkpoint
+    from numfmt.checkpoints.survey import quantized_weights, survey
 
     paths = sources.shards(source)
-    count = sum(len(headers.entries(sources.read_header(path))) for path in paths)
+    weights, obstacle = [], None
     with progress() as stage:
-        found = survey(paths, stage("Measuring", count))
+        found = survey(paths, stage("Measuring", len(sources.listing(source, paths)[0])))
+        try:
+            checkpoint = Checkpoint(source)
+            weights = quantized_weights(checkpoint, stage("Decoding", len(checkpoint.assemblies)))
+        except ValueError as error:  # the stored tensors are still worth listing
+            obstacle = str(error)
     print_table(
         ["Tensor", "Type", "Shape", *map(str.capitalize, _FIGURES)],
         (
@@ -29,6 +36,25 @@ def inspect_model(source: str, json_file: Path | None, plot: Path | None) -> Non
     )
     print("Bits a value. Sign to Whole are entropies, and Floor is the least for a code that")
     print("touches only the exponent. The rest are the sizes that nfmt compress would give.")
-    write_json(json_file, {"model": source} | dataclasses.asdict(found))
+    if weights:
+        headers = ["Quantized weight", "Convention", "Scheme", "Shape", "Scales", "Activations"]
+        print_table([*headers, "Bits", "Code entropy"], map(_cells, weights), left=6)
+    if obstacle:
+        print(f"The quantized weights are not decoded: {obstacle}")
+    decoded = {"quantized": weights, "not_decoded": obstacle}
+    write_json(json_file, {"model": source} | dataclasses.asdict(found) | decoded)
     if plot is not None:
         plot_exponents(plot, source, found.exponents)
+
+
+def _cells(row: dict[str, Any]) -> list[str]:
+    scales = f"{row['scale']} per {block_text(row['block'])}" if row["scale"] else "-"
+    scales += ", zero points" * row["zero_points"] + ", act-order" * row["act_order"]
+    return [
+        *(row[key] for key in ("name", "convention", "scheme")),
+        "x".join(map(str, row["shape"])),
+        scales,
+        row["activations"] or "-",
+        number(row["bits_per_weight"], ".2f"),
+        number(row["code_entropy"], ".2f"),
+    ]

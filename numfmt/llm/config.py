@@ -17,7 +17,6 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 # Options that change the computation, and the values of each that are built.
 _SUPPORTED = {
     "hidden_act": ("silu", "swish"),
-    "quantization_config": (),
     "rope_interleaved": (False,),
     "attn_logit_softcapping": (),
     "final_logit_softcapping": (),

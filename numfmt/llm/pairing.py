@@ -23,12 +23,16 @@ def pair_projections(model: Llama) -> Llama:
     return model
 
 
+def _input_scale(layer: QuantizedLinear) -> float | None:
+    return None if layer.input_scale is None else float(layer.input_scale[...])
+
+
 def _pair(module: Projections) -> None:
     layers: list[Any] = [getattr(module, name) for name in module.sharing_an_input]
     if not all(isinstance(layer, QuantizedLinear) for layer in layers):
         return
     first, kernels = layers[0], [layer.kernel.get_value() for layer in layers]
-    alike = len({(layer.activations, layer.bias is None) for layer in layers}) == 1
+    alike = len({(each.activations, _input_scale(each), each.bias is None) for each in layers}) == 1
     if (
         not alike
         or not all(isinstance(w, Prepared) for w in kernels)
@@ -40,6 +44,7 @@ def _pair(module: Projections) -> None:
             prepare(kernels),
             None if first.bias is None else jnp.concatenate([layer.bias[...] for layer in layers]),
             activations=first.activations,
+            input_scale=_input_scale(first),
             dtype=first.dtype,
             param_dtype=first.param_dtype,
         )

@@ -5,12 +5,14 @@ import functools
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
+from numfmt.formats.encoding import straight_through
 from numfmt.ops import Prepared, matmul, prepare
 from numfmt.ops.prepared import Weight
 from numfmt.ops.scaled import are_native
-from numfmt.quant import QArray, Scheme, fake_quantize, get_scheme, quantize
+from numfmt.quant import QArray, Scheme, dequantize, get_scheme, quantize
+from numfmt.quant.conversion import quantize_with
 from numfmt.quant.scheme import SchemeLike
 
 
@@ -22,6 +24,8 @@ class QuantizedLinear(nnx.Module):
       bias: `[out]`, or None.
       activations: a scheme that the input is rounded to on each call, along its last axis, with
         a straight-through gradient.
+      input_scale: a calibrated scale for a per-tensor `activations` scheme, or the tensor scale of
+        a two-level one. By default each input sets its own.
       dtype: the type to compute in; by default the input's, promoted with `param_dtype`.
       param_dtype: the type that the kernel had before it was quantized.
     """
@@ -32,11 +36,13 @@ class QuantizedLinear(nnx.Module):
         bias: jax.Array | nnx.Variable | None = None,
         *,
         activations: SchemeLike | None = None,
+        input_scale: ArrayLike | None = None,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.bfloat16,
     ) -> None:
         self.in_features, self.out_features = kernel.shape[-2:]
         self.activations = None if activations is None else get_scheme(activations)
+        self.input_scale = nnx.data(_checked_scale(input_scale, self.activations))
         native = (
             isinstance(kernel, QArray)
             and self.activations
@@ -51,24 +57,52 @@ class QuantizedLinear(nnx.Module):
     def __call__(self, inputs: jax.Array) -> jax.Array:
         x = jnp.asarray(inputs, self.dtype or jnp.result_type(inputs, self.param_dtype))
         kernel = self.kernel.get_value()
+        scale = None if self.input_scale is None else self.input_scale[...]
         if self.activations is None:
             y = matmul(x, kernel)
         elif isinstance(kernel, Prepared):
-            y = matmul(fake_quantize(x, self.activations), kernel)
+            y = matmul(rounded_inputs(x, self.activations, scale), kernel)
         else:
-            y = _both_quantized(x, kernel, self.activations)
+            y = _both_quantized(x, kernel, scale, self.activations)
         if self.bias is None:
             return y
         return y + jnp.broadcast_to(self.bias[...].astype(y.dtype), y.shape)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
-def _both_quantized(x: jax.Array, kernel: QArray, activations: Scheme) -> jax.Array:
-    return matmul(quantize(x, activations), kernel).astype(x.dtype)
+def _checked_scale(scale: ArrayLike | None, activations: Scheme | None) -> nnx.Variable | None:
+    if scale is None:
+        return None
+    if activations is None or not takes_one_scale(activations) or jnp.size(scale) != 1:
+        raise ValueError(
+            "an input_scale is one number, for symmetric activations with a scale per tensor or "
+            "with two levels"
+        )
+    return nnx.Variable(jnp.asarray(scale, jnp.float32).reshape(()))
+
+
+def takes_one_scale(scheme: Scheme) -> bool:
+    return scheme.symmetric and (scheme.two_level or scheme.block == "tensor")
+
+
+def _quantized(x: jax.Array, scheme: Scheme, scale: jax.Array | None) -> QArray:
+    if scale is None:
+        return quantize(x, scheme)
+    return quantize_with(x, scheme, -1, "nearest_even", None, None, scale)
+
+
+def rounded_inputs(x: jax.Array, scheme: Scheme, scale: jax.Array | None) -> jax.Array:
+    return straight_through(lambda x, scale: dequantize(_quantized(x, scheme, scale)), x, scale)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
+def _both_quantized(
+    x: jax.Array, kernel: QArray, scale: jax.Array | None, activations: Scheme
+) -> jax.Array:
+    return matmul(_quantized(x, activations, scale), kernel).astype(x.dtype)
 
 
 @_both_quantized.defjvp
 def _(activations: Scheme, primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
-    x, kernel = primals
+    x, kernel, scale = primals
     linear = jax.linearize(lambda x: matmul(x, kernel), x)[1]
-    return _both_quantized(x, kernel, activations), linear(tangents[0])
+    return _both_quantized(x, kernel, scale, activations), linear(tangents[0])

@@ -128,8 +128,9 @@ def quantize_with(
     rounding: Rounding,
     key: jax.Array | None,
     amax: jax.Array | None,
+    given: jax.Array | None = None,
 ) -> QArray:
-    """`quantize`, where `amax` may stand for a larger tensor's in setting the tensor scale."""
+    """`quantize`, with `amax` and `given` as `choose_scales` takes them."""
     x, order = qarray.to_stored(widen(lax.stop_gradient(w)), axis)
     if scheme.scale_format is None:  # no scale can mark infinity, so it must not saturate
         codes = encode(x, scheme.element, rounding, key=key)
@@ -137,7 +138,7 @@ def quantize_with(
         q = qarray.assemble(codes, None, None, None, scheme, order)
     else:
         blocks = to_blocks(x, scheme.block)
-        scales = choose_scales(blocks, scheme, amax)
+        scales = choose_scales(blocks, scheme, amax, given)
         grid = lax.optimization_barrier(scales.grid(scheme))
         codes = lax.optimization_barrier(encode_elements(blocks, grid, scheme, rounding, key))
         codes = from_blocks(codes, scheme.block, x.shape)

@@ -33,8 +33,17 @@ class Scales(NamedTuple):
         return Grid(step if self.tensor is None else step * self.tensor, self.zero)
 
 
-def choose_scales(blocks: jax.Array, scheme: Scheme, amax: jax.Array | None = None) -> Scales:
-    """Apply the scheme's rule. A block that holds NaN or infinity gets a NaN scale."""
+def choose_scales(
+    blocks: jax.Array,
+    scheme: Scheme,
+    amax: jax.Array | None = None,
+    given: jax.Array | None = None,
+) -> Scales:
+    """Apply the scheme's rule. A block that holds NaN or infinity gets a NaN scale.
+
+    `amax` may stand for a larger tensor's in setting the tensor scale. `given` is that scale
+    itself, or the only scale of a scheme that has one level.
+    """
     fmt, bits = _scale_format(scheme), to_bits(blocks)
     largest = _block_max(bits & MAGNITUDE)
     finite = largest < INFINITY
@@ -47,8 +56,8 @@ def choose_scales(blocks: jax.Array, scheme: Scheme, amax: jax.Array | None = No
         reach, levels = above / 2 + below / 2, (scheme.element.max - scheme.element.min) / 2
     reach = jnp.where(finite, reach, 0)
 
-    tensor = None
-    if scheme.two_level:
+    tensor = given if scheme.two_level else None
+    if scheme.two_level and given is None:
         tensor = _tensor_scale(reach if amax is None else jnp.maximum(reach, amax), levels, scheme)
     ideal = divide(reach, levels if tensor is None else levels * tensor)
     if fmt == E8M0 and scheme.scale != "ceil":
@@ -58,6 +67,8 @@ def choose_scales(blocks: jax.Array, scheme: Scheme, amax: jax.Array | None = No
         ideal = jnp.where(reach > levels * 2.0**-127, jnp.maximum(ideal, SMALLEST_NORMAL), 0)
     else:
         ideal = jnp.where(reach == 0, 1, ideal)
+    if given is not None and not scheme.two_level:
+        ideal = jnp.broadcast_to(given, ideal.shape)
     codes = _storable(ideal, tensor, scheme, "up" if scheme.scale == "ceil" else "nearest_even")
     scales = _with_zero_point(Scales(codes, scheme.implied_zero, tensor), below, scheme)
     if scheme.scale == "search":

@@ -1,28 +1,11 @@
-import json
 import subprocess
 import sys
 
 import pytest
 
 from numfmt.cli import main
-from tests.llm.tiny import save_model
 
 SHORT = ["--windows", 2, "--length", 16]
-
-
-@pytest.fixture
-def run(capsys, tmp_path):
-    def run(*arguments):
-        """What the command printed, and the JSON that it wrote."""
-        assert main([*map(str, arguments), "--json", str(tmp_path / "out.json")]) == 0
-        return capsys.readouterr().out, json.loads((tmp_path / "out.json").read_bytes())
-
-    return run
-
-
-@pytest.fixture
-def model(tmp_path):
-    return save_model(tmp_path / "[red]$x_$")
 
 
 def test_inspect(run):
@@ -97,6 +80,8 @@ def test_a_mistake_gets_one_line(arguments, cause, model, capsys, tmp_path, monk
         "compare",
         "eval",
         "inspect",
+        "quantize",
+        "layout",
         "tune",
         "bench",
         "bench ops",

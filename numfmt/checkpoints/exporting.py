@@ -1,0 +1,157 @@
+"""A model's folder, written tensor by tensor."""
+
+import dataclasses
+import json
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from numfmt.checkpoints import ct_config, native, sources
+from numfmt.checkpoints.buffers import to_buffers
+from numfmt.checkpoints.conventions import COMPRESSED_TENSORS, CONVENTIONS
+from numfmt.checkpoints.folders import MANIFEST
+from numfmt.checkpoints.headers import DTYPES
+from numfmt.checkpoints.native import Tensor
+from numfmt.formats.registry import E8M0
+from numfmt.quant import QArray, Scheme
+from numfmt.quant.qarray import leaf_bytes
+
+SHARD_BYTES = 2**29  # a shard is held in memory until it is written
+# What a model on the hub needs beside its weights.
+COMPANIONS = "*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py", "LICENSE*", "NOTICE*"
+_WEIGHT_FILES = (
+    *sources.FILES,
+    *sources.PICKLES,
+    *(".h5", ".msgpack", ".onnx", ".ot", ".index.json", MANIFEST),
+)
+
+
+class Inputs(NamedTuple):
+    """How quantized layers round their inputs. Static `scales` are by the weights' names."""
+
+    scheme: Scheme
+    scales: Mapping[str, float]
+
+
+@dataclasses.dataclass
+class Written:
+    """`quantized_bytes` counts scales and zero points; `total_bytes`, every tensor."""
+
+    schemes: dict[str, Scheme] = dataclasses.field(default_factory=dict)
+    quantized_values: int = 0
+    quantized_bytes: int = 0
+    total_bytes: int = 0
+    dense_modules: list[str] = dataclasses.field(default_factory=list)
+
+
+def write_model(
+    folder: Path,
+    original: Path | None,
+    tensors: Iterable[tuple[str, Tensor]],
+    tool: str,
+    inputs: Inputs | None = None,
+) -> Written:
+    """Fill `folder` with shards in `tool`'s convention, and with the original's other files."""
+    written = Written()
+    places: dict[str, int] = {}
+    for index, shard in enumerate(_shards(_stored(tensors, tool, inputs, written))):
+        arrays, metadata = native.flattened(shard) if tool == native.TOOL else (shard, {})
+        native.write(folder / str(index), arrays, metadata)
+        places |= dict.fromkeys(arrays, index)
+        written.total_bytes += leaf_bytes(arrays)
+        del shard, arrays
+    _name_shards(folder, places, written.total_bytes)
+    config: dict[str, Any] = {}
+    for path in sorted(original.iterdir()) if original else ():
+        if path.name == "config.json":
+            config = sources.read_json(path)
+        elif path.is_file() and path.name[0] != "." and not path.name.endswith(_WEIGHT_FILES):
+            shutil.copyfile(path, folder / path.name)
+    config["quantization_config"] = _quantization_config(written, tool, inputs)
+    _write_json(folder / "config.json", config)
+    return written
+
+
+def _stored(
+    tensors: Iterable[tuple[str, Tensor]], tool: str, inputs: Inputs | None, written: Written
+) -> Iterator[dict[str, Tensor]]:
+    """For each tensor, what goes into one shard together."""
+    for name, tensor in tensors:
+        module = name.removesuffix(".weight")
+        if not isinstance(tensor, QArray):
+            written.dense_modules += [module] * (module != name and tensor.ndim == 2)
+            yield {name: tensor}
+            continue
+        written.schemes[module] = tensor.scheme
+        written.quantized_values += tensor.size
+        written.quantized_bytes += tensor.nbytes
+        parts: Any = {name: tensor} if tool == native.TOOL else _compressed_tensors(module, tensor)
+        if inputs is not None and inputs.scales:
+            scale = np.array([inputs.scales[name]], np.float32)
+            if inputs.scheme.two_level and tool == COMPRESSED_TENSORS:
+                parts[f"{module}.input_global_scale"] = 1 / scale
+            else:
+                parts[f"{module}.input_scale"] = scale
+        yield parts
+
+
+def _compressed_tensors(module: str, q: QArray) -> dict[str, Any]:
+    key = COMPRESSED_TENSORS, ct_config.variant_for(q.scheme), q.scheme.element.bits
+    convention = next(c for c in CONVENTIONS if (c.tool, c.variant, c.layout.bits) == key)
+    buffers = to_buffers(dataclasses.replace(convention.layout, scheme=q.scheme), q)
+    if convention.dtype in ("I8", "F8_E4M3"):
+        for role in buffers.keys() & {"codes", "zero_point"}:
+            buffers[role] = buffers[role].view(DTYPES[convention.dtype])
+    if q.scheme.scale_format == E8M0:
+        buffers["scale"] = buffers["scale"].view(np.uint8)
+    if q.scheme.block == "tensor":
+        buffers["scale"] = buffers["scale"].reshape(1)
+    if "shape" in convention.parts:
+        buffers["shape"] = np.array(q.shape, np.int64)
+    return {f"{module}.{convention.parts[role]}": buffer for role, buffer in buffers.items()}
+
+
+def _shards(groups: Iterable[dict[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+    shard: dict[str, Tensor] = {}
+    size = 0
+    for group in groups:
+        if shard and size + leaf_bytes(group) > SHARD_BYTES:
+            yield shard
+            shard, size = {}, 0
+        shard |= group
+        size += leaf_bytes(group)
+    yield shard
+
+
+def _name_shards(folder: Path, places: Mapping[str, int], size: int) -> None:
+    count = len(set(places.values()))
+    if count == 1:
+        (folder / "0").rename(folder / "model.safetensors")
+        return
+    names = [f"model-{index + 1:05}-of-{count:05}.safetensors" for index in range(count)]
+    for index, name in enumerate(names):
+        (folder / str(index)).rename(folder / name)
+    weight_map = {tensor: names[index] for tensor, index in sorted(places.items())}
+    _write_json(
+        folder / sources.INDEX, {"metadata": {"total_size": size}, "weight_map": weight_map}
+    )
+
+
+def _quantization_config(written: Written, tool: str, inputs: Inputs | None) -> dict[str, Any]:
+    scheme, static = inputs and inputs.scheme, bool(inputs and inputs.scales)
+    if tool == native.TOOL:
+        activations = scheme and native.scheme_to_json(scheme)
+        return {"quant_method": tool, "activations": activations, "static": static}
+    groups: dict[Scheme, list[str]] = {}
+    for module, each in written.schemes.items():
+        groups.setdefault(each, []).append(module)
+    # A tied head is a linear layer that the files do not hold.
+    ignore = sorted({*written.dense_modules, "lm_head"} - written.schemes.keys())
+    return ct_config.config_for(list(groups.items()), scheme, static, ignore)
+
+
+def _write_json(path: Path, content: Any) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

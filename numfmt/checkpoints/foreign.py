@@ -1,0 +1,183 @@
+"""Which of a checkpoint's tensors make up each weight, and the `QArray` that they give."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from numfmt.checkpoints.buffers import from_buffers, state_entry
+from numfmt.checkpoints.conventions import CONVENTIONS, GGUF_LAYOUTS, Convention
+from numfmt.checkpoints.declarations import Declared
+from numfmt.checkpoints.headers import Entry
+from numfmt.checkpoints.layout import Layout, block_name
+from numfmt.checkpoints.packing import Shape
+from numfmt.formats import TableFormat
+from numfmt.quant import QArray, get_scheme
+
+Entries = Mapping[str, Entry]
+Parts = Mapping[str, np.ndarray]
+_WIDE_SCALES = "F32", "F16", "BF16", "F8_E8M0"
+_NEVER_PLAIN = "qweight", "weight_packed", "_weight_qdata"
+
+
+def stem_of(entry: Entry) -> str | None:
+    """The start that a weight's tensors share, if this one could be its codes."""
+    for suffix in (*_NEVER_PLAIN, "weight"):
+        stem = entry.name.removesuffix(suffix)
+        if stem != entry.name and stem[-1:] in ("", "."):
+            narrow = entry.dtype.startswith(("F8", "U8", "I8"))
+            return stem if narrow or suffix in _NEVER_PLAIN else None
+    is_blocks = entry.name.endswith("_blocks") and entry.dtype == "U8"
+    return entry.name.removesuffix("_blocks") if is_blocks else None
+
+
+def weight_name(stem: str, codes: str) -> str:
+    return stem if codes == stem + "_blocks" else stem + "weight"
+
+
+def recognised(
+    codes: Entry, stem: str, entries: Entries, tool: str | None, said: Declared
+) -> tuple[Convention, dict[str, str]] | None:
+    """The convention, and its tensors by role. None if the codes are just an array of bytes."""
+    fitting = [
+        each
+        for each in CONVENTIONS
+        if (each.tool == tool if tool else each.self_evident)
+        and (not tool or each.variant == said.variant)
+        and said.bits in (None, each.layout.bits)
+        and (stem + each.parts["codes"], each.dtype) == (codes.name, codes.dtype)
+    ]
+    faults = []
+    for convention in fitting:
+        parts = {role: stem + suffix for role, suffix in convention.parts.items()}
+        wanted = {*parts} - {*convention.optional} | {*said.needs}
+        if wanted <= parts.keys():
+            fault = _fault(convention, {role: parts[role] for role in wanted}, entries)
+            if fault is None:
+                return convention, {role: name for role, name in parts.items() if name in entries}
+            faults.append((sum(name not in entries for name in parts.values()), fault))
+    if tool and faults:
+        raise ValueError(min(faults)[1])
+    if tool:
+        stated = [tool, said.variant, said.bits and f"with {said.bits} bits"]
+        raise ValueError(
+            f"{codes.name} is {codes.dtype}, which is no known convention of "
+            + " ".join(filter(None, stated))  # type: ignore[arg-type]
+        )
+    if codes.name.endswith(_NEVER_PLAIN):
+        raise ValueError(
+            "it is packed, and no quantization_config says how; nfmt layout can find that out"
+        )
+    return None
+
+
+def _fault(convention: Convention, wanted: Mapping[str, str], entries: Entries) -> str | None:
+    if missing := sorted(name for name in wanted.values() if name not in entries):
+        return f"it lacks the tensor {missing[0]}, which {convention.name} needs"
+    layout, scale = convention.layout, entries[wanted["scale"]]
+    narrow = {"e4m3": ["F8_E4M3"], "e8m0": ["F8_E8M0", "U8"]}.get(layout.scale_format.name)
+    allowed = ["U8"] if layout.nested else narrow or _WIDE_SCALES
+    if scale.dtype not in allowed:
+        return f"{scale.name} is {scale.dtype}, and {convention.name} has {' or '.join(allowed)}"
+    return None
+
+
+def orphan(names: Sequence[str], tool: str) -> str | None:
+    """A scale whose codes are missing or dense, among the tensors that no weight took."""
+    suffixes = {each.parts["scale"] for each in CONVENTIONS if each.tool == tool}
+    ends = tuple(s if s.startswith("_") else "." + s for s in suffixes)
+    return next((name for name in names if name.endswith(ends)), None)
+
+
+def built(convention: Convention, said: Declared, parts: Parts) -> QArray:
+    parts, layout = dict(parts), convention.layout
+    fields: dict[str, Any] = {"block": said.block or layout.scheme.block}
+    if layout.scale_format.bits > 8 and not layout.nested:
+        fields["scale_format"] = parts["scale"].dtype
+    if "zero_point" not in parts:
+        fields["symmetric"] = True
+    if layout.scheme.two_level:
+        parts["tensor_scale"] = np.asarray(parts.get("tensor_scale", 1), np.float32)
+    if convention.flat:
+        return _flat(layout, fields, parts)
+    if convention.parts["codes"] == "_blocks":
+        parts["codes"] = parts["codes"].reshape(*parts["codes"].shape[:-2], -1)
+    if parts["codes"].ndim < 2:
+        raise ValueError(f"its codes have shape {parts['codes'].shape}, which is no matrix")
+    *stack, height, width = parts["codes"].shape
+    shape = layout.codes.matrix_shape((height, width), layout.bits)
+    if "shape" in parts:
+        *_, rows, columns = parts.pop("shape").tolist()
+        shape = rows, columns
+    layout = _with(layout, fields)
+    for role, (_, wanted) in layout.buffer_types(shape).items():
+        if role != "tensor_scale" and _squeezed(parts[role].shape) != _squeezed((*stack, *wanted)):
+            raise ValueError(
+                f"its {convention.parts[role]} has shape {parts[role].shape}, but a {shape[0]}x"
+                f"{shape[1]} weight with a scale per {block_name(layout.scheme)}, as the config "
+                f"has it, needs {(*stack, *wanted)}"
+            )
+    return _stacked(lambda each: from_buffers(layout, each, shape), parts, tuple(stack))
+
+
+def built_from_gguf(kind: str, parts: Parts) -> QArray:
+    layout, parts = GGUF_LAYOUTS[kind], dict(parts)
+    vector = parts["codes"].ndim == 1
+    *stack, rows, row_bytes = np.atleast_2d(parts["codes"]).shape
+    assert isinstance(layout.scheme.block, int)
+    length = layout.together * layout.scheme.block
+    columns = row_bytes // layout.buffer_types((1, length))["codes"][1][1] * length
+    if layout.scheme.two_level:
+        parts["tensor_scale"] = np.asarray(parts.get("tensor_scale", 1), np.float32)
+    q = _stacked(lambda each: from_buffers(layout, each, (rows, columns)), parts, tuple(stack))
+    return jax.tree.map(lambda leaf: leaf[0] if leaf.ndim else leaf, q) if vector else q
+
+
+def gguf_type(entry: Entry, metadata: Mapping[str, str]) -> str | None:
+    """A payload may also be a byte tensor in safetensors, with its type in the metadata."""
+    kind = metadata.get("ggml_type") if entry.dtype == "U8" else None
+    return kind or (entry.dtype if metadata.get("format") == "gguf" else None)
+
+
+def _with(layout: Layout, fields: Mapping[str, Any]) -> Layout:
+    scheme = get_scheme(layout.scheme, **fields)
+    if scheme.name.startswith("fp8"):
+        tiled = "fp8-block" if isinstance(scheme.block, tuple) else "fp8"
+        scheme = get_scheme(scheme, name="fp8-tensor" if scheme.block == "tensor" else tiled)
+    return dataclasses.replace(layout, scheme=scheme)
+
+
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    return [size for size in shape if size != 1]
+
+
+def _stacked(read: Callable[[Parts], QArray], parts: Parts, stack: tuple[int, ...]) -> QArray:
+    """Experts are read one by one, since each is a matrix with its own scales."""
+    if not stack:
+        return read(parts)
+    count = math.prod(stack)
+    rows = {
+        role: array.reshape(count, -1) if array.size > 1 else [array] * count
+        for role, array in parts.items()
+    }
+    each = [read({role: split[index] for role, split in rows.items()}) for index in range(count)]
+    return jax.tree.map(lambda *all: jnp.stack(all).reshape(*stack, *all[0].shape), *each)
+
+
+def _flat(layout: Layout, fields: dict[str, Any], parts: dict[str, np.ndarray]) -> QArray:
+    """bitsandbytes runs its blocks over the flattened matrix, and ships its table and shape."""
+    state = parts["state"] if layout.nested else parts.pop("state")
+    shape: Shape = tuple(state_entry(state, "shape"))
+    block, table = state_entry(state, "blocksize"), TableFormat(parts.pop("table").tolist())
+    element = layout.scheme.element if table == layout.scheme.element else table
+    layout = _with(layout, fields | {"block": block, "element": element})
+    if shape[-1] % block == 0 and len(shape) == 2:
+        return from_buffers(layout, parts, shape)
+    # Blocks cross rows. Shorter ones that do not, with repeated scales, give the same values.
+    q, short = from_buffers(layout, parts, (1, math.prod(shape))), math.gcd(shape[-1], block)
+    scale = np.asarray(q.scale).repeat(block // short)[: q.size // short].reshape(*shape[:-1], -1)
+    return QArray.from_codes(q.codes.reshape(shape), scale, get_scheme(q.scheme, block=short))

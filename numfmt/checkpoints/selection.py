@@ -1,0 +1,103 @@
+"""Which of a model's tensors to quantize, in what blocks, and in whose convention."""
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from numfmt.checkpoints import ct_config, native, sources
+from numfmt.checkpoints.conventions import COMPRESSED_TENSORS
+from numfmt.checkpoints.exporting import COMPANIONS
+from numfmt.checkpoints.headers import Entry
+from numfmt.checkpoints.reading import Checkpoint
+from numfmt.checkpoints.sources import Source
+from numfmt.formats import IntFormat
+from numfmt.quant import Scheme, get_scheme
+
+STANDARD_BLOCKS = 128, 64, 32, 16
+# Files do not say what kind of layer a matrix belongs to, so its name must.
+_SPARED = {
+    "an output head": r"(.*\.)?(\w+_head|embed_out|cls)(\..*)?|classifier|score|head|output",
+    "an embedding": r"(.*\.)?(\w*emb(ed(ding)?s?)?(_\w+)?|wte|wpe|shared|relative_attention_bias)",
+    "a router": r".*\.(gate|router|shared_expert_gate)",
+}
+_HOLDS_TRANSPOSES = "gpt2", "openai-gpt", "imagegpt", "decision_transformer"  # their Conv1D
+_FUSED = re.compile(r"\.(?:([qkv])|gate|up)_proj\.weight$")
+
+
+@dataclasses.dataclass(frozen=True)
+class Selection:
+    """`weights` are to be quantized along `axis`; `left_alone` says why each other one is not."""
+
+    checkpoint: Checkpoint
+    folder: Path | None
+    scheme: Scheme
+    tool: str
+    axis: int
+    weights: list[str]
+    left_alone: dict[str, str]
+    notes: list[str]
+
+
+def select(source: Source, scheme: Scheme, block_is_chosen: bool) -> Selection:
+    checkpoint = Checkpoint(source)
+    if checkpoint.config is not None or checkpoint.assemblies:
+        raise ValueError(f"{source} is already quantized; start from the original weights")
+    folder = None if Path(source).is_file() else sources.fetch(source, *COMPANIONS)
+    has_config = folder is not None and (folder / "config.json").is_file()
+    config = sources.read_json(folder / "config.json") if folder and has_config else {}
+    axis = 0 if config.get("model_type") in _HOLDS_TRANSPOSES else 1
+    reasons = {name: _why_not(entry) for name, entry in checkpoint.entries.items()}
+    widths = {n: e.shape[axis] for n, e in checkpoint.entries.items() if reasons[n] is None}
+    tool, notes = COMPRESSED_TENSORS, []
+    if axis == 0 or ct_config.variant_for(scheme) is None:
+        tool = native.TOOL
+        lacks = "[in, out] weights" if axis == 0 else f"this form of {scheme.name}"
+        notes.append(f"compressed-tensors has no place for {lacks}, so only numfmt reads this.")
+    elif isinstance(scheme.block, int):
+        block = _dividing_block(scheme, widths, block_is_chosen)
+        if block != scheme.block:
+            odd = next(w for w in widths.values() if w % scheme.block and w % block == 0)
+            notes.append(f"Blocks are of {block}, since {scheme.block} does not divide {odd}.")
+        scheme = get_scheme(scheme, block=block)
+        for name, width in widths.items():
+            reasons[name] = f"{block} does not divide its width" if width % block else None
+    left_alone = {name: reason for name, reason in reasons.items() if reason}
+    weights = [name for name in reasons if name not in left_alone]
+    if not weights:
+        causes = ", ".join(dict.fromkeys(left_alone.values())) or "it has no tensors"
+        raise ValueError(f"{source} has no weight to quantize ({causes})")
+    return Selection(checkpoint, folder, scheme, tool, axis, weights, left_alone, notes)
+
+
+def fused_with(name: str) -> str:
+    """Servers join q, k and v, and gate and up, and then keep one tensor scale for each set."""
+    return _FUSED.sub(lambda found: ".qkv" if found[1] else ".gate_up", name)
+
+
+def _why_not(entry: Entry) -> str | None:
+    if len(entry.shape) != 2 or not entry.size:
+        return "not a matrix"
+    if entry.dtype not in ("F64", "F32", "F16", "BF16"):
+        return f"of type {entry.dtype}"
+    module = entry.name.removesuffix(".weight")
+    if module == entry.name:
+        return "not a layer's weight"
+    return next((kind for kind, names in _SPARED.items() if re.fullmatch(names, module)), None)
+
+
+def _dividing_block(scheme: Scheme, widths: Mapping[str, int], is_chosen: bool) -> int:
+    """compressed-tensors has no short last block."""
+    assert isinstance(scheme.block, int)
+    if is_chosen:
+        if odd := [name for name, width in widths.items() if width % scheme.block]:
+            raise ValueError(
+                f"compressed-tensors needs the block to divide each width, and {scheme.block} "
+                f"does not divide the {widths[odd[0]]} of {odd[0]}; leave out --block"
+            )
+        return scheme.block
+    if not isinstance(scheme.element, IntFormat):
+        return scheme.block
+    regular = [width for width in widths.values() if width % STANDARD_BLOCKS[-1] == 0]
+    fitting = (block for block in STANDARD_BLOCKS if all(w % block == 0 for w in regular))
+    return next(fitting)

@@ -1,0 +1,94 @@
+import json
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+import numfmt as nf
+from numfmt.checkpoints import Layout, Packing, exporting, load, to_buffers
+from tests.checkpoints.files import save_folder
+from tests.llm.tiny import save_model
+from tests.support import normal
+
+RTN = "--method", "rtn"
+DOWN = "model.layers.1.mlp.down_proj.weight"
+
+
+@pytest.mark.parametrize(
+    "scheme", ["fp8", "fp8-tensor", "fp8-block", "int8", "int4", "nvfp4", "mxfp4", "mxfp6"]
+)
+def test_a_folder_holds_what_quantize_gives(scheme, run, tmp_path, monkeypatch):
+    monkeypatch.setattr(exporting, "SHARD_BYTES", 10_000)
+    model, out = save_model(tmp_path / "a", intermediate_size=64), tmp_path / "b"
+    printed, result = run("quantize", model, "--scheme", scheme, *RTN, "-o", out)
+    original, tensors = load_file(model / "model.safetensors"), load(out)
+    assert tensors.keys() == original.keys() and len(result["quantized"]) == 14
+    expected = nf.fake_quantize(original[DOWN], nf.get_scheme(scheme, block=result["block"]))
+    np.testing.assert_allclose(nf.dequantize(tensors[DOWN]), expected, rtol=3e-7)
+    np.testing.assert_array_equal(tensors["lm_head.weight"], original["lm_head.weight"])
+    assert "lm_head.weight: an output head" in printed and "embed_tokens.weight: an emb" in printed
+    assert ("128 does not divide" in printed) == (scheme == "int4")
+    config = json.loads((out / "config.json").read_bytes())["quantization_config"]
+    assert config["quant_method"] == ("numfmt" if scheme == "mxfp6" else "compressed-tensors")
+    assert (out / "tokenizer.json").read_bytes() == (model / "tokenizer.json").read_bytes()
+    assert len([*out.glob("model-0000?-of-*.safetensors")]) > 1
+    if scheme == "nvfp4":
+        fused = {
+            float(tensors[f"model.layers.0.self_attn.{x}_proj.weight"].tensor_scale) for x in "qkv"
+        }
+        assert len(fused) == 1
+
+
+def test_a_quantized_folder_is_scored_timed_and_described(run, refusal, model, tmp_path):
+    out, short = tmp_path / "out", ["--windows", 2, "--length", 16]
+    run("quantize", model, "--scheme", "int8", *RTN, "-o", out)
+    expected = run("compare", model, "--scheme", "int8", *short)[1]["rows"][0]["kl"]
+    assert run("eval", out, "--reference", model, *short)[1]["kl"] == pytest.approx(expected, 0.01)
+    small = ["--prompt", 4, "--tokens", 2, "--rounds", 1, "--batch", 1]
+    dense, stored = run("bench", "serve", out, *small)[1]["rows"]
+    assert stored["scheme"] == "stored" and stored["linear_bytes"] < 0.7 * dense["linear_bytes"]
+    printed, result = run("inspect", out)
+    assert len(result["quantized"]) == 14 and "compressed-tensors int-quantized" in printed
+    assert "already quantized" in refusal("compare", out, *short)
+    assert "already quantized" in refusal(
+        "quantize", out, "--scheme", "fp8", *RTN, "-o", out.parent / "c"
+    )
+
+
+def test_any_architecture_is_rounded(run, tmp_path):
+    tensors = {"h.0.mlp.c_fc.weight": normal(32, 5), "wpe.weight": normal(9, 32)}
+    tensors |= {"h.0.conv.weight": normal(2, 2, 32), "h.0.ids.weight": np.ones((2, 32), np.int64)}
+    (tmp_path / "a").mkdir()
+    (tmp_path / "a/config.json").write_text('{"model_type": "gpt2"}')
+    source, out = save_folder(tmp_path / "a", tensors, None), tmp_path / "b"
+    _, result = run("quantize", source, "--scheme", "int8", *RTN, "-o", out)
+    assert result["quantized"] == ["h.0.mlp.c_fc.weight"] and len(result["left_alone"]) == 3
+    assert load(out)["h.0.mlp.c_fc.weight"].axis == -2
+
+
+def test_quantize_loses_nothing(run, refusal, model, tmp_path):
+    out = tmp_path / "out"
+    command = "quantize", model, "--scheme", "int4", *RTN
+    assert "32 does not divide the 48" in refusal(*command, "--block", 32, "-o", out)
+    assert "overlap" in refusal(*command, "-o", model, "--force")
+    run(*command, "-o", out)
+    before = (out / "model.safetensors").read_bytes()
+    assert "--force" in refusal(*command, "-o", out)
+    tensors = load_file(model / "model.safetensors")
+    save_file(tensors | {DOWN: tensors[DOWN] * np.inf}, model / "model.safetensors")
+    assert f"{DOWN} holds NaN or infinity" in refusal(*command, "-o", out, "--force")
+    assert (out / "model.safetensors").read_bytes() == before
+    assert not [*tmp_path.glob(".nfmt*")]
+
+
+def test_layout(run, refusal, tmp_path):
+    w = normal(32, 64)
+    layout = Layout("mxfp4", Packing("halves", high_first=True), scales="after")
+    to_buffers(layout, nf.quantize(w, "mxfp4"))["codes"].tofile(tmp_path / "[b]lob")
+    np.savez(tmp_path / "known.npz", w=w, other=w[::-1])
+    command = "layout", tmp_path / "[b]lob", tmp_path / "known.npz"
+    printed, result = run(*command, "--name", "w")
+    assert result["certain"] and result["description"] == str(layout)
+    assert "| w0,16 w0,0 " in printed and "| s0,0 " in printed and "codes is [b]lob" in printed
+    assert "Not certain" in run(*command, "--name", "other")[0]
+    assert "--name must pick" in refusal(*command)

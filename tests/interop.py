@@ -1,0 +1,93 @@
+"""transformers with compressed-tensors runs what `nfmt quantize` writes: `make interop`."""
+
+import argparse
+import contextlib
+import io
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+
+import numfmt as nf
+from numfmt.cli import main
+from numfmt.llm.evaluation import evaluate
+from numfmt.llm.text import sampled_windows, text_windows
+from tests.llm.tiny import TOKENS, VARIANTS, save_model
+
+MODEL = "HuggingFaceTB/SmolLM2-135M"
+EXPORTS = ["fp8", "fp8-tensor", "fp8-block", "int8", "int4", "nvfp4", "mxfp4"]
+PERPLEXITY_TOLERANCE = 0.005
+# compressed-tensors unpacks 4-bit floats to bf16, and so rounds each weight once more.
+LOGIT_TOLERANCE = {"nvfp4": 0.05}
+
+
+def exported(source, scheme, folder):
+    arguments = ["quantize", source, "--scheme", *scheme.split(), "-o", folder, "--force"]
+    with (
+        contextlib.redirect_stdout(io.StringIO()),
+        contextlib.redirect_stderr(io.StringIO()) as err,
+    ):
+        status = main([*map(str, arguments), "--method", "rtn"])
+    assert status == 0, err.getvalue()
+    return folder
+
+
+def their_model(folder):
+    with contextlib.redirect_stderr(io.StringIO()):
+        model, loading = transformers.AutoModelForCausalLM.from_pretrained(
+            folder, dtype=torch.float32, output_loading_info=True
+        )
+        assert not any(loading.values()), loading
+        # The first call unpacks the weights, and then fails if they came out as bf16.
+        with contextlib.suppress(RuntimeError):
+            model(torch.tensor([[1]]))
+    return torch.nn.Module.float(model)
+
+
+def check_architectures(scratch):
+    for name, options in VARIANTS.items():
+        source = save_model(scratch / name, **options, intermediate_size=64)
+        for scheme in [None, *EXPORTS]:
+            folder = exported(source, scheme, scratch / "out") if scheme else source
+            theirs = their_model(folder)(torch.tensor(TOKENS)).logits.numpy()
+            ours = np.asarray(nf.llm.load_model(folder)(TOKENS))
+            error = np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
+            yield (
+                f"{name}, {scheme or 'dense'}: logits differ by {error:.1e}",
+                (error < LOGIT_TOLERANCE.get(scheme, 1e-4)),
+            )
+
+
+def check_perplexity(scratch, windows):
+    for scheme in EXPORTS:
+        folder = exported(MODEL, scheme, scratch / "out")
+        ours = evaluate(nf.llm.load_model(folder), [], windows)[0].perplexity
+        model, batches = their_model(folder), torch.tensor(windows, dtype=torch.long).split(1)
+        theirs = np.exp(np.mean([float(model(ids, labels=ids).loss) for ids in batches]))
+        yield (
+            f"{MODEL}, {scheme}: perplexity {ours:.3f}, theirs {theirs:.3f}",
+            (abs(theirs / ours - 1) < PERPLEXITY_TOLERANCE),
+        )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--text", type=Path, help="to score; else the model's own samples")
+    parser.add_argument("--windows", type=int, default=4, help="of 512 tokens")
+    options = parser.parse_args()
+    torch.set_grad_enabled(False)
+    transformers.logging.set_verbosity_error()
+    if options.text:
+        tokens = text_windows(options.text, nf.llm.load_tokenizer(MODEL), options.windows, 512)
+    else:
+        tokens = np.stack([*sampled_windows(nf.llm.load_model(MODEL), options.windows, 512, int)])
+    failures = 0
+    with tempfile.TemporaryDirectory() as scratch:
+        for checks in check_architectures(Path(scratch)), check_perplexity(Path(scratch), tokens):
+            for line, passed in checks:
+                print("ok  " if passed else "FAIL", line, flush=True)
+                failures += not passed
+    sys.exit(failures > 0)
