@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from numfmt import llm as llm
     from numfmt import lossless as lossless
     from numfmt import nn as nn
+    from numfmt import ptq as ptq
     from numfmt import training as training
     from numfmt.checkpoints import infer_layout as infer_layout
     from numfmt.formats import *  # noqa: F403
@@ -33,7 +34,7 @@ _EXPORTS = {
     "training": "BlockScaling CurrentScaling DelayedScaling MXFP8Scaling NVFP4Scaling",
 }
 _HOME = {name: package for package, names in _EXPORTS.items() for name in names.split()}
-_SUBPACKAGES = (*_EXPORTS, "bench", "llm", "lossless", "nn")
+_SUBPACKAGES = (*_EXPORTS, "bench", "llm", "lossless", "nn", "ptq")
 
 if not TYPE_CHECKING:
     __all__ = sorted(_HOME)

@@ -18,10 +18,21 @@ from numfmt.llm.text import sampled_windows, text_windows
 from tests.llm.tiny import TOKENS, VARIANTS, save_model
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
-EXPORTS = ["fp8", "fp8-tensor", "fp8-block", "int8", "int4", "nvfp4", "mxfp4"]
+SCHEMES = "fp8", "fp8-tensor", "fp8-block", "int8", "int4", "nvfp4", "mxfp4"
+EXPORTS = [f"{scheme} --method rtn" for scheme in SCHEMES]
+# With the tolerance for each, which is wide where the two set activation scales by other rules.
+CALIBRATED = {
+    "int4 --method awq": 1e-4,
+    "int4 --scheme nvfp4 --scheme int8 --bits 6": 0.05,
+    "fp8 --activations fp8": 1e-3,
+    "fp8-tensor --activations fp8-tensor --static": 1e-3,
+    "int8 --activations int8 --static": 1e-3,
+    "int8 --activations int8": 0.1,
+    "nvfp4 --activations nvfp4": 0.3,
+}
 PERPLEXITY_TOLERANCE = 0.005
 # compressed-tensors unpacks 4-bit floats to bf16, and so rounds each weight once more.
-LOGIT_TOLERANCE = {"nvfp4": 0.05}
+LOGIT_TOLERANCE = {"nvfp4 --method rtn": 0.05} | CALIBRATED
 
 
 def exported(source, scheme, folder):
@@ -30,7 +41,7 @@ def exported(source, scheme, folder):
         contextlib.redirect_stdout(io.StringIO()),
         contextlib.redirect_stderr(io.StringIO()) as err,
     ):
-        status = main([*map(str, arguments), "--method", "rtn"])
+        status = main([*map(str, arguments), "--no-score"])
     assert status == 0, err.getvalue()
     return folder
 
@@ -50,7 +61,7 @@ def their_model(folder):
 def check_architectures(scratch):
     for name, options in VARIANTS.items():
         source = save_model(scratch / name, **options, intermediate_size=64)
-        for scheme in [None, *EXPORTS]:
+        for scheme in [None, *EXPORTS, *(CALIBRATED if name == "llama" else ())]:
             folder = exported(source, scheme, scratch / "out") if scheme else source
             theirs = their_model(folder)(torch.tensor(TOKENS)).logits.numpy()
             ours = np.asarray(nf.llm.load_model(folder)(TOKENS))

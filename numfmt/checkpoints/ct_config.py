@@ -85,6 +85,12 @@ def variant_for(scheme: Scheme) -> str | None:
     return (variants | {IntFormat(4, signed=False): "pack-quantized"}).get(element)
 
 
+def has_activations(scheme: Scheme) -> bool:
+    if scheme.element.bits not in (4, 8) or isinstance(scheme.block, tuple):
+        return False
+    return activation_scheme(_arguments(scheme, "token")) == scheme
+
+
 def config_for(
     groups: Sequence[tuple[Scheme, Sequence[str]]],
     activations: Scheme | None,

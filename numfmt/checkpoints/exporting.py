@@ -16,7 +16,7 @@ from numfmt.checkpoints.folders import MANIFEST
 from numfmt.checkpoints.headers import DTYPES
 from numfmt.checkpoints.native import Tensor
 from numfmt.formats.registry import E8M0
-from numfmt.quant import QArray, Scheme
+from numfmt.quant import QArray, Scheme, get_scheme
 from numfmt.quant.qarray import leaf_bytes
 
 SHARD_BYTES = 2**29  # a shard is held in memory until it is written
@@ -85,7 +85,7 @@ def _stored(
             written.dense_modules += [module] * (module != name and tensor.ndim == 2)
             yield {name: tensor}
             continue
-        written.schemes[module] = tensor.scheme
+        written.schemes[module] = get_scheme(tensor.scheme, scale="absmax")  # not stored
         written.quantized_values += tensor.size
         written.quantized_bytes += tensor.nbytes
         parts: Any = {name: tensor} if tool == native.TOOL else _compressed_tensors(module, tensor)

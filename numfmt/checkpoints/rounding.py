@@ -10,26 +10,31 @@ from numfmt.checkpoints import sources
 from numfmt.checkpoints.native import Tensor
 from numfmt.checkpoints.selection import Selection, fused_with
 from numfmt.formats.widening import to_device
+from numfmt.quant import QArray
 from numfmt.quant.conversion import quantize_with
 
 
-def rounded(selection: Selection, on_weight: Callable[[], None]) -> Iterator[tuple[str, Tensor]]:
+def rounded(
+    selection: Selection, on_weight: Callable[[str, np.ndarray, QArray], None]
+) -> Iterator[tuple[str, Tensor]]:
+    (scheme,) = selection.schemes
     chosen, shared = set(selection.weights), _shared_maxima(selection)
     for name, stored in selection.checkpoint.tensors():
-        tensor = sources.dense(stored)
-        if name in chosen:
-            amax = shared.get(fused_with(name))
-            options = selection.scheme, selection.axis, "nearest_even", None
-            tensor = quantize_with(to_device(tensor), *options, amax)
-            if jnp.isnan(tensor.scale if tensor.scale is not None else 0).any():
-                raise ValueError(f"{name} holds NaN or infinity")
-            on_weight()
-        yield name, tensor
+        w = sources.dense(stored)
+        if name not in chosen:
+            yield name, w
+            continue
+        amax = shared.get(fused_with(name))
+        q = quantize_with(to_device(w), scheme, selection.axis, "nearest_even", None, amax)
+        if q.scale is not None and np.isnan(q.scale).any():
+            raise ValueError(f"{name} holds NaN or infinity")
+        on_weight(name, w, q)
+        yield name, q
 
 
 def _shared_maxima(selection: Selection) -> dict[str, np.float32]:
     maxima: dict[str, np.float32] = collections.defaultdict(np.float32)
-    if selection.scheme.two_level:
+    if selection.schemes[0].two_level:
         fused = {name for name in selection.weights if fused_with(name) != name}
         for name, stored in selection.checkpoint.tensors(fused.__contains__):
             largest = np.float32(jnp.abs(sources.dense(stored)).max())

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from numfmt.checkpoints import ct_config, native, sources
@@ -31,7 +31,7 @@ class Selection:
 
     checkpoint: Checkpoint
     folder: Path | None
-    scheme: Scheme
+    schemes: tuple[Scheme, ...]
     tool: str
     axis: int
     weights: list[str]
@@ -39,7 +39,10 @@ class Selection:
     notes: list[str]
 
 
-def select(source: Source, scheme: Scheme, block_is_chosen: bool) -> Selection:
+def select(
+    source: Source, schemes: Sequence[Scheme], activations: Scheme | None, block_is_chosen: bool
+) -> Selection:
+    """`schemes` are all that may be used; they come back with blocks that suit the model."""
     checkpoint = Checkpoint(source)
     if checkpoint.config is not None or checkpoint.assemblies:
         raise ValueError(f"{source} is already quantized; start from the original weights")
@@ -50,24 +53,31 @@ def select(source: Source, scheme: Scheme, block_is_chosen: bool) -> Selection:
     reasons = {name: _why_not(entry) for name, entry in checkpoint.entries.items()}
     widths = {n: e.shape[axis] for n, e in checkpoint.entries.items() if reasons[n] is None}
     tool, notes = COMPRESSED_TENSORS, []
-    if axis == 0 or ct_config.variant_for(scheme) is None:
+    lacks = ["[in, out] weights"] * (axis == 0)
+    lacks += [f"this form of {each.name}" for each in schemes if not ct_config.variant_for(each)]
+    if activations is not None and not ct_config.has_activations(activations):
+        lacks.append(f"{activations.name} activations")
+    if lacks:
         tool = native.TOOL
-        lacks = "[in, out] weights" if axis == 0 else f"this form of {scheme.name}"
-        notes.append(f"compressed-tensors has no place for {lacks}, so only numfmt reads this.")
-    elif isinstance(scheme.block, int):
+        notes.append(f"compressed-tensors has no place for {lacks[0]}, so only numfmt reads this.")
+    schemes = list(schemes)
+    for index, scheme in enumerate(schemes):
+        if lacks or not isinstance(scheme.block, int):
+            continue
         block = _dividing_block(scheme, widths, block_is_chosen)
         if block != scheme.block:
             odd = next(w for w in widths.values() if w % scheme.block and w % block == 0)
-            notes.append(f"Blocks are of {block}, since {scheme.block} does not divide {odd}.")
-        scheme = get_scheme(scheme, block=block)
-        for name, width in widths.items():
-            reasons[name] = f"{block} does not divide its width" if width % block else None
+            notes.append(
+                f"{scheme.name} has blocks of {block}: {scheme.block} does not divide {odd}."
+            )
+        schemes[index] = get_scheme(scheme, block=block)
+        reasons |= {n: f"{block} does not divide its width" for n, w in widths.items() if w % block}
     left_alone = {name: reason for name, reason in reasons.items() if reason}
     weights = [name for name in reasons if name not in left_alone]
     if not weights:
         causes = ", ".join(dict.fromkeys(left_alone.values())) or "it has no tensors"
         raise ValueError(f"{source} has no weight to quantize ({causes})")
-    return Selection(checkpoint, folder, scheme, tool, axis, weights, left_alone, notes)
+    return Selection(checkpoint, folder, tuple(schemes), tool, axis, weights, left_alone, notes)
 
 
 def fused_with(name: str) -> str:

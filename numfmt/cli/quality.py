@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
 DEFAULT_SCHEMES = ["fp8", "int8", "int4", "nvfp4", "mxfp4"]
+CALIBRATION_WINDOWS = 16
 _WORST_SHOWN = 3
 
 
@@ -31,10 +32,20 @@ class Dtype(enum.StrEnum):
     bfloat16 = "bfloat16"
 
 
+class Method(enum.StrEnum):
+    rtn = "rtn"
+    gptq = "gptq"
+    awq = "awq"
+    smoothquant = "smoothquant"
+    auto = "auto"
+
+
 Model = Annotated[str, typer.Argument(help="A hub name, or a folder of safetensors.")]
 Text = Annotated[
     Path | None,
-    typer.Option(metavar="FILE", help="UTF-8 text to score; else seeded samples from the model."),
+    typer.Option(
+        metavar="FILE", help="Text or .jsonl to score; else seeded samples from the model."
+    ),
 ]
 Windows = Annotated[int, typer.Option(min=1, metavar="N", help="Windows to score.")]
 Length = Annotated[int, typer.Option(min=2, metavar="N", help="Tokens in a window.")]
@@ -54,6 +65,9 @@ def compare(
         int | None,
         typer.Option(min=1, metavar="N", help="Block length for int4, nvfp4, mx* and nf4."),
     ] = None,
+    method: Annotated[
+        Method, typer.Option(help="Any but rtn calibrates, on 16 windows that are not scored.")
+    ] = Method.rtn,
     text: Text = None,
     windows: Windows = 8,
     length: Length = 256,
@@ -68,16 +82,21 @@ def compare(
     schemes = schemes_named(scheme or DEFAULT_SCHEMES, block)
     from numfmt.llm import compression, evaluation
 
-    tokens = _text_tokens(model, text, windows, length)
+    if method == Method.smoothquant:
+        raise ValueError("smoothquant is for quantized activations, which nfmt quantize has")
+    unseen = CALIBRATION_WINDOWS * (method != Method.rtn)
+    tokens = text_tokens(model, text, windows, length, unseen)
+    if tokens is not None and unseen and len(tokens) == windows:
+        raise ValueError(f"{text} has no window left to calibrate on; lower --windows or --length")
     if nf.llm.loading.is_quantized(model):
         raise ValueError(f"{model} is already quantized; nfmt eval scores it against a reference")
     tune_if_needed(dtype)
     original = nf.llm.load_model(model, dtype=dtype.value, dense=True)
     with progress() as stage:
-        scored = _sampled(original, windows, length, stage) if tokens is None else tokens
+        scored = sampled(original, windows, length, stage) if tokens is None else tokens[:windows]
         layers = len(compression.block_kernels(original))
-        advance = stage("Quantizing", layers * len(schemes))
-        variants = [compression.quantize_blocks(original, each, advance) for each in schemes]
+        spare = None if tokens is None else tokens[windows:]
+        variants = _variants(original, schemes, method, spare, length, stage)
         advance = stage("Scoring", windows * (len(schemes) + 1))
         scores = evaluation.evaluate(original, [each for each, _ in variants], scored, advance)
 
@@ -86,11 +105,30 @@ def compare(
         _row(each, footprint, score)
         for each, footprint, score in zip([None, *schemes], footprints, scores, strict=True)
     )
-    setting = _setting(model, text, windows, length, dtype)
+    setting = _setting(model, text, windows, length, dtype) | {"method": method}
     _print_comparison(setting, layers, baseline, rows)
     write_json(json_file, setting | {"original": baseline, "rows": rows})
     if plot is not None:
         plot_kl_against_size(plot, setting, baseline, rows)
+
+
+def _variants(
+    model: "Llama", schemes: list["Scheme"], method: Method, tokens: Any, length: int, stage: Any
+) -> list[Any]:
+    from numfmt.llm import compression, quantizing, sensitivity
+
+    weights = None
+    if method != Method.rtn and tokens is None:
+        tokens = quantizing.own_samples(model, CALIBRATION_WINDOWS, length, stage)
+    if method == Method.auto:
+        weights = sensitivity.sensitivities(model, tokens, stage("Weighing tokens", len(tokens)))
+    advance = stage("Quantizing", len(compression.block_kernels(model)) * len(schemes))
+    return [
+        compression.quantize_blocks(model, each, advance)
+        if method == Method.rtn or each.name == "bf16" or each.name.startswith("lossless")
+        else compression.calibrate_blocks(model, each, method, tokens, weights, advance)
+        for each in schemes
+    ]
 
 
 def evaluate(
@@ -116,12 +154,12 @@ def evaluate(
     sources = [model] if reference is None else [reference, model]
     if reference is not None:
         _check_comparable(reference, model, length)
-    tokens = _text_tokens(sources[0], text, windows, length)
+    tokens = text_tokens(sources[0], text, windows, length)
     tune_if_needed(dtype)
     loaded = {source: nf.llm.load_model(source, dtype=dtype.value) for source in set(sources)}
     first, *others = (loaded[source] for source in sources)
     with progress() as stage:
-        scored = _sampled(first, windows, length, stage) if tokens is None else tokens
+        scored = sampled(first, windows, length, stage) if tokens is None else tokens
         advance = stage("Scoring", windows * len(sources))
         scores = evaluation.evaluate(first, others, scored, advance, kv_scheme)
 
@@ -136,7 +174,7 @@ def evaluate(
     else:
         result["reference_perplexity"] = scores[0].perplexity
         print(f"Reference: {reference}, perplexity {scores[0].perplexity:.3f}")
-        print(f"KL from the reference: {_kl(result)} nats a token")
+        print(f"KL from the reference: {kl_text(result)} nats a token")
         print(f"Top-1 agreement: {result['top1_agreement']:.1%}")
     write_json(json_file, setting | {"reference": reference, "kv": kv} | result)
 
@@ -165,17 +203,19 @@ def _check_comparable(reference: str, model: str, length: int) -> None:
         raise ValueError(f"KL needs one vocabulary, but the two have {sizes[0]} and {sizes[1]} ids")
 
 
-def _text_tokens(source: str, text: Path | None, windows: int, length: int) -> "np.ndarray | None":
+def text_tokens(
+    source: str, text: Path | None, windows: int, length: int, spare: int = 0
+) -> "np.ndarray | None":
     """Check the options and read any text, before the weights are fetched."""
     from numfmt.llm.text import text_windows
 
     _check_length(source, length)
     if text is None:
         return None
-    return text_windows(text, nf.llm.load_tokenizer(source), windows, length)
+    return text_windows(text, nf.llm.load_tokenizer(source), windows, length, spare)
 
 
-def _sampled(model: "Llama", windows: int, length: int, stage: Any) -> Iterable["np.ndarray"]:
+def sampled(model: "Llama", windows: int, length: int, stage: Any) -> Iterable["np.ndarray"]:
     from numfmt.llm.text import sampled_windows
 
     return sampled_windows(model, windows, length, stage("Sampling", windows * (length - 1)))
@@ -200,7 +240,7 @@ def _row(scheme: "Scheme | None", footprint: Any, score: Any) -> dict[str, Any]:
     }
 
 
-def _kl(row: dict[str, Any]) -> str:
+def kl_text(row: dict[str, Any]) -> str:
     error = row["kl_standard_error"]
     return f"{row['kl']:.4f}" + ("" if math.isnan(error) else f" ± {error:.4f}")
 
@@ -217,16 +257,20 @@ def _print_comparison(setting: dict, layers: int, baseline: dict, rows: list[dic
             block_text(row["block"]),
             number(row["bits_per_weight"], ".2f"),
             number(row["model_bytes"] / 1e6, ".1f"),
-            number(None if row["sqnr_db"] == math.inf else row["sqnr_db"], ".1f"),
-            "-" if row is baseline else _kl(row),
+            number(row["sqnr_db"] if math.isfinite(row["sqnr_db"]) else None, ".1f"),
+            "-" if row is baseline else kl_text(row),
             number(row["perplexity"], ".3f"),
             number(row["top1_agreement"], ".1%"),
         ]
 
     _print_setting(setting)
+    if setting["method"] != Method.rtn:
+        print("Method: {method}, calibrated on other windows".format(**setting))
     headers = ["Scheme", "Block", "Bits", "Size MB", "SQNR dB", "KL ± s.e.", "Perplexity", "Top-1"]
     print_table(headers, map(cells, [baseline, *rows]))
     print(f"Bits and SQNR cover the {layers} quantized layers; size is the whole model's.")
+    if setting["method"] == Method.awq:  # it rescales the weights, so they have no SQNR
+        return
     print("Worst layers, by SQNR in dB:")
     for row in rows:
         worst = [

@@ -1,83 +1,177 @@
 """`nfmt quantize`."""
 
-import collections
-import enum
-import re
-from collections.abc import Iterable
+import dataclasses
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from numfmt.cli.output import Force, JsonFile, Output, block_text, write_json
+import numfmt as nf
+from numfmt.cli import verdict
+from numfmt.cli.output import Force, JsonFile, Output, count, write_json
 from numfmt.cli.progress import progress
-from numfmt.cli.quality import schemes_named
+from numfmt.cli.quality import CALIBRATION_WINDOWS, Method, sampled, schemes_named, text_tokens
 
+if TYPE_CHECKING:
+    from numfmt.quant import Scheme
 
-class Method(enum.StrEnum):
-    rtn = "rtn"
+_BUDGET_SCHEMES = ["int4", "nvfp4", "int8"]
+_LENGTH, _SCORED_WINDOWS = 512, 4
+_MOST_SCORED_BYTES = 10**9  # scoring holds the model in memory, which plain rounding need not
 
 
 def quantize(
     model: Annotated[str, typer.Argument(help="A hub name, a folder or a safetensors file.")],
-    scheme: Annotated[str, typer.Option(metavar="NAME", help="Such as int4, nvfp4 or fp8.")],
     output: Output,
-    method: Annotated[Method, typer.Option(help="rtn rounds each weight to the nearest.")],
-    block: Annotated[
-        int | None,
-        typer.Option(min=1, metavar="N", help="Default: the largest standard one that fits."),
+    scheme: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Such as int4, nvfp4 or fp8. Repeatable with --bits."),
+    ] = None,
+    block: Annotated[int | None, count("Default: the largest standard one that fits.")] = None,
+    method: Annotated[
+        Method | None, typer.Option(help="Default: auto for the Llama family, else rtn.")
+    ] = None,
+    bits: Annotated[
+        float | None, typer.Option(help="Pick each layer's scheme, for this many bits a weight.")
+    ] = None,
+    activations: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Round layers' inputs too: int8, fp8, nvfp4.")
+    ] = None,
+    static: Annotated[
+        bool, typer.Option("--static", help="One calibrated scale for each layer's inputs.")
+    ] = False,
+    strength: Annotated[
+        float | None, typer.Option(min=0, max=1, help="SmoothQuant's. Default: searched for.")
+    ] = None,
+    text: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Text or .jsonl; else seeded samples from the model."),
+    ] = None,
+    windows: Annotated[int, count("Windows to calibrate on.")] = CALIBRATION_WINDOWS,
+    length: Annotated[int | None, count(f"Tokens in a window. Default: {_LENGTH}.", 2)] = None,
+    score: Annotated[
+        bool | None, typer.Option(help="Measure the result. Default: yes, but for rtn over 1 GB.")
     ] = None,
     force: Force = False,
     json_file: JsonFile = None,
 ) -> None:
-    """Write a quantized copy of a model, as a folder that other tools load.
+    """Write a quantized copy of a model that other tools load, and say how good it is.
 
-    Example: nfmt quantize HuggingFaceTB/SmolLM2-135M --scheme nvfp4 --method rtn -o ./small
+    After an interruption, the same command goes on from the last finished block.
+
+    Example: nfmt quantize HuggingFaceTB/SmolLM2-135M --scheme nvfp4 -o ./small
     """
-    if scheme.lower().startswith("lossless"):
-        raise ValueError("nfmt compress writes lossless models")
-    (wanted,) = schemes_named([scheme], block)
-    from numfmt.checkpoints import exporting, rounding
-    from numfmt.checkpoints.atomic import atomically, check_output
+    schemes = _schemes(scheme or [], block, bits)
+    from numfmt.checkpoints.atomic import check_output
     from numfmt.checkpoints.selection import select
+    from numfmt.llm import calibration, quantizing
 
+    inputs, static = _inputs(activations, static, method, schemes)
     check_output(output, True, force, Path(model) if Path(model).exists() else None)
-    selection = select(model, wanted, block is not None)
-    with atomically(output, folder=True, force=force) as draft, progress() as stage:
-        tensors = rounding.rounded(selection, stage("Quantizing", len(selection.weights)))
-        written = exporting.write_model(draft, selection.folder, tensors, selection.tool)
+    limit, obstacle = _positions(model)
+    method = method or (Method.rtn if obstacle else Method.auto)
+    steps = calibration.steps_of(method, inputs)
+    calibrates = method != Method.rtn or static or bits is not None
+    if obstacle and (calibrates or score or text):
+        raise ValueError(f"only --method rtn, with no text or score, takes this model: {obstacle}")
+    if strength is not None and steps.scaling != "smoothquant":
+        raise ValueError("--strength is for smoothquant, and for auto with int8 activations")
+    if text and score is False and not calibrates:
+        raise ValueError("--text has no use in plain rounding with --no-score")
+    length = length or min(_LENGTH, limit)
+    tokens = None
+    if not obstacle:
+        needed = windows if calibrates else 1
+        tokens = text_tokens(model, text, needed, length, windows + _SCORED_WINDOWS - needed)
+    selection = select(model, schemes, inputs, block is not None)
+    notes, size = [*selection.notes], sum(e.size for e in selection.checkpoint.entries.values())
+    if score is None:
+        score = not obstacle and (calibrates or text is not None or size <= _MOST_SCORED_BYTES)
+        if not score:
+            cause = obstacle or "it is over 1 GB, and nfmt eval would hold it in memory"
+            notes.append(f"Rounded plainly, and not scored: {cause}.")
 
-    result: dict[str, Any] = {
+    quality = None
+    with progress() as stage:
+        if calibrates:
+            request = quantizing.Request(steps, inputs, static, strength, bits, windows, length)
+            seen = None if tokens is None else tokens[:windows]
+            outcome = quantizing.write_calibrated(selection, request, seen, output, force, stage)
+        else:
+            outcome = quantizing.write_rounded(selection, inputs, score, output, force, stage)
+        if score:
+            spare = tokens is not None and (calibrates or len(tokens) > windows)
+            unseen = tokens[windows:] if tokens is not None and spare else tokens
+            try:
+                quality = _scored(model, output, text, unseen, length, stage)
+            except ValueError as error:  # the folder is written, so the rest is still worth saying
+                notes.append(f"Not scored: {error}.")
+
+    seen_text = {"text": text and str(text), "windows": windows, "length": length}
+    result = {
         "model": model,
         "method": method,
-        "scheme": selection.scheme.name,
-        "block": selection.scheme.block if selection.scheme.scale_format else None,
-        "convention": selection.tool,
-        "quantized": selection.weights,
-        "bits_per_weight": 8 * written.quantized_bytes / written.quantized_values,
-        "original_bytes": sum(entry.size for entry in selection.checkpoint.entries.values()),
-        "model_bytes": written.total_bytes,
-        "left_alone": selection.left_alone,
-        "notes": selection.notes,
+        "activations": inputs and inputs.name + " static" * static,
+        "calibration": seen_text if calibrates else None,
+        "original_bytes": size,
+        "notes": notes,
     }
-    scales = f" with a scale per {block_text(result['block'])}" * bool(result["block"])
-    print(f"Wrote {output}: {selection.scheme.name}{scales}, in the {selection.tool} convention")
-    for note in selection.notes:
-        print(note)
-    print(
-        f"Size: {written.total_bytes / 1e6:.1f} MB, from {result['original_bytes'] / 1e6:.1f}; "
-        f"{len(selection.weights)} weights at {result['bits_per_weight']:.2f} bits"
-    )
-    print_by_reason("Left alone", selection.left_alone.items())
-    write_json(json_file, result)
+    result = verdict.of(result, selection, outcome)
+    verdict.show(output, result, quality)
+    write_json(json_file, result | (quality or {}))
 
 
-def print_by_reason(title: str, reasons: Iterable[tuple[str, str]]) -> None:
-    """Names that differ only in a layer's number share a line."""
-    groups = collections.defaultdict(list)
-    for name, reason in reasons:
-        groups[re.sub(r"\.\d+\.", ".*.", name), reason].append(name)
-    if groups:
-        print(f"{title}:")
-    for (pattern, reason), names in groups.items():
-        print(f"  {names[0] if len(names) == 1 else f'{pattern} ({len(names)})'}: {reason}")
+def _schemes(names: list[str], block: int | None, bits: float | None) -> list["Scheme"]:
+    if any(name.lower().startswith("lossless") for name in names):
+        raise ValueError("nfmt compress writes lossless models")
+    if bits is None and len(names) != 1:
+        raise ValueError("give one --scheme, or --bits to choose among several")
+    if bits is not None and len(names) == 1:
+        raise ValueError("--bits chooses among schemes: give --scheme twice or more, or not at all")
+    if not names and block is not None:  # the only one of them whose block may vary
+        return [*schemes_named(["int4"], block), *schemes_named(_BUDGET_SCHEMES[1:], None)]
+    return schemes_named(names or _BUDGET_SCHEMES, block)
+
+
+def _inputs(
+    name: str | None, static: bool, method: Method | None, schemes: list["Scheme"]
+) -> tuple["Scheme | None", bool]:
+    """The activations' scheme, and whether it takes a calibrated scale."""
+    if name is None and method == Method.smoothquant and schemes[0].name in ("int8", "fp8"):
+        name = schemes[0].name
+    if name is None:
+        if static or method == Method.smoothquant:
+            raise ValueError(f"{'--static' if static else 'smoothquant'} needs --activations")
+        return None, False
+    scheme = nf.get_scheme(name)
+    if scheme.two_level or not static:  # servers expect a two-level scheme's tensor scale
+        return scheme, scheme.two_level
+    if scheme.block not in ("channel", "tensor") or scheme.scale_format is None:
+        raise ValueError(f"--static is for int8 and fp8 activations, not {scheme.name}")
+    return nf.get_scheme(scheme, block="tensor"), True
+
+
+def _positions(model: str) -> tuple[int, str | None]:
+    """How many the model has, or why it cannot be run here."""
+    try:
+        return nf.llm.loading.load_config(model).max_length, None
+    except (ValueError, OSError) as error:
+        if isinstance(error, OSError) and not Path(model).exists():
+            raise
+        return _LENGTH, str(error)
+
+
+def _scored(
+    model: str, output: Path, text: Path | None, unseen: Any, length: int, stage: Any
+) -> dict[str, Any]:
+    """From the folder as it was written. With no text left, on the model's own samples."""
+    from numfmt.llm import evaluation
+
+    original, written = nf.llm.load_model(model), nf.llm.load_model(output)
+    source = str(text)
+    if unseen is None or not len(unseen):
+        source = "the model's own samples"
+        unseen = [*sampled(original, _SCORED_WINDOWS, length, stage)]
+    scores = evaluation.evaluate(original, [written], unseen, stage("Scoring", 2 * len(unseen)))
+    setting = {"scored_on": source, "scored_windows": len(unseen), "length": length}
+    return setting | dataclasses.asdict(scores[1]) | {"original_perplexity": scores[0].perplexity}

@@ -1,19 +1,20 @@
 """Quantize a decoder's blocks, and account for what that saves and disturbs."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from numfmt.llm import calibration, sites
 from numfmt.llm.model import Llama
 from numfmt.llm.pairing import pair_projections
 from numfmt.nn.lossless import lossless_kernels, lossless_layout
 from numfmt.nn.swap import swap_linears
 from numfmt.ops.prepared import Weight
-from numfmt.quant import Scheme, error_report, get_scheme, quantize
+from numfmt.quant import QArray, Scheme, error_report, get_scheme, quantize
 from numfmt.quant.qarray import leaf_bytes
 
 
@@ -53,8 +54,12 @@ def quantize_blocks(
     scheme: Scheme,
     on_layer: Callable[[], None] = lambda: None,
     activations: Scheme | None = None,
+    chosen: Mapping[str, QArray] | None = None,
 ) -> tuple[Llama, Footprint]:
-    """The model with each block's linear layers rounded to nearest, and its footprint."""
+    """The model with each block's linear layers quantized, and its footprint.
+
+    They are rounded to nearest, unless `chosen` has them by path.
+    """
     sqnr, power, stored = {}, {}, {}
     layout = lossless_layout(scheme.name)
     exact = layout and lossless_kernels(model, layout, in_a_block)
@@ -65,7 +70,7 @@ def quantize_blocks(
             on_layer()
             return exact(path, kernel)
         weight = kernel.T  # contiguous blocks are several times faster
-        q = quantize(weight, scheme)
+        q = chosen[path] if chosen else quantize(weight, scheme)
         sqnr[path], stored[path] = float(error_report(weight, q).sqnr_db), q.nbytes
         power[path] = float(jnp.square(weight.astype(jnp.float32)).sum())
         on_layer()
@@ -80,3 +85,32 @@ def quantize_blocks(
         sqnr_db=float(10 * np.log10(sum(power.values()) / noise)) if noise else np.inf,
         layer_sqnr_db=sqnr,
     )
+
+
+def calibrate_blocks(
+    model: Llama,
+    scheme: Scheme,
+    method: str,
+    windows: np.ndarray,
+    sensitivities: np.ndarray | None,
+    on_layer: Callable[[], None],
+) -> tuple[Llama, Footprint]:
+    """As `quantize_blocks`, by a method that calibrates on `windows`."""
+    weights = [name for site in sites.SITES for name in site.weights]
+    names = [sites.prefix(index) + name for index in range(len(model.layers)) for name in weights]
+    plan = calibration.Plan(calibration.steps_of(method, None), dict.fromkeys(names, scheme))
+    rescaled, chosen = nnx.clone(model), {}
+    blocks = calibration.calibrated_blocks(model, windows, plan, sensitivities)
+    for index, results in enumerate(blocks):
+        for name in weights:
+            chosen[f"layers/{index}/{name.removesuffix('.weight').replace('.', '/')}"] = results[
+                name
+            ]
+            on_layer()
+        original = sites.tensors_of(model.layers[index])
+        kept = results | {name: original[name] for name in weights}
+        rescaled.layers[index] = sites.with_tensors(model.layers[index], kept, None)
+    quantized, footprint = quantize_blocks(rescaled, scheme, chosen=chosen)
+    if plan.steps.scaling:  # rescaled weights are not meant to be near the original ones
+        footprint = dataclasses.replace(footprint, sqnr_db=np.nan, layer_sqnr_db={})
+    return quantized, footprint

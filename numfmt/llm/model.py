@@ -52,6 +52,12 @@ class Attention(Projections):
     def __call__(
         self, x: jax.Array, start: jax.Array, past: KeysValues | None
     ) -> tuple[jax.Array, KeysValues | None]:
+        mixed, past = self.mixed(x, start, past)
+        return self.o_proj(mixed), past
+
+    def mixed(
+        self, x: jax.Array, start: jax.Array, past: KeysValues | None
+    ) -> tuple[jax.Array, KeysValues | None]:
         batch, length, _ = x.shape
         q, k, v = (
             y.reshape(batch, length, -1, self.head_dim).swapaxes(1, 2) for y in self.project(x)
@@ -74,7 +80,7 @@ class Attention(Projections):
         mixed = _einsum("bgqts,bgsd->bgqtd", weights.astype(v.dtype), v).astype(v.dtype)
         # A write past the end would have been moved back, over earlier positions.
         mixed = jnp.where(start + length > k.shape[2], jnp.nan, mixed)
-        return self.o_proj(mixed.transpose(0, 3, 1, 2, 4).reshape(batch, length, -1)), past
+        return mixed.transpose(0, 3, 1, 2, 4).reshape(batch, length, -1), past
 
 
 class Mlp(Projections):
@@ -87,8 +93,11 @@ class Mlp(Projections):
         self.down_proj = linear(*sizes[::-1], use_bias=config.mlp_bias)
 
     def __call__(self, x: jax.Array) -> jax.Array:
+        return self.down_proj(self.gated(x))
+
+    def gated(self, x: jax.Array) -> jax.Array:
         gate, up = self.project(x)
-        return self.down_proj(jax.nn.silu(gate) * up)
+        return jax.nn.silu(gate) * up
 
 
 class Block(nnx.Module):
@@ -163,9 +172,12 @@ class Llama(nnx.Module):
 
 
 def hidden_states(
-    model: Llama, tokens: ArrayLike, cache: Cache | None
+    model: Llama,
+    tokens: ArrayLike,
+    cache: Cache | None,
+    on_input: Callable[[jax.Array], None] = lambda _: None,
 ) -> tuple[jax.Array, Cache | None]:
-    """The last block's output."""
+    """The last block's output. `on_input` gets each block's input."""
     tokens = jnp.asarray(tokens)
     if tokens.ndim != 2 or not tokens.size or not jnp.issubdtype(tokens.dtype, jnp.integer):
         raise ValueError(
@@ -179,6 +191,7 @@ def hidden_states(
     start = jnp.int32(0) if cache is None else cache.length
     layers = []
     for index, block in enumerate(model.layers):
+        on_input(x)
         x, past = _run_block(block, x, start, None if cache is None else cache.layers[index])
         layers.append(past)
     if cache is None:

@@ -1,5 +1,6 @@
 """Flax layers, and swapping them into a model."""
 
+from numfmt.nn.calibration import gptq_model
 from numfmt.nn.dot import Scaling
 from numfmt.nn.linear import QuantizedLinear
 from numfmt.nn.linen import LinenDot
@@ -19,6 +20,7 @@ __all__ = [
     "Scaling",
     "advance",
     "convert_for_training",
+    "gptq_model",
     "quantize_model",
     "scaling_states",
     "value_and_grad",

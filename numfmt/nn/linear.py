@@ -13,7 +13,7 @@ from numfmt.ops.prepared import Weight
 from numfmt.ops.scaled import are_native
 from numfmt.quant import QArray, Scheme, dequantize, get_scheme, quantize
 from numfmt.quant.conversion import quantize_with
-from numfmt.quant.scheme import SchemeLike
+from numfmt.quant.scheme import SchemeLike, takes_one_scale
 
 
 class QuantizedLinear(nnx.Module):
@@ -78,10 +78,6 @@ def _checked_scale(scale: ArrayLike | None, activations: Scheme | None) -> nnx.V
             "with two levels"
         )
     return nnx.Variable(jnp.asarray(scale, jnp.float32).reshape(()))
-
-
-def takes_one_scale(scheme: Scheme) -> bool:
-    return scheme.symmetric and (scheme.two_level or scheme.block == "tensor")
 
 
 def _quantized(x: jax.Array, scheme: Scheme, scale: jax.Array | None) -> QArray:

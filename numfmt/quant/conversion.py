@@ -19,7 +19,7 @@ from numfmt.quant import qarray
 from numfmt.quant.blocks import from_blocks, spread, to_blocks
 from numfmt.quant.elements import Grid, decode_elements, encode_elements
 from numfmt.quant.qarray import QArray
-from numfmt.quant.scales import choose_scales
+from numfmt.quant.scales import Scales, choose_scales
 from numfmt.quant.scheme import Scheme, SchemeLike, get_scheme
 from numfmt.quant.sharding import partitioned, spec_of
 
@@ -142,10 +142,17 @@ def quantize_with(
         grid = lax.optimization_barrier(scales.grid(scheme))
         codes = lax.optimization_barrier(encode_elements(blocks, grid, scheme, rounding, key))
         codes = from_blocks(codes, scheme.block, x.shape)
-        scale = scales.codes[..., 0].view(native_dtype(scheme.scale_format))
-        zero = None if scheme.symmetric else encode(scales.zero, scheme.element)[..., 0]
-        q = qarray.assemble(codes, scale, zero, scales.tensor, scheme, order)
+        q = with_scales(codes, scales, scheme, order)
     return qarray.as_scalar(q, w.ndim == 0)
+
+
+def with_scales(
+    codes: jax.Array, scales: Scales, scheme: Scheme, order: tuple[int, ...] = (-1,)
+) -> QArray:
+    assert scheme.scale_format is not None
+    scale = scales.codes[..., 0].view(native_dtype(scheme.scale_format))
+    zero = None if scheme.symmetric else encode(scales.zero, scheme.element)[..., 0]
+    return qarray.assemble(codes, scale, zero, scales.tensor, scheme, order)
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -1,5 +1,6 @@
 """The rules that choose scales and zero points. Blocks are `[..., values]`, in float32."""
 
+import dataclasses
 import math
 from typing import NamedTuple
 
@@ -38,11 +39,13 @@ def choose_scales(
     scheme: Scheme,
     amax: jax.Array | None = None,
     given: jax.Array | None = None,
+    importance: jax.Array | None = None,
 ) -> Scales:
     """Apply the scheme's rule. A block that holds NaN or infinity gets a NaN scale.
 
     `amax` may stand for a larger tensor's in setting the tensor scale. `given` is that scale
-    itself, or the only scale of a scheme that has one level.
+    itself, or the only scale of a scheme that has one level. A search weights each value's squared
+    error by `importance`.
     """
     fmt, bits = _scale_format(scheme), to_bits(blocks)
     largest = _block_max(bits & MAGNITUDE)
@@ -51,7 +54,7 @@ def choose_scales(
         below = None
         reach, levels = from_bits(largest), scheme.range[1]
     else:  # halved, so that the sum cannot overflow
-        below = from_bits(_block_max(jnp.where(bits >= SIGN, bits & MAGNITUDE, 0)))
+        below = _below_zero(bits)
         above = from_bits(_block_max(jnp.where(bits >= SIGN, 0, bits)))
         reach, levels = above / 2 + below / 2, (scheme.element.max - scheme.element.min) / 2
     reach = jnp.where(finite, reach, 0)
@@ -72,9 +75,45 @@ def choose_scales(
     codes = _storable(ideal, tensor, scheme, "up" if scheme.scale == "ceil" else "nearest_even")
     scales = _with_zero_point(Scales(codes, scheme.implied_zero, tensor), below, scheme)
     if scheme.scale == "search":
-        scales = _search(blocks, scales, below, reach, scheme)
+        scales = _search(blocks, scales, below, reach, scheme, importance)
     nan = encode(np.float32(np.nan), fmt)
     return lax.optimization_barrier(scales._replace(codes=jnp.where(finite, scales.codes, nan)))
+
+
+def scale_trials(blocks: jax.Array, scheme: Scheme, tensor: jax.Array | None) -> Scales:
+    """Along a new first axis: the scales that a search would start from, and then try."""
+    rule = "absmax" if scheme.scale == "search" else scheme.scale
+    start = choose_scales(blocks, dataclasses.replace(scheme, scale=rule), given=tensor)
+    below = None if scheme.symmetric else _below_zero(to_bits(blocks))
+    trials = jax.vmap(lambda move: _moved(start, move, below, scheme)[:2])(_moves(scheme))
+
+    def joined(first: jax.Array | int, others: jax.Array) -> jax.Array:
+        return jnp.concatenate([jnp.asarray(first, others.dtype)[None], others])
+
+    zero = start.zero if below is None else joined(start.zero, jnp.asarray(trials[1]))
+    return Scales(joined(start.codes, trials[0]), zero, tensor)
+
+
+def tensor_scale_for(x: jax.Array, scheme: Scheme) -> jax.Array | None:
+    """As `quantize` would choose it, for blocks that get their scales one by one."""
+    if not scheme.two_level:
+        return None
+    return _tensor_scale(jnp.where(jnp.isfinite(x), jnp.abs(x), 0), scheme.range[1], scheme)
+
+
+def _below_zero(bits: jax.Array) -> jax.Array:
+    return from_bits(_block_max(jnp.where(bits >= SIGN, bits & MAGNITUDE, 0)))
+
+
+def _moved(start: Scales, move: jax.Array, below: jax.Array | None, scheme: Scheme) -> Scales:
+    fmt = _scale_format(scheme)
+    first = decode(start.codes, fmt)
+    if fmt.mantissa_bits <= 3:
+        scale = decode(jnp.clip(start.codes.astype(jnp.int32) + move, 0, fmt.max_code), fmt)
+    else:
+        scale = first * move
+    trial = start._replace(codes=_storable(scale, start.tensor, scheme))
+    return _with_zero_point(trial, None if below is None else below * divide(scale, first), scheme)
 
 
 def _scale_format(scheme: Scheme) -> FloatFormat:
@@ -124,19 +163,24 @@ def _with_zero_point(scales: Scales, below: jax.Array | None, scheme: Scheme) ->
 
 
 def _search(
-    blocks: jax.Array, start: Scales, below: jax.Array | None, reach: jax.Array, scheme: Scheme
+    blocks: jax.Array,
+    start: Scales,
+    below: jax.Array | None,
+    reach: jax.Array,
+    scheme: Scheme,
+    importance: jax.Array | None,
 ) -> Scales:
     """Try scales around `start`, and keep each block's best. None ends worse than it began."""
     fmt = _scale_format(scheme)
     unit = 1 / jnp.clip(reach, 2.0**-120, 2.0**120)  # keeps the squares within float32
-    first = decode(start.codes, fmt)
 
     def rounded(scales: Scales) -> jax.Array:
         grid = scales.grid(scheme)
         return decode_elements(encode_elements(blocks, grid, scheme), grid, scheme) * unit
 
     def total(x: jax.Array) -> jax.Array:
-        return lax.optimization_barrier(x).sum(-1, keepdims=True)
+        weighted = x if importance is None else x * importance
+        return lax.optimization_barrier(weighted).sum(-1, keepdims=True)
 
     def error(scales: Scales) -> jax.Array:
         return total(jnp.square(rounded(scales) - blocks * unit))
@@ -148,13 +192,7 @@ def _search(
         return Scales(codes, zero, scales.tensor), jnp.fmin(loss, least)
 
     def neighbour(best: tuple[Scales, jax.Array], move: jax.Array) -> tuple[tuple, None]:
-        if fmt.mantissa_bits <= 3:
-            scale = decode(jnp.clip(start.codes.astype(jnp.int32) + move, 0, fmt.max_code), fmt)
-        else:
-            scale = first * move
-        trial = start._replace(codes=_storable(scale, start.tensor, scheme))
-        shrunk = None if below is None else below * divide(scale, first)
-        return attempt(best, _with_zero_point(trial, shrunk, scheme)), None
+        return attempt(best, _moved(start, move, below, scheme)), None
 
     def refit(_: int, best: tuple[Scales, jax.Array]) -> tuple[Scales, jax.Array]:
         """The least-squares scale for the elements chosen so far."""

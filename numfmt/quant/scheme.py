@@ -92,6 +92,11 @@ class Scheme:
         return self.scale_format is None or self.block == "tensor" or square
 
 
+def takes_one_scale(scheme: Scheme) -> bool:
+    """Whether one calibrated number can stand for what a tensor's largest value would set."""
+    return scheme.symmetric and (scheme.two_level or scheme.block == "tensor")
+
+
 def _is_block_size(block: Any) -> bool:
     sizes = block if isinstance(block, tuple) and len(block) == 2 else (block,)
     return all(hasattr(size, "__index__") and size > 0 for size in sizes)

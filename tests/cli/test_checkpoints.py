@@ -10,7 +10,7 @@ from tests.checkpoints.files import save_folder
 from tests.llm.tiny import save_model
 from tests.support import normal
 
-RTN = "--method", "rtn"
+RTN = "--method", "rtn", "--no-score"
 DOWN = "model.layers.1.mlp.down_proj.weight"
 
 
@@ -23,7 +23,9 @@ def test_a_folder_holds_what_quantize_gives(scheme, run, tmp_path, monkeypatch):
     printed, result = run("quantize", model, "--scheme", scheme, *RTN, "-o", out)
     original, tensors = load_file(model / "model.safetensors"), load(out)
     assert tensors.keys() == original.keys() and len(result["quantized"]) == 14
-    expected = nf.fake_quantize(original[DOWN], nf.get_scheme(scheme, block=result["block"]))
+    expected = nf.fake_quantize(
+        original[DOWN], nf.get_scheme(scheme, block=result["schemes"][0]["block"])
+    )
     np.testing.assert_allclose(nf.dequantize(tensors[DOWN]), expected, rtol=3e-7)
     np.testing.assert_array_equal(tensors["lm_head.weight"], original["lm_head.weight"])
     assert "lm_head.weight: an output head" in printed and "embed_tokens.weight: an emb" in printed
@@ -62,7 +64,7 @@ def test_any_architecture_is_rounded(run, tmp_path):
     (tmp_path / "a/config.json").write_text('{"model_type": "gpt2"}')
     source, out = save_folder(tmp_path / "a", tensors, None), tmp_path / "b"
     _, result = run("quantize", source, "--scheme", "int8", *RTN, "-o", out)
-    assert result["quantized"] == ["h.0.mlp.c_fc.weight"] and len(result["left_alone"]) == 3
+    assert [*result["quantized"]] == ["h.0.mlp.c_fc.weight"] and len(result["left_alone"]) == 3
     assert load(out)["h.0.mlp.c_fc.weight"].axis == -2
 
 

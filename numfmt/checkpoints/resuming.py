@@ -1,0 +1,43 @@
+"""Results kept beside an output that is not finished, so that an interrupted run can go on."""
+
+import hashlib
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from numfmt import __version__
+from numfmt.checkpoints import native
+from numfmt.checkpoints.reading import load
+
+
+class Kept:
+    """A run with other `settings` finds nothing that this one kept."""
+
+    def __init__(self, output: Path, *settings: Any) -> None:
+        output = output.resolve()
+        self.folder = output.with_name(f".{output.name}.nfmt-resume")
+        self._key = hashlib.sha256(repr((__version__, settings)).encode()).hexdigest()[:16]
+
+    def has(self, name: str) -> bool:
+        return self._path(name).is_file()
+
+    def get(self, name: str) -> dict[str, Any] | None:
+        return load(self._path(name)) if self.has(name) else None
+
+    def put(self, name: str, tensors: dict[str, Any]) -> None:
+        self.folder.mkdir(exist_ok=True)
+        native.save(self._path(name), tensors, force=True)
+
+    def array(self, name: str, compute: Callable[[], np.ndarray]) -> np.ndarray:
+        if not self.has(name):
+            self.put(name, {name: compute()})
+        return np.asarray(load(self._path(name))[name])
+
+    def clear(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _path(self, name: str) -> Path:
+        return self.folder / f"{self._key}-{name}.safetensors"

@@ -1,0 +1,18 @@
+"""Calibrated quantization: arrays in, arrays out. Weights are `[out, in]`."""
+
+from numfmt.ptq.feedback import gptq
+from numfmt.ptq.mixed import Mixed, keep_salient
+from numfmt.ptq.salience import awq, awq_scales
+from numfmt.ptq.smoothing import smoothquant_scales, static_scale
+from numfmt.ptq.statistics import Statistics
+
+__all__ = [
+    "Mixed",
+    "Statistics",
+    "awq",
+    "awq_scales",
+    "gptq",
+    "keep_salient",
+    "smoothquant_scales",
+    "static_scale",
+]

@@ -1,0 +1,55 @@
+"""The factor of a Hessian that says where each rounding error should go."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+_MOST_DAMPING = 10.0
+
+
+class Factor(NamedTuple):
+    """`hessian = U @ diag(costs) @ U.T`, where `U = I + feedback` is upper triangular.
+
+    If column `j` is rounded from `w[j] + errors[:j] @ feedback[:j, j]`, the output's squared error
+    is the sum of each rounding's, times its cost. That is GPTQ's update, with no inverse taken.
+    `damping` is what was needed; infinity means that nothing helped, and there is no feedback.
+    """
+
+    feedback: jax.Array
+    costs: jax.Array
+    damping: jax.Array
+
+
+def factored(hessian: jax.Array, damping: jax.Array | float, mean: jax.Array) -> Factor:
+    """Damping is a share of `mean`, and rises tenfold for as long as Cholesky fails."""
+    identity = jnp.eye(len(hessian), dtype=jnp.float32)
+    flipped = hessian[::-1, ::-1] / mean
+
+    def failed(root: jax.Array) -> jax.Array:
+        return ~(jnp.isfinite(root).all() & (jnp.diag(root) > 1e-4).all())
+
+    def attempt(state: tuple) -> tuple:
+        _, _, amount = state
+        root = jnp.linalg.cholesky(flipped + amount * identity)
+        return root, amount, jnp.maximum(10 * amount, 1e-3)
+
+    first = jnp.asarray(damping, jnp.float32)
+    root, used, _ = lax.while_loop(
+        lambda state: failed(state[0]) & ((state[2] <= _MOST_DAMPING) | (state[2] == first)),
+        attempt,
+        (jnp.nan * identity, first, first),
+    )
+    upper = jnp.where(failed(root), identity, root)[::-1, ::-1]
+    pivots = jnp.diag(upper)
+    return Factor(
+        jnp.triu(upper / pivots[None], 1), pivots**2, jnp.where(failed(root), jnp.inf, used)
+    )
+
+
+@jax.jit
+def remaining_power(hessian: jax.Array, damping: float) -> jax.Array:
+    """What is left of the trace under GPTQ: the output error from a unit error in each column."""
+    order, mean = jnp.argsort(-jnp.diag(hessian)), jnp.diag(hessian).mean()
+    return factored(hessian[order][:, order], damping, mean).costs.sum() * mean

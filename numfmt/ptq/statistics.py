@@ -1,0 +1,89 @@
+"""What calibration keeps of a layer's inputs."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from numfmt.formats.widening import as_real, to_device, widen
+
+# The default would let a GPU round float32 operands to 10 mantissa bits.
+dot = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
+
+
+class Statistics(NamedTuple):
+    """Totals over the rows `X` seen so far, in float32.
+
+    Attributes:
+      hessian: `X.T @ X`.
+      magnitude: each channel's sum of magnitudes.
+      amax: each channel's largest magnitude.
+
+    >>> Statistics.init(2).update(jnp.array([[-1.0, 2], [-3, 2]])).amax.tolist()
+    [3.0, 2.0]
+    """
+
+    hessian: jax.Array
+    magnitude: jax.Array
+    amax: jax.Array
+
+    @classmethod
+    def init(cls, width: int) -> "Statistics":
+        shapes = (width, width), width, width
+        return cls(*(jnp.zeros(shape, jnp.float32) for shape in shapes))
+
+    def update(self, x: ArrayLike, weights: ArrayLike | None = None) -> "Statistics":
+        """With a batch `[..., width]` added. `weights`, `[...]`, say how much each row counts."""
+        x = as_floats(x)
+        if x.shape[-1:] != self.amax.shape or (
+            weights is not None and jnp.shape(weights) != x.shape[:-1]
+        ):
+            raise ValueError(
+                f"these statistics take rows of {self.amax.shape[0]}, and one weight a row; "
+                f"not {x.shape}" + ("" if weights is None else f" and {jnp.shape(weights)}")
+            )
+        return _updated(self, x, None if weights is None else as_floats(weights))
+
+    def divided(self, scales: ArrayLike) -> "Statistics":
+        """Those of `X / scales`."""
+        s = as_floats(scales)
+        return Statistics(self.hessian / jnp.outer(s, s), self.magnitude / s, self.amax / s)
+
+
+@jax.jit
+def _updated(old: Statistics, x: jax.Array, weights: jax.Array | None) -> Statistics:
+    rows = x.reshape(-1, x.shape[-1])
+    weighted = rows if weights is None else rows * weights.reshape(-1, 1)
+    return Statistics(
+        old.hessian + dot(weighted.T, rows),
+        old.magnitude + jnp.abs(weighted).sum(0),
+        jnp.maximum(old.amax, jnp.abs(rows).max(0, initial=0)),
+    )
+
+
+def as_floats(x: ArrayLike) -> jax.Array:
+    return widen(to_device(as_real(x)))
+
+
+def checked_weight(w: ArrayLike, hessian: ArrayLike) -> jax.Array:
+    w = as_floats(w)
+    if w.ndim != 2 or not w.size or jnp.shape(hessian) != (w.shape[1],) * 2:
+        raise ValueError(
+            "the weight is [out, in] and the Hessian [in, in], "
+            f"but they have shapes {w.shape} and {jnp.shape(hessian)}"
+        )
+    return lax.stop_gradient(w)
+
+
+@jax.jit
+def output_power(w: jax.Array, hessian: jax.Array) -> jax.Array:
+    """For each row of `w`, the sum of squares of `X @ row`."""
+    return (dot(w, hessian) * w).sum(-1)
+
+
+def least(losses: jax.Array) -> jax.Array:
+    """Along the first axis; the first, if none is a number."""
+    return jnp.where(jnp.isnan(losses), jnp.inf, losses).argmin(0)

@@ -1,0 +1,67 @@
+import itertools
+import json
+
+import jax
+import numpy as np
+import pytest
+
+import numfmt as nf
+from numfmt.llm import budget, sites
+from numfmt.llm.sensitivity import sensitivities
+from numfmt.llm.text import text_windows
+from tests.llm.tiny import TOKENS, VARIANTS, save_model
+from tests.support import normal, relative_error
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3"])
+def test_folding_scales_leaves_the_output_unchanged(name, tmp_path):
+    model = nf.llm.load_model(save_model(tmp_path, **VARIANTS[name]))
+    expected, before = model(TOKENS), sites.tensors_of(model.layers[0])
+    tensors = before
+    for site in sites.SITES:
+        origins = sites.sources(site, model.config, tensors[site.weights[0]].shape[1])
+        tensors = sites.folded(tensors, site, np.exp(normal(origins.max() + 1))[origins], origins)
+    assert all(relative_error(tensors[w], before[w]) > 0.1 for s in sites.SITES for w in s.weights)
+    model.layers[0] = sites.with_tensors(model.layers[0], tensors)
+    assert relative_error(model(TOKENS), expected) < 1e-5
+
+
+def test_sensitivities_predict_the_kl_of_noise(tmp_path):
+    model = nf.llm.load_model(save_model(tmp_path))
+    windows = TOKENS.repeat(24, 0)
+    predicted = sensitivities(model, windows, int)[0, 1].mean(0)
+    # Noise in o_proj's outputs at one token, with the power of each output's weights.
+    layer, token = model.layers[0].self_attn.o_proj, 2
+    size = 0.02 * np.sqrt(np.square(layer.kernel[...]).mean(0))
+    noise = np.zeros((64, 20, 32), np.float32)
+    noise[:, token] = normal(64, 32) * size
+    clean = jax.nn.log_softmax(model(TOKENS))
+    layer.dot_general = lambda *a, **k: jax.lax.dot_general(*a, **k) + noise
+    noisy = jax.nn.log_softmax(model(TOKENS.repeat(64, 0)))
+    kl = (np.exp(clean) * (clean - noisy)).sum((1, 2)).mean()
+    assert kl == pytest.approx(0.02**2 / 2 * predicted[token], rel=0.3)
+
+
+def test_a_budget_is_spent_as_brute_force_would():
+    rng = np.random.default_rng(0)
+    costs, sizes = rng.random((6, 3)), rng.integers(10, 60, (6, 3))
+    for allowed in sizes.min(1).sum() + np.array([0, 7.5, 40.5, 500]):
+        plans = [(range(6), each) for each in itertools.product(range(3), repeat=6)]
+        best = min(costs[plan].sum() for plan in plans if sizes[plan].sum() <= allowed)
+        found = range(6), budget.cheapest_within(costs, sizes, allowed)
+        assert sizes[found].sum() <= allowed and costs[found].sum() == pytest.approx(best)
+
+
+def test_json_lines_give_the_tokens_of_their_text(tmp_path):
+    tokenizer, documents = nf.llm.load_tokenizer(save_model(tmp_path)), ["a bad\ncafé"] * 5
+    (tmp_path / "a.txt").write_text("\n\n".join(documents), "utf-8")
+    expected = text_windows(tmp_path / "a.txt", tokenizer, 2, 8, spare=99)
+    lines = [json.dumps({"id": 1, "text": each}, ensure_ascii=False) + "\n\n" for each in documents]
+    path = tmp_path / "a.JSONL"
+    path.write_text("".join(lines), "utf-8-sig", newline="\r\n")
+    assert len(expected) == 7
+    np.testing.assert_array_equal(text_windows(path, tokenizer, 2, 8, spare=99), expected)
+    for line in '{"content": "a"}', '{"text": 5}', "[]", "a":
+        path.write_text(lines[0] + line, "utf-8")
+        with pytest.raises(ValueError, match="line 3 of"):
+            text_windows(path, tokenizer, 2, 8)
