@@ -20,19 +20,20 @@ from tests.llm.tiny import TOKENS, VARIANTS, save_model
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 SCHEMES = "fp8", "fp8-tensor", "fp8-block", "int8", "int4", "nvfp4", "mxfp4"
 EXPORTS = [f"{scheme} --method rtn" for scheme in SCHEMES]
-# With the tolerance for each, which is wide where the two set activation scales by other rules.
+# Each with its tolerance, for one layer: over a whole model, one flipped rounding of an activation
+# flips many more.
 CALIBRATED = {
-    "int4 --method awq": 1e-4,
-    "int4 --scheme nvfp4 --scheme int8 --bits 6": 0.05,
-    "fp8 --activations fp8": 1e-3,
-    "fp8-tensor --activations fp8-tensor --static": 1e-3,
-    "int8 --activations int8 --static": 1e-3,
-    "int8 --activations int8": 0.1,
-    "nvfp4 --activations nvfp4": 0.3,
+    "int4 --method awq": 1e-5,
+    "int4 --scheme nvfp4 --scheme int8 --bits 6": 0.005,
+    "fp8 --activations fp8": 1e-5,
+    "fp8-tensor --activations fp8-tensor --static": 1e-5,
+    "int8 --activations int8 --static": 1e-5,
+    "int8 --activations int8": 0.02,  # their scale is amax / 127.5
+    "nvfp4 --activations nvfp4": 0.005,
 }
 PERPLEXITY_TOLERANCE = 0.005
 # compressed-tensors unpacks 4-bit floats to bf16, and so rounds each weight once more.
-LOGIT_TOLERANCE = {"nvfp4 --method rtn": 0.05} | CALIBRATED
+LOGIT_TOLERANCE = {"nvfp4 --method rtn": 0.05}
 
 
 def exported(source, scheme, folder):
@@ -61,7 +62,7 @@ def their_model(folder):
 def check_architectures(scratch):
     for name, options in VARIANTS.items():
         source = save_model(scratch / name, **options, intermediate_size=64)
-        for scheme in [None, *EXPORTS, *(CALIBRATED if name == "llama" else ())]:
+        for scheme in [None, *EXPORTS]:
             folder = exported(source, scheme, scratch / "out") if scheme else source
             theirs = their_model(folder)(torch.tensor(TOKENS)).logits.numpy()
             ours = np.asarray(nf.llm.load_model(folder)(TOKENS))
@@ -70,6 +71,17 @@ def check_architectures(scratch):
                 f"{name}, {scheme or 'dense'}: logits differ by {error:.1e}",
                 (error < LOGIT_TOLERANCE.get(scheme, 1e-4)),
             )
+
+
+def check_calibrated(scratch):
+    source = save_model(scratch / "source", **VARIANTS["llama"], intermediate_size=64)
+    x = np.random.default_rng(0).standard_normal((1, 50, 32), np.float32)
+    for options, tolerance in CALIBRATED.items():
+        folder = exported(source, options, scratch / "out")
+        theirs = their_model(folder).model.layers[1].mlp.up_proj(torch.tensor(x)).numpy()
+        ours = np.asarray(nf.llm.load_model(folder).layers[1].mlp.up_proj(x))
+        error = np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
+        yield f"{options}: a layer's outputs differ by {error:.1e}", error < tolerance
 
 
 def check_perplexity(scratch, windows):
@@ -97,7 +109,8 @@ if __name__ == "__main__":
         tokens = np.stack([*sampled_windows(nf.llm.load_model(MODEL), options.windows, 512, int)])
     failures = 0
     with tempfile.TemporaryDirectory() as scratch:
-        for checks in check_architectures(Path(scratch)), check_perplexity(Path(scratch), tokens):
+        at = Path(scratch)
+        for checks in check_architectures(at), check_calibrated(at), check_perplexity(at, tokens):
             for line, passed in checks:
                 print("ok  " if passed else "FAIL", line, flush=True)
                 failures += not passed

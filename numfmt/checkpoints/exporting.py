@@ -19,7 +19,7 @@ from numfmt.formats.registry import E8M0
 from numfmt.quant import QArray, Scheme, get_scheme
 from numfmt.quant.qarray import leaf_bytes
 
-SHARD_BYTES = 2**29  # a shard is held in memory until it is written
+SHARD_BYTES = 2**28  # a shard is held in memory until it is written
 # What a model on the hub needs beside its weights.
 COMPANIONS = "*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py", "LICENSE*", "NOTICE*"
 _WEIGHT_FILES = (
@@ -62,7 +62,8 @@ def write_model(
         native.write(folder / str(index), arrays, metadata)
         places |= dict.fromkeys(arrays, index)
         written.total_bytes += leaf_bytes(arrays)
-        del shard, arrays
+        arrays.clear()  # or this shard would stay in memory while the next one fills
+        shard.clear()
     _name_shards(folder, places, written.total_bytes)
     config: dict[str, Any] = {}
     for path in sorted(original.iterdir()) if original else ():

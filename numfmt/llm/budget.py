@@ -12,7 +12,7 @@ from numfmt.llm.model import Llama
 from numfmt.llm.sites import SITES
 from numfmt.ptq.factoring import remaining_power
 from numfmt.ptq.feedback import DAMPING
-from numfmt.quant import Scheme, error_report, get_scheme, quantize
+from numfmt.quant import Scheme, error_report, quantize
 
 _STEPS = 2**16  # into which the spare bytes are cut
 
@@ -34,11 +34,12 @@ def estimated_kl(
     windows: np.ndarray,
     sensitivities: np.ndarray,
     options: Sequence[Scheme],
-    with_feedback: bool,
+    steps: calibration.Steps,
     on_block: Callable[[], None],
 ) -> np.ndarray:
     """`[blocks, sites, options]`: what each alone would cost, to second order."""
     streams = calibration.embedded(model, windows)
+    with_feedback = steps.rounding == "gptq"
     costs = np.zeros((len(model.layers), len(SITES), len(options)))
     for index, block in enumerate(model.layers):
         tensors = sites.tensors_of(block)
@@ -48,9 +49,7 @@ def estimated_kl(
             power = remaining_power(hessian, DAMPING) if with_feedback else jnp.trace(hessian)
             w = jnp.concatenate([tensors[name] for name in site.weights])
             for column, scheme in enumerate(options):
-                if with_feedback and scheme.scale_format is not None:
-                    scheme = get_scheme(scheme, scale="search")
-                noise = 10 ** (-float(error_report(w, scheme).sqnr_db) / 10)
+                noise = 10 ** (-float(error_report(w, steps.applied_to(scheme)).sqnr_db) / 10)
                 costs[index, number, column] = noise * float(power) / (2 * windows.size)
         on_block()
     return np.nan_to_num(costs)

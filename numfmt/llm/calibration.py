@@ -40,6 +40,11 @@ class Steps(NamedTuple):
     search: bool = False
     weighted: bool = False
 
+    def applied_to(self, scheme: Scheme) -> Scheme:
+        # INT8 has so little error to save that clipping costs more, on unseen text.
+        gains = scheme.scale_format is not None and scheme.element != IntFormat(8)
+        return get_scheme(scheme, scale="search") if self.search and gains else scheme
+
 
 def steps_of(method: str, activations: Scheme | None) -> Steps:
     # Scaling buys floats nothing, and nor does it help GPTQ on weights alone.
@@ -181,8 +186,7 @@ def _quantized_site(
     tensors: Tensors, site: Site, statistics: Statistics, scheme: Scheme, plan: Plan
 ) -> Tensors:
     """Its layers are one matrix, and share any tensor scale, unless tiles would straddle them."""
-    if plan.steps.search and scheme.scale_format is not None:
-        scheme = get_scheme(scheme, scale="search")
+    scheme = plan.steps.applied_to(scheme)
     apart = isinstance(scheme.block, tuple)
     results: Tensors = {}
     for layers in [(layer,) for layer in site.layers] if apart else [site.layers]:

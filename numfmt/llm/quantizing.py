@@ -120,7 +120,7 @@ def _calibrate(
             lambda: sensitivities(model, windows, stage("Weighing tokens", len(windows))),
         )
     if request.bits is not None and weights is not None:
-        options = weights, selection.schemes, request.steps.rounding == "gptq"
+        options = weights, selection.schemes, request.steps
         costs = kept.array(
             "costs",
             lambda: budget.estimated_kl(model, windows, *options, stage("Pricing", count)),
