@@ -8,7 +8,6 @@ that names its `code`, and then that code's records:
 - `fixed` or `tiered`: each leaf that `Compressed` has in that layout, for the whole tensor.
 """
 
-import contextlib
 import dataclasses
 import json
 from collections.abc import Callable, Iterator
@@ -19,6 +18,7 @@ import jax
 import numpy as np
 
 from numfmt.checkpoints import headers, records
+from numfmt.checkpoints.faults import interpreting
 from numfmt.checkpoints.headers import Entry
 from numfmt.lossless import Compressed, archive, compress, decompress
 from numfmt.lossless.array import leaf_types, padded
@@ -75,7 +75,7 @@ def _described(code: str, **details: Any) -> bytes:
 
 
 def decompress_file(source: Path, file: BinaryIO, on_bytes: Callable[..., None]) -> None:
-    with source.open("rb") as coded, _blaming(source):
+    with source.open("rb") as coded, interpreting(source):
         reader = records.Reader(coded)
         file.write(header := reader.take())
         on_bytes(coded.tell())
@@ -88,13 +88,13 @@ def decompress_file(source: Path, file: BinaryIO, on_bytes: Callable[..., None])
 
 
 def read_header(source: Path) -> bytes:
-    with source.open("rb") as coded, _blaming(source):
+    with source.open("rb") as coded, interpreting(source):
         return records.Reader(coded).take()
 
 
 def tensors(source: Path) -> Iterator[tuple[Entry, np.ndarray | Compressed]]:
     """Those in a layout that `matmul` takes stay in it."""
-    with source.open("rb") as coded, _blaming(source):
+    with source.open("rb") as coded, interpreting(source):
         reader = records.Reader(coded)
         for entry in headers.entries(reader.take()):
             found = list(_pieces(reader, entry))
@@ -145,13 +145,3 @@ def _laid_out(reader: records.Reader, layout: Any, shape: tuple[int, ...]) -> Co
         raise ValueError("a side list's positions and values differ in number")
     static = {"layout": layout, "_shape": shape, "_turned": False}
     return jax.device_put(Compressed(**leaves | static))
-
-
-@contextlib.contextmanager
-def _blaming(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"cannot read {path}: {error}") from error
-    except (LookupError, TypeError, AttributeError, RecursionError) as error:
-        raise ValueError(f"cannot read {path}: it is malformed ({error!r})") from error

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from numfmt.checkpoints import ct_config, native
 from numfmt.checkpoints.conventions import COMPRESSED_TENSORS
-from numfmt.checkpoints.sources import blaming, read_json
+from numfmt.checkpoints.faults import blaming
+from numfmt.checkpoints.sources import read_json
 from numfmt.quant import Scheme, get_scheme
 from numfmt.quant.scheme import Block
 

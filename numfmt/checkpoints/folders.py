@@ -14,7 +14,8 @@ from pathlib import Path
 from numfmt.checkpoints import compressed, records
 from numfmt.checkpoints.atomic import atomically
 from numfmt.checkpoints.compressed import SUFFIX
-from numfmt.checkpoints.sources import blaming, read_json
+from numfmt.checkpoints.faults import blaming
+from numfmt.checkpoints.sources import read_json
 
 MANIFEST = "numfmt-compressed.json"
 Progress = Callable[[int], None]

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from numfmt.checkpoints import sources
+from numfmt.checkpoints.faults import blaming
 
 
 def readers(path: Path) -> dict[str, Callable[[], np.ndarray]]:
@@ -24,7 +25,7 @@ def readers(path: Path) -> dict[str, Callable[[], np.ndarray]]:
         return {name: lambda name=name: _tensor(path, name) for name in names}  # type: ignore[misc]
     if path.suffix not in (".npy", ".npz"):
         return {path.name: lambda: np.fromfile(path, np.uint8)}
-    with sources.blaming(path, (ValueError, EOFError, zipfile.BadZipFile)):
+    with blaming(path, (ValueError, EOFError, zipfile.BadZipFile)):
         loaded = np.load(path, allow_pickle=False)
         arrays = {path.stem: loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
     return {name: array.view for name, array in arrays.items()}

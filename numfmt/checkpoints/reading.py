@@ -1,10 +1,10 @@
 """`load`: any checkpoint, as arrays and `QArray`s."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ import numpy as np
 from numfmt.checkpoints import declarations, foreign, native, sources
 from numfmt.checkpoints.conventions import GGUF_LAYOUTS
 from numfmt.checkpoints.declarations import Declared
+from numfmt.checkpoints.faults import interpreting
 from numfmt.checkpoints.headers import DTYPES
 from numfmt.checkpoints.native import Tensor
 from numfmt.checkpoints.sources import Source
@@ -153,12 +154,5 @@ class Checkpoint:
             with self._blaming(scale):
                 raise ValueError("it is a scale, and its quantized weight is missing")
 
-    @contextlib.contextmanager
-    def _blaming(self, name: str | None) -> Iterator[Any]:
-        place = f"{name} in {self.source}" if name else self.source
-        try:
-            yield
-        except ValueError as error:
-            raise ValueError(f"cannot read {place}: {error}") from error
-        except (LookupError, TypeError, AttributeError, AssertionError) as error:
-            raise ValueError(f"cannot read {place}: it is malformed ({error!r})") from error
+    def _blaming(self, name: str | None) -> AbstractContextManager[None]:
+        return interpreting(f"{name} in {self.source}" if name else self.source)

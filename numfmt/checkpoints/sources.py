@@ -1,6 +1,5 @@
 """Where a model's files are: a file, a folder, or the Hugging Face hub."""
 
-import contextlib
 import json
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -11,6 +10,7 @@ import numpy as np
 
 from numfmt.checkpoints import compressed, ggufs, headers
 from numfmt.checkpoints.compressed import SUFFIX
+from numfmt.checkpoints.faults import blaming
 from numfmt.checkpoints.headers import Entry
 from numfmt.lossless import Compressed
 
@@ -146,11 +146,3 @@ def _existing(path: Path) -> Path:
     if not path.is_file():
         raise FileNotFoundError(f"the model in {path.parent} has no {path.name}")
     return path
-
-
-@contextlib.contextmanager
-def blaming(path: Any, kind: type[Exception] | tuple[type[Exception], ...]) -> Iterator[None]:
-    try:
-        yield
-    except kind as error:
-        raise ValueError(f"cannot read {path}: {error}") from error

@@ -11,7 +11,7 @@ import numpy as np
 from numfmt import ptq
 from numfmt.formats import IntFormat
 from numfmt.llm import sites
-from numfmt.llm.model import Block, Llama
+from numfmt.llm.model import Block, Llama, check_vocabulary
 from numfmt.llm.sites import SITES, Site, Tensors
 from numfmt.nn.linear import rounded_inputs
 from numfmt.ptq import Statistics, feedback, salience
@@ -97,8 +97,7 @@ def calibrated_blocks(
 
 
 def embedded(model: Llama, windows: np.ndarray) -> list[jax.Array]:
-    if windows.max() >= (vocabulary := model.config.vocab_size):
-        raise ValueError(f"the tokenizer gave id {windows.max()}, but the model has {vocabulary}")
+    check_vocabulary(model, windows)
     return [model.embed_tokens.embedding[window[None]].astype(model.dtype) for window in windows]
 
 

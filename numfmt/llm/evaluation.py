@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from numfmt.llm.model import Llama, hidden_states, logits
+from numfmt.llm.model import Llama, check_vocabulary, hidden_states, logits
 from numfmt.quant import Scheme
 
 _LOGITS_AT_ONCE = 7 * 2**20  # 28 MiB, whatever the window's length
@@ -54,8 +54,7 @@ def _window_means(
 ) -> np.ndarray:
     """`[models, 3]`: loss, KL and agreement."""
     vocabulary = models[0].config.vocab_size
-    if window.max() >= vocabulary:
-        raise ValueError(f"the tokenizer gave id {window.max()}, but the model has {vocabulary}")
+    check_vocabulary(models[0], window)
     states: list[jax.Array] = []
     for model in models:
         cache = model.init_cache(1, len(window), kv) if kv and states else None

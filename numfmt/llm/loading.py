@@ -13,10 +13,11 @@ from tokenizers import Tokenizer
 from numfmt.checkpoints import sources
 from numfmt.checkpoints.conventions import INPUT_SCALES
 from numfmt.checkpoints.declarations import Declared, quantization_config
+from numfmt.checkpoints.faults import blaming
 from numfmt.checkpoints.reading import Checkpoint
-from numfmt.checkpoints.sources import Source, blaming, fetch, read_json
+from numfmt.checkpoints.sources import Source, fetch, read_json
 from numfmt.llm.config import Config
-from numfmt.llm.model import Llama
+from numfmt.llm.model import Llama, stored_name
 from numfmt.lossless import Compressed
 from numfmt.nn import QuantizedLinear
 from numfmt.nn.lossless import sharing_compilations
@@ -131,6 +132,4 @@ def load_tokenizer(source: Source) -> Any:
 
 
 def tensor_name(path: tuple[Any, ...]) -> str:
-    *modules, leaf = map(str, path)
-    prefix = [] if modules == ["lm_head"] else ["model"]
-    return ".".join([*prefix, *modules, "bias" if leaf == "bias" else "weight"])
+    return ("" if path[0] == "lm_head" else "model.") + stored_name(path)

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
@@ -169,6 +170,16 @@ class Llama(nnx.Module):
         hidden, longer = hidden_states(self, tokens, cache)
         assert longer is not None
         return logits(self, hidden), longer
+
+
+def stored_name(path: tuple[Any, ...]) -> str:
+    """What checkpoints call the variable at this path in a module."""
+    return ".".join([*map(str, path[:-1]), "bias" if path[-1] == "bias" else "weight"])
+
+
+def check_vocabulary(model: Llama, tokens: np.ndarray) -> None:
+    if tokens.max() >= (vocabulary := model.config.vocab_size):
+        raise ValueError(f"the tokenizer gave id {tokens.max()}, but the model has {vocabulary}")
 
 
 def hidden_states(

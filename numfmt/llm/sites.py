@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 
 from numfmt.llm.config import Config
-from numfmt.llm.model import Block
+from numfmt.llm.model import Block, stored_name
 
 Tensors = dict[str, Any]  # a block's, by their names in a checkpoint less the block's prefix
 
@@ -38,13 +38,9 @@ def prefix(index: int) -> str:
     return f"model.layers.{index}."
 
 
-def _name(path: tuple) -> str:
-    return ".".join([*map(str, path[:-1]), "bias" if path[-1] == "bias" else "weight"])
-
-
 def tensors_of(block: Block) -> Tensors:
     return {
-        _name(path): variable[...].T if path[-1] == "kernel" else variable[...]
+        stored_name(path): variable[...].T if path[-1] == "kernel" else variable[...]
         for path, variable in nnx.to_flat_state(nnx.state(block))
     }
 
@@ -53,7 +49,7 @@ def with_tensors(block: Block, tensors: Mapping[str, Any], dtype: Any = jnp.floa
     """A copy that holds these dense tensors."""
     copy = nnx.clone(block)
     for path, variable in nnx.to_flat_state(nnx.state(copy)):
-        tensor = jnp.asarray(tensors[_name(path)], dtype)
+        tensor = jnp.asarray(tensors[stored_name(path)], dtype)
         variable.set_value(tensor.T if path[-1] == "kernel" else tensor)
     return copy
 

@@ -1,0 +1,25 @@
+"""Errors that say what could not be read."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+_MALFORMED = LookupError, TypeError, AttributeError, AssertionError, RecursionError
+
+
+@contextlib.contextmanager
+def blaming(place: Any, kind: type[Exception] | tuple[type[Exception], ...]) -> Iterator[None]:
+    try:
+        yield
+    except kind as error:
+        raise ValueError(f"cannot read {place}: {error}") from error
+
+
+@contextlib.contextmanager
+def interpreting(place: Any) -> Iterator[None]:
+    """For code that trusts a file's structure, and so may fail in any of these ways."""
+    try:
+        with blaming(place, ValueError):
+            yield
+    except _MALFORMED as error:
+        raise ValueError(f"cannot read {place}: it is malformed ({error!r})") from error
