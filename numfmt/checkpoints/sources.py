@@ -43,7 +43,7 @@ def fetch(source: Source, *patterns: str) -> Path:
 def shards(source: Source, *also: str) -> list[Path]:
     """The files that hold the tensors, plain or compressed. `also` is fetched with them."""
     path = Path(source)
-    if path.suffix in PICKLES and not path.is_dir():
+    if path.suffix in PICKLES and not path.is_dir() and not _holds_tensors(path):
         raise ValueError(f"{source} is a pickle, which could run code; convert it to safetensors")
     if path.is_file() or (path.suffix in FILES and not path.is_dir()):
         path.stat()  # a missing file is reported by name
@@ -58,6 +58,14 @@ def shards(source: Source, *also: str) -> list[Path]:
     if not stored(names[0]).is_file():
         names = sorted(set(_weight_map(folder).values())) or _only_file(folder) or names
     return [_existing(stored(name)) for name in names]
+
+
+def _holds_tensors(path: Path) -> bool:
+    """Whether it is safetensors, plain or compressed, whatever its name."""
+    try:
+        return bool(read_header(path))
+    except ValueError:
+        return False
 
 
 def _weight_map(folder: Path) -> dict[str, str]:

@@ -116,6 +116,11 @@ def test_truncated_files_and_pickles_are_refused(tmp_path):
             load(source)
 
 
+def test_safetensors_under_a_pickles_name_are_read(tmp_path):
+    save_file({"a": normal(8)}, tmp_path / "weights.bin")
+    np.testing.assert_array_equal(load(tmp_path / "weights.bin")["a"], normal(8))
+
+
 def write_gguf(path, tensors):
     writer = gguf.GGUFWriter(path, "llama")
     for name, (data, kind) in tensors.items():
