@@ -1,13 +1,13 @@
 # Each target but `gpu` creates its own environment from the pinned versions in constraints/.
 PYTHON ?= python3
 VENV ?= .venv
-EXTRAS ?= dev
+EXTRAS ?= dev,docs
 BIN := $(VENV)/bin
 NEW_JAX := $(shell $(PYTHON) -c 'import sys; print(sys.version_info >= (3, 12))')
 CONSTRAINTS ?= constraints/$(if $(filter True,$(NEW_JAX)),python312,python311).txt
 REPORT ?= reports/gpu.json
 
-.PHONY: compare test lint bench exhaustive interop gpu
+.PHONY: compare test lint docs research bench scaling exhaustive interop gpu
 
 compare: $(VENV)/.installed
 	$(BIN)/nfmt compare $(ARGS)
@@ -19,6 +19,16 @@ lint: $(VENV)/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo --no-cache
+
+docs: $(VENV)/.installed
+	$(BIN)/mkdocs build --strict
+
+research: $(VENV)/.installed
+	MPLBACKEND=agg $(BIN)/python -m research.refresh $(ARGS)
+
+scaling: $(VENV)/.installed
+	$(BIN)/python -m tests.scaling $(ARGS)
 
 bench: $(VENV)/.installed
 	$(BIN)/nfmt bench ops $(ARGS)

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from numfmt import lossless as lossless
     from numfmt import nn as nn
     from numfmt import ptq as ptq
+    from numfmt import testing as testing
     from numfmt import training as training
     from numfmt.checkpoints import infer_layout as infer_layout
     from numfmt.formats import *  # noqa: F403
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
     from numfmt.training import MXFP8Scaling as MXFP8Scaling
     from numfmt.training import NVFP4Scaling as NVFP4Scaling
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _EXPORTS = {
     "checkpoints": "infer_layout",
@@ -34,7 +35,7 @@ _EXPORTS = {
     "training": "BlockScaling CurrentScaling DelayedScaling MXFP8Scaling NVFP4Scaling",
 }
 _HOME = {name: package for package, names in _EXPORTS.items() for name in names.split()}
-_SUBPACKAGES = (*_EXPORTS, "bench", "llm", "lossless", "nn", "ptq")
+_SUBPACKAGES = (*_EXPORTS, "bench", "llm", "lossless", "nn", "ptq", "testing")
 
 if not TYPE_CHECKING:
     __all__ = sorted(_HOME)

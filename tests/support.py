@@ -4,6 +4,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from numfmt.testing import assert_bit_identical
+
 SHARED = Path(__file__).parents[2] / "shared"
 ML_FLOATS = [name for name in dir(ml_dtypes) if name.startswith(("float8", "float6", "float4"))]
 EVERYWHERE = [
@@ -24,13 +26,8 @@ def normal(*shape, seed=0):
 
 
 def assert_same_floats(actual, expected):
-    """Equal bit for bit as float32, except that any NaN matches any other."""
     actual, expected = np.asarray(actual, np.float32), np.asarray(expected, np.float32)
-    np.testing.assert_array_equal(np.isnan(actual), np.isnan(expected))
-    numbers = ~np.isnan(expected)
-    np.testing.assert_array_equal(
-        actual[numbers].view(np.uint32), expected[numbers].view(np.uint32)
-    )
+    assert_bit_identical(actual, expected, any_nan=True)
 
 
 def relative_error(actual, expected):

@@ -53,6 +53,17 @@ class Plan:
     reason: str
     assumptions: tuple[str, ...]
 
+    def __repr__(self) -> str:
+        rows = "".join(
+            f"  {name:<9}{each.weight_bytes / 1e9:8.2f} GB on {each.gpus_needed} GPUs, "
+            f"decoding at most {each.decode_bound:,.0f} tokens a second\n"
+            for name, each in self.options.items()
+        )
+        return (
+            f"Plan({self.parameters / 1e9:.3g}B parameters on {self.gpu.name}:\n{rows}"
+            f"  Recommended: {self.recommendation}. {self.reason}\n)"
+        )
+
 
 def plan(
     model: Config | str | os.PathLike[str] | float,

@@ -1,14 +1,13 @@
 """Tune every kernel on the GPU at hand, and time the result against its peers."""
 
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from numfmt.bench import contests, fp8, lossless, weight_only
+from numfmt.llm.quantizing import Stage
 from numfmt.ops import admission
 
-Stage = Callable[[str, int], Callable[..., None]]
 # Each has workloads ON_GPU and REHEARSAL, and contests `for_admission` and `against_peers`.
 FAMILIES = weight_only, fp8, lossless
 
@@ -18,6 +17,8 @@ def tune(stage: Stage, rehearse: bool = False) -> admission.Record:
     obstacle = admission.why_no_interpreter() if rehearse else admission.why_no_kernels()
     if obstacle:
         raise ValueError(f"there is nothing to tune: {obstacle}")
+    if not rehearse and (obstacle := admission.why_not_writable()):
+        raise ValueError(obstacle)
     record = admission.identity() | _hold_all("for_admission", contests.verdict, stage, rehearse)
     if not rehearse:
         admission.save(record)

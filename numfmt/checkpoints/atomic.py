@@ -2,9 +2,13 @@
 
 import contextlib
 import os
+import shutil
 import tempfile
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
+
+from filelock import FileLock
 
 
 @contextlib.contextmanager
@@ -14,8 +18,8 @@ def atomically(
     """Gives a path to write the file or folder at, which becomes `target` if all goes well."""
     check_output(target, folder, force, source)
     target = target.resolve()
-    with tempfile.TemporaryDirectory(".partial", ".nfmt-", target.parent) as scratch:
-        draft, old = Path(scratch, "new"), Path(scratch, "old")
+    with _scratch_beside(target) as scratch:
+        draft, old = scratch / "new", scratch / "old"
         if folder:
             draft.mkdir()
         yield draft
@@ -32,6 +36,24 @@ def atomically(
                 old.rename(target)
 
 
+@contextlib.contextmanager
+def _scratch_beside(target: Path) -> Iterator[Path]:
+    """A killed run cannot remove its own, so the next run for this target does."""
+    prefix = f".nfmt-{zlib.crc32(os.fsencode(target.name)):08x}-"
+    for other in target.parent.glob(f"{prefix}*.partial"):
+        with contextlib.suppress(OSError):  # such as the timeout, if its run is alive
+            # Files appear only once the lock is held. An "old" may be the user's only copy.
+            held = {path.name for path in other.iterdir()} - {"lock"}
+            if held and "old" not in held:
+                with FileLock(other / "lock", timeout=0):
+                    shutil.rmtree(other)
+    with (
+        tempfile.TemporaryDirectory(".partial", prefix, target.parent) as scratch,
+        FileLock(Path(scratch, "lock")),
+    ):
+        yield Path(scratch)
+
+
 def check_output(target: Path, folder: bool, force: bool, source: Path | None) -> None:
     if source is not None:
         a, b = source.resolve(), target.resolve()
@@ -39,6 +61,8 @@ def check_output(target: Path, folder: bool, force: bool, source: Path | None) -
             raise ValueError(f"the output {target} and the source {source} overlap")
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot write {target}: there is no folder {target.parent}")
+    if not os.access(target.parent, os.W_OK):
+        raise PermissionError(f"cannot write {target}: {target.parent} is read-only")
     if target.exists() and target.is_dir() != folder:
         kinds = ("file", "folder") if folder else ("folder", "file")
         raise FileExistsError("{} is a {}, and the output is a {}".format(target, *kinds))

@@ -13,10 +13,11 @@ from numfmt.checkpoints.buffers import from_buffers, state_entry
 from numfmt.checkpoints.conventions import CONVENTIONS, GGUF_LAYOUTS, Convention
 from numfmt.checkpoints.declarations import Declared
 from numfmt.checkpoints.headers import Entry
-from numfmt.checkpoints.layout import Layout, block_name
+from numfmt.checkpoints.layout import Layout
 from numfmt.checkpoints.packing import Shape
 from numfmt.formats import TableFormat
 from numfmt.quant import QArray, get_scheme
+from numfmt.quant.scheme import block_text
 
 Entries = Mapping[str, Entry]
 Parts = Mapping[str, np.ndarray]
@@ -118,8 +119,8 @@ def built(convention: Convention, said: Declared, parts: Parts) -> QArray:
         if role != "tensor_scale" and _squeezed(parts[role].shape) != _squeezed((*stack, *wanted)):
             raise ValueError(
                 f"its {convention.parts[role]} has shape {parts[role].shape}, but a {shape[0]}x"
-                f"{shape[1]} weight with a scale per {block_name(layout.scheme)}, as the config "
-                f"has it, needs {(*stack, *wanted)}"
+                f"{shape[1]} weight with a scale per {block_text(layout.scheme.block)}, as the "
+                f"config has it, needs {(*stack, *wanted)}"
             )
     return _stacked(lambda each: from_buffers(layout, each, shape), parts, tuple(stack))
 

@@ -1,7 +1,7 @@
 """`Layout`: how another tool lays one quantized matrix out in buffers."""
 
 import dataclasses
-from typing import Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from numfmt.checkpoints.packing import Packing, Places, Shape
 from numfmt.formats import FloatFormat
 from numfmt.quant import Scheme, get_scheme
 from numfmt.quant.blocks import scale_shape
+from numfmt.quant.scheme import SchemeLike, block_text
 
 Placement = Literal["separate", "transposed", "swizzled", "before", "after"]
 NESTED_BLOCKS = 256
@@ -45,6 +46,10 @@ class Layout:
     nested: bool = False
     finite_scales: bool = False
     axis: int = -1
+
+    if TYPE_CHECKING:  # a name is taken too, and becomes a scheme
+
+        def __init__(self, scheme: SchemeLike, codes: Packing = ..., **fields: Any) -> None: ...
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "scheme", get_scheme(self.scheme))
@@ -151,7 +156,7 @@ class Layout:
         kind = "nested" if self.nested else self.scale_format.name
         parts = [
             f"{scheme.element.name} in {self.codes.summary(self.bits)}",
-            f"{kind} scale per {block_name(scheme)}, {placement}",
+            f"{kind} scale per {block_text(scheme.block)}, {placement}",
         ]
         if not scheme.symmetric:
             less = f", less {self.zero_offset}" * bool(self.zero_offset)
@@ -159,8 +164,3 @@ class Layout:
         if scheme.two_level:
             parts.append(f"a tensor scale {'divides' if self.divides else 'multiplies'}")
         return "; ".join(parts + ["the matrix is [inputs, outputs]"] * (self.axis == -2))
-
-
-def block_name(scheme: Scheme) -> str:
-    block = scheme.block
-    return "x".join(map(str, block)) if isinstance(block, tuple) else str(block)

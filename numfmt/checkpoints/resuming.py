@@ -1,6 +1,8 @@
 """Results kept beside an output that is not finished, so that an interrupted run can go on."""
 
+import dataclasses
 import hashlib
+import json
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -19,7 +21,8 @@ class Kept:
     def __init__(self, output: Path, *settings: Any) -> None:
         output = output.resolve()
         self.folder = output.with_name(f".{output.name}.nfmt-resume")
-        self._key = hashlib.sha256(repr((__version__, settings)).encode()).hexdigest()[:16]
+        described = json.dumps([__version__, settings], default=_in_full)
+        self._key = hashlib.sha256(described.encode()).hexdigest()[:16]
 
     def has(self, name: str) -> bool:
         return self._path(name).is_file()
@@ -41,3 +44,8 @@ class Kept:
 
     def _path(self, name: str) -> Path:
         return self.folder / f"{self._key}-{name}.safetensors"
+
+
+def _in_full(setting: Any) -> Any:
+    """A format's or a scheme's repr is only a summary."""
+    return vars(setting) if dataclasses.is_dataclass(setting) else repr(setting)

@@ -6,15 +6,27 @@ from collections.abc import Sequence
 
 import typer
 
-from numfmt.cli import bench, compress, inspect, layout, plan, quality, quantize, serve, train
+from numfmt.cli import (
+    bench,
+    compare,
+    compress,
+    evaluate,
+    inspect,
+    layout,
+    plan,
+    quantize,
+    serve,
+    train,
+    tune,
+)
 
 app = typer.Typer(
     help="What low-precision number formats save, and what they cost.",
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command()(quality.compare)
-app.command("eval")(quality.evaluate)
+app.command()(compare.compare)
+app.command("eval")(evaluate.evaluate)
 app.command()(quantize.quantize)
 # So that a negative value is not read as an option.
 app.command(context_settings={"ignore_unknown_options": True})(inspect.inspect)
@@ -22,7 +34,7 @@ app.command()(compress.compress)
 app.command()(compress.decompress)
 app.command()(layout.layout)
 app.command()(plan.plan)
-app.command()(bench.tune)
+app.command()(tune.tune)
 benchmarks = typer.Typer(help="Measure speed on this machine.\n\nExample: nfmt bench ops")
 benchmarks.command()(bench.ops)
 benchmarks.command()(train.train)

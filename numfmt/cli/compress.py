@@ -11,8 +11,6 @@ import typer
 from numfmt.cli.output import Force, JsonFile, Output, write_json
 from numfmt.cli.progress import progress
 
-Input = Annotated[Path, typer.Argument(metavar="SRC", help="A file or a model's folder.")]
-
 
 class Layout(enum.StrEnum):
     archive = "archive"
@@ -21,7 +19,9 @@ class Layout(enum.StrEnum):
 
 
 def compress(
-    source: Input,
+    source: Annotated[
+        str, typer.Argument(metavar="SRC", help="A file, a model's folder or a hub name.")
+    ],
     output: Output,
     layout: Annotated[
         Layout, typer.Option(help="archive is the smallest; a model computes from the others.")
@@ -31,16 +31,22 @@ def compress(
 ) -> None:
     """Compress safetensors without changing a bit.
 
-    Example: nfmt compress ./SmolLM2-135M -o ./small
+    Example: nfmt compress HuggingFaceTB/SmolLM2-135M -o ./small
     """
-    from numfmt.checkpoints import folders
+    from numfmt.checkpoints import exporting, folders, sources
 
-    result = _run(folders.compress, source, output, layout.value, force)
+    path = Path(source)
+    if not path.exists():
+        path = sources.shards(source, *exporting.COMPANIONS)[0].parent
+    result = _run(folders.compress, path, output, layout.value, force)
     write_json(json_file, result | {"layout": layout.value})
 
 
 def decompress(
-    source: Input, output: Output, force: Force = False, json_file: JsonFile = None
+    source: Annotated[Path, typer.Argument(metavar="SRC", help="What nfmt compress wrote.")],
+    output: Output,
+    force: Force = False,
+    json_file: JsonFile = None,
 ) -> None:
     """Restore the files that were compressed, byte for byte.
 

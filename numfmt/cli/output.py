@@ -65,7 +65,3 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], left: int
 
 def number(value: float | None, spec: str, suffix: str = "") -> str:
     return "-" if value is None else f"{value:{spec}}{suffix}"
-
-
-def block_text(block: Any) -> str:
-    return "x".join(map(str, block)) if isinstance(block, tuple) else str(block or "-")

@@ -8,9 +8,10 @@ import typer
 
 import numfmt as nf
 from numfmt.cli import verdict
+from numfmt.cli.options import CALIBRATION_WINDOWS, Method, schemes_named
 from numfmt.cli.output import Force, JsonFile, Output, count, write_json
 from numfmt.cli.progress import progress
-from numfmt.cli.quality import CALIBRATION_WINDOWS, Method, sampled, schemes_named, text_tokens
+from numfmt.cli.scoring import sampled, text_tokens
 
 if TYPE_CHECKING:
     from numfmt.quant import Scheme
@@ -165,13 +166,12 @@ def _scored(
     model: str, output: Path, text: Path | None, unseen: Any, length: int, stage: Any
 ) -> dict[str, Any]:
     """From the folder as it was written. With no text left, on the model's own samples."""
-    from numfmt.llm import evaluation
-
     original, written = nf.llm.load_model(model), nf.llm.load_model(output)
     source = str(text)
     if unseen is None or not len(unseen):
         source = "the model's own samples"
         unseen = [*sampled(original, _SCORED_WINDOWS, length, stage)]
-    scores = evaluation.evaluate(original, [written], unseen, stage("Scoring", 2 * len(unseen)))
+    advance = stage("Scoring", 2 * len(unseen))
+    scores = nf.llm.evaluate(original, [written], unseen, on_window=advance)
     setting = {"scored_on": source, "scored_windows": len(unseen), "length": length}
     return setting | dataclasses.asdict(scores[1]) | {"original_perplexity": scores[0].perplexity}

@@ -6,10 +6,10 @@ from typing import Annotated, Any
 import typer
 
 import numfmt as nf
-from numfmt.cli.bench import tune_if_needed
+from numfmt.cli.options import DEFAULT_MODEL, KvScheme, schemes_named
 from numfmt.cli.output import JsonFile, count, print_table, write_json
 from numfmt.cli.progress import progress
-from numfmt.cli.quality import DEFAULT_MODEL, KvScheme, schemes_named
+from numfmt.cli.tune import tune_if_needed
 
 _SCHEMES = ["fp8", "int4", "nvfp4"]
 _BATCHES = [1, 8]

@@ -4,7 +4,7 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from numfmt.cli.output import block_text, number, print_table, write_json
+from numfmt.cli.output import number, print_table, write_json
 from numfmt.cli.plot import plot_exponents
 from numfmt.cli.progress import progress
 
@@ -48,6 +48,8 @@ def inspect_model(source: str, json_file: Path | None, plot: Path | None) -> Non
 
 
 def _cells(row: dict[str, Any]) -> list[str]:
+    from numfmt.quant.scheme import block_text
+
     scales = f"{row['scale']} per {block_text(row['block'])}" if row["scale"] else "-"
     scales += ", zero points" * row["zero_points"] + ", act-order" * row["act_order"]
     return [

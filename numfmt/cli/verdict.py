@@ -7,8 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from numfmt.cli.output import block_text
-from numfmt.cli.quality import kl_text
+from numfmt.cli.scoring import kl_text
 
 if TYPE_CHECKING:
     from numfmt.checkpoints.selection import Selection
@@ -38,6 +37,8 @@ def of(setting: dict[str, Any], selection: "Selection", outcome: "Outcome") -> d
 
 
 def show(output: Path, result: dict[str, Any], quality: dict[str, Any] | None) -> None:
+    from numfmt.quant.scheme import block_text
+
     print(f"Wrote {output} by {result['method']}, in the {result['convention']} convention")
     for note in result["notes"]:
         print(note)

@@ -11,9 +11,13 @@ from numfmt.formats.bits import MAGNITUDE, SIGN, from_bits, to_bits
 Rounding = Literal["nearest_even", "nearest_away", "toward_zero", "up", "down", "stochastic"]
 
 
-def check_rounding(rounding: str, key: jax.Array | None) -> None:
+def check_mode(rounding: str) -> None:
     if rounding not in get_args(Rounding):
         raise ValueError(f"unknown rounding {rounding!r}; use {', '.join(get_args(Rounding))}")
+
+
+def check_rounding(rounding: str, key: jax.Array | None) -> None:
+    check_mode(rounding)
     if rounding == "stochastic" and key is None:
         raise ValueError("stochastic rounding needs a key, such as key=jax.random.key(0)")
     if rounding != "stochastic" and key is not None:

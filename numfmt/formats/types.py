@@ -112,6 +112,13 @@ class FloatFormat:
         """The smallest positive value."""
         return math.ldexp(1, self.min_exponent - self.mantissa_bits * self.subnormals)
 
+    def __repr__(self) -> str:
+        fields = "S1 " * self.signed + f"E{self.exponent_bits} M{self.mantissa_bits}"
+        return (
+            f"FloatFormat({self.name}: {fields}, bias {self.bias}, {self.smallest:.4g} to "
+            f"{self.max:.6g}, specials {self.specials}{', no zero' * (not self.subnormals)})"
+        )
+
 
 @dataclasses.dataclass(frozen=True)
 class IntFormat:
@@ -139,6 +146,9 @@ class IntFormat:
     @property
     def min(self) -> int:
         return -self.max - 1 if self.signed else 0
+
+    def __repr__(self) -> str:
+        return f"IntFormat({self.name}: {self.min} to {self.max})"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -171,6 +181,9 @@ class TableFormat:
     @property
     def min(self) -> float:
         return self.values[0]
+
+    def __repr__(self) -> str:
+        return f"TableFormat({self.name}: {len(self.values)} values, {self.min:g} to {self.max:g})"
 
 
 Format = FloatFormat | IntFormat | TableFormat

@@ -2,6 +2,7 @@
 
 from numfmt.llm.cache import Cache
 from numfmt.llm.config import Config
+from numfmt.llm.evaluation import Score, evaluate
 from numfmt.llm.generation import generate
 from numfmt.llm.loading import load_model, load_tokenizer
 from numfmt.llm.model import Llama
@@ -11,6 +12,8 @@ __all__ = [
     "Cache",
     "Config",
     "Llama",
+    "Score",
+    "evaluate",
     "generate",
     "load_model",
     "load_tokenizer",

@@ -8,9 +8,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
+from numfmt.formats.printing import has_shapes, shown
 from numfmt.lossless import appending
 from numfmt.lossless.appending import Appendable
 from numfmt.quant import QArray, Scheme, dequantize, get_scheme, quantize
+from numfmt.quant.qarray import leaf_bytes
 from numfmt.quant.scheme import SchemeLike
 
 Stored = jax.Array | QArray | Appendable
@@ -40,6 +42,14 @@ class Cache(NamedTuple):
         extra = max(int(self.shortfall), len(first.positions))  # doubling keeps compilations few
         layers = jax.tree.map(lambda s: appending.grown(s, extra), self.layers, is_leaf=_appendable)
         return Cache(layers, self.length, jnp.int32(0))
+
+    def __repr__(self) -> str:
+        if not has_shapes(self):
+            return f"Cache(length={self.length!r})"
+        return (
+            f"Cache({len(self.layers)} layers, length={shown(self.length, '.0f')} of "
+            f"{self.capacity}, {leaf_bytes(self.layers):,} bytes)"
+        )
 
 
 def _appendable(node: Any) -> bool:

@@ -1,6 +1,7 @@
 """Quantize a decoder's blocks, and account for what that saves and disturbs."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Mapping
 
 import jax
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from numfmt.formats.registry import BF16, get_format
 from numfmt.llm import calibration, sites
 from numfmt.llm.model import Llama
 from numfmt.llm.pairing import pair_projections
@@ -16,6 +18,7 @@ from numfmt.nn.swap import swap_linears
 from numfmt.ops.prepared import Weight
 from numfmt.quant import QArray, Scheme, error_report, get_scheme, quantize
 from numfmt.quant.qarray import leaf_bytes
+from numfmt.quant.scheme import NAMED_SCHEMES
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,8 +32,18 @@ class Footprint:
 
 
 def scheme_named(name: str) -> Scheme:
-    """As `get_scheme`; a lossless name gives bf16 under that name, for `quantize_blocks`."""
-    return get_scheme("bf16", name=name.lower()) if lossless_layout(name) else get_scheme(name)
+    """What `--scheme` takes. A lossless name gives bf16 under that name, for `quantize_blocks`."""
+    name = name.lower()
+    if lossless_layout(name):
+        return get_scheme("bf16", name=name)
+    if name in NAMED_SCHEMES:
+        return NAMED_SCHEMES[name]
+    if not re.fullmatch(r"e\d+m\d+|int\d+", name):
+        raise ValueError(
+            f"unknown scheme {name!r}; use one of {', '.join(NAMED_SCHEMES)}, lossless, or an "
+            "element format such as e2m2 or int5"
+        )
+    return Scheme(get_format(name), block=32, scale_format=BF16, name=name)
 
 
 def in_a_block(path: str, _: nnx.Linear) -> bool:

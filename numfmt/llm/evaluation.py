@@ -7,9 +7,12 @@ from collections.abc import Callable, Iterable, Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
+from numfmt.llm.cache import cache_scheme
 from numfmt.llm.model import Llama, check_vocabulary, hidden_states, logits
 from numfmt.quant import Scheme
+from numfmt.quant.scheme import SchemeLike
 
 _LOGITS_AT_ONCE = 7 * 2**20  # 28 MiB, whatever the window's length
 
@@ -26,20 +29,39 @@ class Score:
     kl_standard_error: float
     top1_agreement: float
 
+    def __repr__(self) -> str:
+        return (
+            f"Score(perplexity={self.perplexity:.3f}, kl={self.kl:.4g} ± "
+            f"{self.kl_standard_error:.2g}, top1_agreement={self.top1_agreement:.1%})"
+        )
+
 
 def evaluate(
     reference: Llama,
     others: Sequence[Llama],
-    windows: Iterable[np.ndarray],
+    windows: Iterable[ArrayLike],
+    *,
+    kv: SchemeLike | None = None,
     on_window: Callable[[], None] = lambda: None,
-    kv: Scheme | None = None,
 ) -> list[Score]:
-    """Score `reference` and then each of `others`. `on_window` follows each model's pass.
+    """Score `reference`, and then each of `others` against it.
 
-    With `kv`, the others read their keys and values from a cache in that scheme.
+    Args:
+      reference: the model that KL and agreement are measured from.
+      others: models with its vocabulary; there may be none.
+      windows: rows of two or more token ids. Each counts equally, and one is held at a time.
+      kv: a scheme for the cache from which the others read their keys and values.
+      on_window: called after each model's pass over a window.
     """
-    models = [reference, *others]
-    means = np.stack([_window_means(models, window, on_window, kv) for window in windows], 1)
+    if isinstance(others, Llama):
+        raise TypeError("others is a list of models; pass [model]")
+    models, scheme = [reference, *others], None if kv is None else cache_scheme(kv)
+    if len(sizes := {model.config.vocab_size for model in models}) > 1:
+        raise ValueError(f"KL needs one vocabulary, but the models have {sorted(sizes)} ids")
+    each = [_window_means(models, np.asarray(window), on_window, scheme) for window in windows]
+    if not each:
+        raise ValueError("there is no window to score")
+    means = np.stack(each, 1)
     scores = []
     for loss, kl, agreement in means.swapaxes(1, 2):
         error = kl.std(ddof=1) / math.sqrt(len(kl)) if len(kl) > 1 else math.nan
@@ -53,6 +75,10 @@ def _window_means(
     models: Sequence[Llama], window: np.ndarray, on_window: Callable[[], None], kv: Scheme | None
 ) -> np.ndarray:
     """`[models, 3]`: loss, KL and agreement."""
+    if window.ndim != 1 or len(window) < 2 or not np.issubdtype(window.dtype, np.integer):
+        raise ValueError(
+            f"a window is a row of two or more token ids, not {window.dtype} {window.shape}"
+        )
     vocabulary = models[0].config.vocab_size
     check_vocabulary(models[0], window)
     states: list[jax.Array] = []

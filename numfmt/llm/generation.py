@@ -12,7 +12,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from numfmt.llm.cache import Cache
-from numfmt.llm.model import Llama, hidden_states, logits
+from numfmt.llm.model import Llama, check_vocabulary, hidden_states, logits
 from numfmt.quant.scheme import SchemeLike
 
 _MOST_WIDENED = 2**29  # parameters; 2 GiB
@@ -30,7 +30,7 @@ class Decoding(NamedTuple):
 
 def generate(
     model: Llama,
-    prompt: ArrayLike,
+    prompt: ArrayLike | Sequence[Sequence[int]],
     max_new_tokens: int,
     *,
     temperature: float = 0.0,
@@ -51,6 +51,8 @@ def generate(
       on_token: called with each step's `[batch]` tokens, for which the loop pauses.
       kv: a scheme for the cache, such as `"fp8"` or `"int8"`; or `"lossless"`.
     """
+    if isinstance(prompt, list | tuple) and len(lengths := {*map(np.size, prompt)}) > 1:
+        raise ValueError(f"the prompt's rows have lengths {sorted(lengths)}; generate them apart")
     tokens = jnp.asarray(prompt)
     if tokens.ndim != 2 or max_new_tokens < 1 or temperature < 0 or not tokens.size:
         raise ValueError(
@@ -61,12 +63,9 @@ def generate(
         raise ValueError(
             "sampling needs both a temperature above 0 and a key; greedy needs neither"
         )
-    vocabulary = model.config.vocab_size
-    if (
-        not jnp.issubdtype(tokens.dtype, jnp.integer)
-        or ((tokens < 0) | (tokens >= vocabulary)).any()
-    ):
-        raise ValueError(f"the prompt has a token outside the vocabulary of {vocabulary}")
+    if not jnp.issubdtype(tokens.dtype, jnp.integer):
+        raise ValueError(f"the prompt holds token ids, not {tokens.dtype}")
+    check_vocabulary(model, np.asarray(tokens))
     model = widened(model)
     cache = model.init_cache(len(tokens), tokens.shape[1] + max_new_tokens - 1, kv)
     if tokens.shape[1] > 1:

@@ -21,7 +21,7 @@ from numfmt.llm.model import Llama, stored_name
 from numfmt.lossless import Compressed
 from numfmt.nn import QuantizedLinear
 from numfmt.nn.lossless import sharing_compilations
-from numfmt.nn.swap import replace_layers
+from numfmt.nn.swap import replace_layers, with_kernel
 from numfmt.quant import QArray, dequantize
 
 _FLOATS = jnp.bfloat16, jnp.float16, jnp.float32
@@ -71,8 +71,7 @@ def load_model(source: Source, *, dtype: DTypeLike = jnp.float32, dense: bool = 
 
     def swap(path: str, layer: nnx.Linear) -> QuantizedLinear:
         rounding = inputs.get(tensor_name((*path.split("/"), "kernel")), {})
-        types = {"dtype": layer.dtype, "param_dtype": layer.kernel.dtype}
-        return QuantizedLinear(packed[path], layer.bias, **rounding, **types)
+        return with_kernel(layer, packed[path], **rounding)
 
     model = nnx.merge(graph, state)
     return replace_layers(model, (nnx.Linear,), swap, lambda p, _: p in packed) if packed else model

@@ -178,8 +178,9 @@ def stored_name(path: tuple[Any, ...]) -> str:
 
 
 def check_vocabulary(model: Llama, tokens: np.ndarray) -> None:
-    if tokens.max() >= (vocabulary := model.config.vocab_size):
-        raise ValueError(f"the tokenizer gave id {tokens.max()}, but the model has {vocabulary}")
+    vocabulary = model.config.vocab_size
+    if (outside := tokens[(tokens < 0) | (tokens >= vocabulary)]).size:
+        raise ValueError(f"the token {outside[0]} is outside the vocabulary of {vocabulary}")
 
 
 def hidden_states(

@@ -14,7 +14,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from numfmt.quant.qarray import leaf_bytes, static
+from numfmt.formats.printing import has_shapes
+from numfmt.quant.qarray import leaf_bytes, size_text, static
 from pallas_kernels.lossless.runs import RUN
 
 Layout = Literal["fixed", "tiered", "raw"]
@@ -76,8 +77,9 @@ class Compressed:
         return dataclasses.replace(self, _turned=len(self._shape) > 1 and not self._turned)
 
     def __repr__(self) -> str:
-        shape = self.shape if hasattr(self._base, "shape") else self._shape
-        return f"Compressed({self.layout}, shape={shape})"
+        if not has_shapes(self):
+            return f"Compressed({self.layout}, shape={self._shape})"
+        return f"Compressed({self.layout}, shape={self.shape}, {size_text(self)})"
 
 
 def matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:

@@ -6,6 +6,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from numfmt.formats import FloatFormat, Format, get_format
+from numfmt.formats.printing import shown
 from numfmt.formats.registry import FormatLike
 from numfmt.quant import QArray
 
@@ -25,6 +26,10 @@ class Entropy(NamedTuple):
     mantissa: float | None
     whole: float
     floor: float
+
+    def __repr__(self) -> str:
+        fields = (f"{k}={shown(v, '.3f')}" for k, v in self._asdict().items() if v is not None)
+        return f"Entropy({', '.join(fields)})"
 
 
 def entropy(w: ArrayLike | QArray, fmt: FormatLike | None = None) -> Entropy:

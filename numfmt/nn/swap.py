@@ -65,15 +65,15 @@ def swap_linears(
     """As `quantize_model`, with the caller making each kernel from its path and values."""
 
     def swap(name: str, layer: nnx.Linear) -> QuantizedLinear:
-        return QuantizedLinear(
-            quantized_kernel(name, layer.kernel.get_value()),
-            layer.bias,
-            activations=activations,
-            dtype=layer.dtype,
-            param_dtype=layer.kernel.dtype,
-        )
+        kernel = quantized_kernel(name, layer.kernel.get_value())
+        return with_kernel(layer, kernel, activations=activations)
 
     return replace_layers(model, (nnx.Linear,), swap, where)
+
+
+def with_kernel(layer: nnx.Linear, kernel: Weight, **rounding: Any) -> QuantizedLinear:
+    types = {"dtype": layer.dtype, "param_dtype": layer.kernel.dtype}
+    return QuantizedLinear(kernel, layer.bias, **rounding, **types)
 
 
 def replace_layers(

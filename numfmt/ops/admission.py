@@ -6,6 +6,7 @@ import json
 import math
 import os
 import re
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -66,6 +67,16 @@ def _read(path: Path, _modified: int) -> Record:
         return {**record, "cases": list(record["cases"])}
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(f"{path} is damaged; run `nfmt tune` to replace it") from error
+
+
+def why_not_writable() -> str | None:
+    folder = cache_path().parent
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        return f"{folder} cannot keep a record ({error.strerror}); set NUMFMT_CACHE to another"
+    return None
 
 
 def save(record: Record) -> Path:

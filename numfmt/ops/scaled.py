@@ -48,6 +48,8 @@ def native_product(x: QArray, w: QArray) -> jax.Array:
 def xla_product(a: QArray, b: QArray) -> jax.Array:
     """In float32. On an accelerator, operands reach the narrowest tensor cores that are exact."""
     accelerated = jax.default_backend() != "cpu"
+    if not a.size * b.size:  # an empty axis has no scales to broadcast
+        return element_product(a, b, False)
     if all(has_outer_scales(q.scheme) and q.permutation is None for q in (a, b)):
         left, right = (qarray.from_stored(q, qarray.stored_scale(q)) for q in (a, b))
         right = right.reshape((*[1] * left.ndim, *right.shape)[-left.ndim :])

@@ -76,7 +76,7 @@ def from_qarray(q: QArray) -> Words:
     planes = []
     for index, width in enumerate(widths):
         fields = codes >> sum(widths[index + 1 :]) & np.uint32((1 << width) - 1)
-        fields = fields.reshape(outputs, -1, 32 // width)
+        fields = fields.reshape(outputs, codes.shape[1] * width // 32, 32 // width)
         shifts = np.arange(0, 32, width, dtype=np.uint32)[None, None]
         planes.append((fields << shifts).sum(-1, dtype=jnp.uint32).T)
     return Words(tuple(planes), scale, zero, column_scale, scheme, block)

@@ -44,6 +44,9 @@ class Mixed:
         kept = dot(x[..., self.columns].astype(jnp.float32), self.values.T.astype(jnp.float32))
         return matmul(x, self.quantized.T) + kept.astype(x.dtype)
 
+    def __repr__(self) -> str:
+        return f"Mixed({self.quantized}, {getattr(self.columns, 'size', 'some')} columns in bf16)"
+
 
 def keep_salient(
     w: ArrayLike, statistics: Statistics, scheme: SchemeLike, share: float = 0.01

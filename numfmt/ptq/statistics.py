@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
+from numfmt.formats.printing import shown
 from numfmt.formats.widening import as_real, to_device, widen
 
 # The default would let a GPU round float32 operands to 10 mantissa bits.
@@ -32,6 +33,9 @@ class Statistics(NamedTuple):
 
     @classmethod
     def init(cls, width: int) -> "Statistics":
+        """Before any row of `width` inputs."""
+        if width < 1:
+            raise ValueError(f"a layer has at least one input, not {width}")
         shapes = (width, width), width, width
         return cls(*(jnp.zeros(shape, jnp.float32) for shape in shapes))
 
@@ -51,6 +55,10 @@ class Statistics(NamedTuple):
         """Those of `X / scales`."""
         s = as_floats(scales)
         return Statistics(self.hessian / jnp.outer(s, s), self.magnitude / s, self.amax / s)
+
+    def __repr__(self) -> str:
+        fields = (f"{name}={shown(leaf)}" for name, leaf in self._asdict().items())
+        return f"Statistics({', '.join(fields)})"
 
 
 @jax.jit

@@ -14,6 +14,7 @@ from numfmt.quant.division import divide
 from numfmt.quant.scheme import Scheme
 
 SMALLEST_NORMAL = 2.0**-126
+SAFELY_FINITE = float(jnp.finfo(jnp.float32).max) * (1 - 2.0**-22)
 
 
 class Grid(NamedTuple):
@@ -43,6 +44,9 @@ def encode_elements(
     # Round before adding the zero point: the sum would round a second time, and move the sign.
     element = scheme.element
     whole = round_to_integer(to_bits(steps), rounding, key)
+    if not scheme.symmetric:  # its grid may run past float32 on one side
+        most = jnp.fmin(SAFELY_FINITE / grid.step, 512).astype(jnp.int32)
+        whole = jnp.clip(whole, -most, most)
     integers = jnp.clip(whole + jnp.asarray(grid.zero, jnp.int32), element.min, element.max)
     return (integers & (1 << element.bits) - 1).astype(jnp.uint8)
 

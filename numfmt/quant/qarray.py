@@ -11,11 +11,11 @@ import numpy as np
 from jax.typing import ArrayLike
 from numpy.lib.array_utils import normalize_axis_index
 
-from numfmt.formats import IntFormat, encode, pack, unpack
-from numfmt.formats.decoding import as_codes, codes_of, decode
-from numfmt.formats.registry import native_dtype
-from numfmt.formats.types import code_dtype
+from numfmt.formats import pack, unpack
+from numfmt.formats.decoding import codes_of, decode
+from numfmt.formats.printing import has_shapes
 from numfmt.quant.blocks import scale_shape
+from numfmt.quant.checks import checked_codes, checked_permutation, checked_scale
 from numfmt.quant.scheme import Scheme, SchemeLike, get_scheme
 
 
@@ -27,6 +27,10 @@ def static(**options: Any) -> Any:
 def leaf_bytes(tree: Any) -> int:
     """The bytes in a pytree's arrays, which may be abstract."""
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def size_text(tensor: Any) -> str:
+    return f"{tensor.nbytes:,} bytes, {tensor.bits_per_weight:.2f} bits a weight"
 
 
 @jax.tree_util.register_dataclass
@@ -82,7 +86,7 @@ class QArray:
         """
         scheme = get_scheme(scheme)
         scheme_name = scheme.name
-        codes = _checked_codes(codes, scheme, "codes")
+        codes = checked_codes(codes, scheme, "codes")
         stored, order = to_stored(codes, axis)
         blocks = list(scale_shape(scheme.block, stored.shape))
         blocks.insert(axis % stored.ndim, blocks.pop())
@@ -107,16 +111,16 @@ class QArray:
                 "tensor_scale is a single number, for a two-level scheme such as nvfp4"
             )
         if scale is not None:
-            scale = per_block("scale", _checked_scale(scale, scheme))
+            scale = per_block("scale", checked_scale(scale, scheme))
             scheme = get_scheme(scheme, scale_format=scale.dtype)
         if zero_point is not None:
-            zero_point = per_block("zero_point", _checked_codes(zero_point, scheme, "zero_point"))
+            zero_point = per_block("zero_point", checked_codes(zero_point, scheme, "zero_point"))
         if scheme.two_level:
             tensor_scale = 1.0 if tensor_scale is None else tensor_scale
             tensor_scale = jnp.asarray(tensor_scale, jnp.float32).reshape(())
         q = assemble(stored, scale, zero_point, tensor_scale, scheme, order)
         if permutation is not None:
-            permutation = _checked_permutation(permutation, stored.shape[-1])
+            permutation = checked_permutation(permutation, stored.shape[-1])
         return dataclasses.replace(q, permutation=permutation, _scalar=codes.ndim == 0)
 
     @property
@@ -177,9 +181,11 @@ class QArray:
         return self._transposed((*self._axes[:-2], self._axes[-1], self._axes[-2]))
 
     def __repr__(self) -> str:
-        if not hasattr(self.data, "shape"):  # a tree of specs or labels
+        if not has_shapes(self):
             return f"QArray({self.scheme.name}, data={self.data!r})"
-        return f"QArray({self.scheme.name}, shape={self.shape}, axis={self.axis})"
+        return (
+            f"QArray({self.scheme.name}, shape={self.shape}, axis={self.axis}, {size_text(self)})"
+        )
 
     @property
     def _axes(self) -> tuple[int, ...]:
@@ -277,54 +283,3 @@ def _shortest(axes: Sequence[int]) -> tuple[int, ...]:
     """Drop the leading axes that stay in place, so that stacking does not change the order."""
     moved = (i for i, axis in enumerate(axes) if axis != i - len(axes))
     return tuple(axes[next(moved, len(axes) - 1) :])
-
-
-def _checked_codes(codes: ArrayLike, scheme: Scheme, name: str) -> jax.Array:
-    element = scheme.element
-    array = codes if isinstance(codes, jax.Array) else np.asarray(codes)
-    if array.dtype.name == str(native_dtype(element)):
-        if isinstance(array, jax.Array):
-            return codes_of(array, element)
-        array = array.view(f"u{array.itemsize}")
-    array = as_codes(array)
-    lowest = element.min if isinstance(element, IntFormat) else 0
-    if not isinstance(array, jax.core.Tracer) and array.size:
-        low, high = int(np.min(array)), int(np.max(array))
-        if low < lowest or high >= 2**element.bits:
-            raise ValueError(
-                f"{name} spans {low} to {high}, which does not fit {element.name}; "
-                "packed bytes must go through unpack first"
-            )
-    unsigned = code_dtype(element.bits)
-    return array.astype(unsigned) & unsigned.type(2**element.bits - 1)
-
-
-def _checked_scale(scale: ArrayLike, scheme: Scheme) -> jax.Array:
-    fmt, array = scheme.scale_format, jnp.asarray(scale)
-    assert fmt is not None
-    dtype = native_dtype(fmt)
-    if array.dtype == dtype:
-        return array
-    if fmt.bits == 8 and array.dtype == jnp.uint8:
-        return array.view(dtype)
-    if not jnp.issubdtype(array.dtype, jnp.floating):
-        raise TypeError(f"a {scheme.name} scale is {fmt.name}, not {array.dtype}")
-    if fmt.bits > 8:
-        return array.astype(jnp.float32) if array.dtype == jnp.float64 else array
-    codes = encode(array, fmt, saturate=False)
-    if isinstance(codes, jax.core.Tracer) or not np.array_equal(
-        decode(codes, fmt), np.asarray(array, np.float32), equal_nan=True
-    ):
-        raise ValueError(
-            f"a {scheme.name} scale is {fmt.name}; convert the {array.dtype} one first"
-        )
-    return codes.view(dtype)
-
-
-def _checked_permutation(permutation: ArrayLike, length: int) -> jax.Array:
-    array = jnp.asarray(permutation)
-    if array.shape != (length,) or not (
-        isinstance(array, jax.core.Tracer) or np.array_equal(np.sort(array), np.arange(length))
-    ):
-        raise ValueError(f"permutation must hold each index from 0 to {length - 1} once")
-    return array.astype(jnp.int32)

@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 
 from numfmt.formats import FloatFormat, Format, TableFormat
 from numfmt.formats.bits import MAGNITUDE, to_bits
+from numfmt.formats.printing import shown
 from numfmt.formats.widening import as_real, to_device, widen
 from numfmt.quant.conversion import dequantize, quantize, stored_grid, unpermuted
 from numfmt.quant.elements import in_steps
@@ -28,6 +29,10 @@ class ErrorReport(NamedTuple):
     sqnr_db: jax.Array
     clipped: jax.Array
     flushed: jax.Array
+
+    def __repr__(self) -> str:
+        shares = f"clipped={shown(self.clipped, '.2%')}, flushed={shown(self.flushed, '.2%')}"
+        return f"ErrorReport(sqnr_db={shown(self.sqnr_db, '.2f')}, {shares})"
 
 
 def error_report(w: ArrayLike, q: QArray | SchemeLike) -> ErrorReport:

@@ -9,16 +9,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from numfmt.formats import FloatFormat, decode, encode
+from numfmt.formats import FloatFormat, Format, TableFormat, decode, encode
 from numfmt.formats.bits import INFINITY, MAGNITUDE, SIGN, from_bits, to_bits
 from numfmt.formats.packing import pad_axis
 from numfmt.formats.registry import E8M0
 from numfmt.formats.rounding import Rounding
 from numfmt.quant.division import divide
-from numfmt.quant.elements import SMALLEST_NORMAL, Grid, decode_elements, encode_elements
+from numfmt.quant.elements import (
+    SAFELY_FINITE,
+    SMALLEST_NORMAL,
+    Grid,
+    decode_elements,
+    encode_elements,
+)
 from numfmt.quant.scheme import Scheme
 
-_FLOAT32_MAX = float(np.finfo(np.float32).max)
 _REFITS = 2
 
 
@@ -62,13 +67,14 @@ def choose_scales(
     tensor = given if scheme.two_level else None
     if scheme.two_level and given is None:
         tensor = _tensor_scale(reach if amax is None else jnp.maximum(reach, amax), levels, scheme)
-    ideal = divide(reach, levels if tensor is None else levels * tensor)
+    top = levels if tensor is None else jnp.maximum(levels * tensor, SMALLEST_NORMAL)
+    ideal = divide(reach, top)
     if fmt == E8M0 and scheme.scale != "ceil":
         exponent = (to_bits(reach) >> 23).astype(jnp.int32) - math.floor(math.log2(levels))
         ideal = decode(jnp.clip(exponent, 0, 254), E8M0)
     elif fmt == E8M0:  # the quotient may have flushed, or rounded down to a power of two
         ideal = jnp.where(reach > levels * 2.0**-127, jnp.maximum(ideal, SMALLEST_NORMAL), 0)
-    else:
+    elif _has_zero(scheme.element):  # any other needs its least scale to come near zero
         ideal = jnp.where(reach == 0, 1, ideal)
     if given is not None and not scheme.two_level:
         ideal = jnp.broadcast_to(given, ideal.shape)
@@ -99,6 +105,12 @@ def tensor_scale_for(x: jax.Array, scheme: Scheme) -> jax.Array | None:
     if not scheme.two_level:
         return None
     return _tensor_scale(jnp.where(jnp.isfinite(x), jnp.abs(x), 0), scheme.range[1], scheme)
+
+
+def _has_zero(fmt: Format) -> bool:
+    if isinstance(fmt, TableFormat):
+        return 0 in fmt.values
+    return not isinstance(fmt, FloatFormat) or fmt.subnormals
 
 
 def _below_zero(bits: jax.Array) -> jax.Array:
@@ -144,8 +156,9 @@ def _storable(
 ) -> jax.Array:
     """The code of a scale, kept where no step flushes to zero and no value overflows."""
     fmt = _scale_format(scheme)
-    widest = max(-scheme.range[0], scheme.range[1], 1.0)
-    ceiling = jnp.float32(_FLOAT32_MAX / widest * (1 - 2.0**-22))
+    # An E8M0 scale is applied as its reciprocal, which must not be subnormal.
+    widest = max(-scheme.range[0], scheme.range[1], 2.0 if fmt == E8M0 else 1.0)
+    ceiling = jnp.float32(SAFELY_FINITE / widest)
     floor = jnp.float32(fmt.smallest if fmt == E8M0 else max(fmt.smallest, SMALLEST_NORMAL))
     if tensor is not None:
         floor = jnp.maximum(floor, SMALLEST_NORMAL / from_bits(to_bits(tensor) & INFINITY))

@@ -1,10 +1,20 @@
 """Schemes: an element format, and how scales are shared, stored and chosen."""
 
 import dataclasses
-from typing import Any, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from numfmt.formats import FloatFormat, Format, IntFormat, get_format
-from numfmt.formats.registry import BF16, E2M1, E4M3, E8M0, FP16, FP32, NF4, native_dtype
+from numfmt.formats.registry import (
+    BF16,
+    E2M1,
+    E4M3,
+    E8M0,
+    FP16,
+    FP32,
+    NF4,
+    FormatLike,
+    native_dtype,
+)
 
 Block = int | tuple[int, int] | Literal["channel", "tensor"]
 ScaleRule = Literal["absmax", "ceil", "search"]
@@ -35,6 +45,20 @@ class Scheme:
     symmetric: bool = True
     two_level: bool = False
     name: str = dataclasses.field(default="custom", compare=False)
+
+    if TYPE_CHECKING:  # names are taken too, and become formats
+
+        def __init__(
+            self,
+            element: FormatLike,
+            *,
+            block: Block = "channel",
+            scale_format: FormatLike | None = FP32,
+            scale: ScaleRule = "absmax",
+            symmetric: bool = True,
+            two_level: bool = False,
+            name: str = "custom",
+        ) -> None: ...
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "element", get_format(self.element))
@@ -91,6 +115,18 @@ class Scheme:
         square = isinstance(self.block, tuple) and self.block[0] == self.block[1]
         return self.scale_format is None or self.block == "tensor" or square
 
+    def __repr__(self) -> str:
+        parts = [f"{self.name}: {self.element.name}"]
+        if self.scale_format is not None:
+            stored = self.scale_format.name + " scale" + " and zero point" * (not self.symmetric)
+            parts += [f"{stored} per {block_text(self.block)}", *["tensor scale"] * self.two_level]
+            parts.append(self.scale)
+        return f"Scheme({', '.join(parts)})"
+
+
+def block_text(block: Block) -> str:
+    return "x".join(map(str, block)) if isinstance(block, tuple) else str(block)
+
 
 def takes_one_scale(scheme: Scheme) -> bool:
     """Whether one calibrated number can stand for what a tensor's largest value would set."""
@@ -131,6 +167,9 @@ def get_scheme(scheme: SchemeLike, **options: Any) -> Scheme:
     """
     if not isinstance(scheme, Scheme):
         if not isinstance(scheme, str) or scheme.lower() not in NAMED_SCHEMES:
-            raise ValueError(f"unknown scheme {scheme!r}; use one of {', '.join(NAMED_SCHEMES)}")
+            raise ValueError(
+                f"unknown scheme {scheme!r}; use one of {', '.join(NAMED_SCHEMES)}, or give an "
+                "element format its scales, as in Scheme('e2m2', block=32)"
+            )
         scheme = NAMED_SCHEMES[scheme.lower()]
     return dataclasses.replace(scheme, **options) if options else scheme

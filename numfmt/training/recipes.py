@@ -37,6 +37,10 @@ class DotState:
     _probe: jax.Array | None
     recipe: "Recipe" = static()
 
+    def __repr__(self) -> str:
+        parts = "".join(f"  {name}={getattr(self, name)},\n" for name in ("lhs", "rhs", "grad"))
+        return f"DotState(\n  {self.recipe},\n{parts})"
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Recipe:
@@ -72,6 +76,11 @@ class Recipe:
         """End a step for each state in a pytree: the noted amax enters the window."""
         return _advance_each(state, self)
 
+    def __repr__(self) -> str:
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        values |= {name: values.pop(name).name for name in ("forward", "backward")}
+        return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in values.items())})"
+
     @property
     def _window(self) -> int:
         return 1
@@ -105,7 +114,7 @@ class Recipe:
             )
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class DelayedScaling(Recipe):
     """One scale a tensor, from the amaxes of earlier steps, as in Transformer Engine.
 
@@ -152,7 +161,7 @@ class DelayedScaling(Recipe):
         return state.amax
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class CurrentScaling(Recipe):
     """Scales from the tensor being cast: one in all, or one a row along each contracted axis."""
 
@@ -168,7 +177,7 @@ class CurrentScaling(Recipe):
         return get_scheme("fp8" if self.per == "row" else "fp8-tensor", element=element)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class BlockScaling(Recipe):
     """A float32 scale for each 1x128 of activations and gradients, and each 128x128 of weights."""
 
@@ -177,7 +186,7 @@ class BlockScaling(Recipe):
         return get_scheme("fp8-block", element=element, block=block)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class MXFP8Scaling(Recipe):
     """A power of two for each 32 values, rounded up so that nothing clips."""
 
@@ -185,7 +194,7 @@ class MXFP8Scaling(Recipe):
         return get_scheme("mxfp8", element=element, scale="ceil")
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class NVFP4Scaling(Recipe):
     """NVFP4 in blocks of 16x16 for weights and 1x16 elsewhere.
 

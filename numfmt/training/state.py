@@ -8,9 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from numfmt.formats import Format
+from numfmt.formats.printing import has_values, shown
 from numfmt.quant.division import divide
 from numfmt.quant.qarray import static
 from numfmt.training import tally
+
+_PRINTED = {
+    "scale": ".4g",
+    "latest_amax": ".4g",
+    "saturation": ".2%",
+    "underflow": ".2%",
+    "non_finite": ".0f",
+}
 
 
 @jax.tree_util.register_dataclass
@@ -52,6 +61,16 @@ class ScalingState:
     def underflow(self) -> jax.Array:
         """The share of values that became zero, in this step so far or else the last."""
         return self._share(tally.FLUSHED)
+
+    def __repr__(self) -> str:
+        if not all(map(has_values, jax.tree.leaves(self) or [None])):
+            return f"ScalingState({self.element.name}, history={shown(self.history)})"
+        with jax.ensure_compile_time_eval():  # it may be printed while something else is traced
+            figures = [
+                f"{name}={shown(getattr(self, name), spec)}" for name, spec in _PRINTED.items()
+            ]
+        stack = f", stack={self.amax.shape}" * bool(self.amax.ndim)
+        return f"ScalingState({self.element.name}{stack}, {', '.join(figures)})"
 
     @property
     def _latest(self) -> jax.Array:

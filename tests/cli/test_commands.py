@@ -27,6 +27,12 @@ def test_compare(run, model, tmp_path):
     assert "mxfp4, 4.50 bits" in (tmp_path / "kl.svg").read_text()
 
 
+def test_compare_takes_an_element_format(run, model):
+    five, three = run("compare", model, "--scheme", "E2M2", "--scheme", "int3", *SHORT)[1]["rows"]
+    assert (five["scheme"], five["block"], three["scheme"]) == ("e2m2", 32, "int3")
+    assert 5.5 <= five["bits_per_weight"] < 5.6 and 0 < five["kl"] < three["kl"]
+
+
 def test_eval_reads_text_however_it_was_saved(run, model, tmp_path):
     text, path, results = "a bad café\n" * 9, tmp_path / "text.txt", []
     for content in text.encode(), text.replace("\n", "\r\n").encode("utf-8-sig"):
@@ -46,7 +52,7 @@ def test_bench_ops(run):
     ("arguments", "cause"),
     [
         ("compare ./no/such/model", "./no/such/model is not a folder"),
-        ("compare MODEL --scheme int5", "unknown scheme 'int5'"),
+        ("compare MODEL --scheme fp5", "unknown scheme 'fp5'"),
         ("compare MODEL --scheme fp8 --block 32", "--block does not apply"),
         ("compare MODEL --length 65", "over the 64 positions"),
         ("compare MODEL --windows 0", "--windows"),

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import numfmt as nf
 from numfmt.formats.registry import NAMED_FORMATS
+from numfmt.testing import float_formats
 from tests.support import assert_same_floats
 
 gfloat = pytest.importorskip("gfloat")  # absent from GPU machines
@@ -66,22 +67,10 @@ def test_unsigned_modes_agree_with_gfloat(name, mode):
     check_against_gfloat(fmt, mode, True, x[x >= np.float32(fmt.smallest)])
 
 
-@given(
-    exponent=st.integers(1, 8),
-    mantissa=st.integers(0, 23),
-    shift=st.integers(-3, 6),
-    specials=st.sampled_from(["ieee", "fn", "fnuz", "finite"]),
-    mode=st.sampled_from(list(MODES)),
-    saturate=st.booleans(),
-)
-def test_any_split_agrees_with_gfloat(exponent, mantissa, shift, specials, mode, saturate):
-    try:
-        fmt = nf.FloatFormat(
-            exponent, mantissa, bias=2 ** (exponent - 1) + shift, specials=specials
-        )
-    except ValueError:
-        assume(False)
-    assume(fmt.max_code >> mantissa)  # gfloat's maximum is not a code when none is normal
+@given(float_formats(), st.sampled_from(list(MODES)), st.booleans())
+def test_any_split_agrees_with_gfloat(fmt, mode, saturate):
+    assume(fmt.signed and fmt not in NAMED_FORMATS.values())  # those have their own tests
+    assume(fmt.max_code >> fmt.mantissa_bits)  # or gfloat's maximum is not a code
     check_against_gfloat(fmt, mode, saturate, probes())
 
 

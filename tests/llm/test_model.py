@@ -61,6 +61,15 @@ def test_scores_match_float64(tmp_path):
     assert score.top1_agreement == pytest.approx((p.argmax(-1) == q.argmax(-1)).mean())
 
 
+def test_mistakes_in_scoring_and_sampling_name_their_cause(tmp_path):
+    model = nf.llm.load_model(save_model(tmp_path))
+    for windows, cause in ([], "no window"), ([1, 2], "a row of two"), ([[1, -1]], "token -1"):
+        with pytest.raises(ValueError, match=cause):
+            evaluate(model, [], windows)
+    with pytest.raises(ValueError, match=r"lengths \[1, 2\]"):
+        nf.llm.generate(model, [[1], [1, 2]], 2)
+
+
 def test_shards_load_and_a_missing_one_is_named(tmp_path):
     expected = nf.llm.load_model(save_model(tmp_path))(TOKENS)
     tensors = load_file(tmp_path / "model.safetensors")

@@ -3,11 +3,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import numfmt as nf
 from numfmt.lossless import compress, decompress
+from numfmt.testing import assert_bit_identical, shapes, tensors
 from tests.support import normal, relative_error
 
 LAYOUTS = pytest.mark.parametrize("layout", ["fixed", "tiered"])
@@ -23,37 +24,31 @@ def weights(*shape, seed=0):
     return w.astype(jnp.bfloat16)
 
 
-def assert_same_bits(actual, expected):
-    assert actual.dtype == jnp.bfloat16
-    np.testing.assert_array_equal(np.asarray(actual).view("u2"), expected.view("u2"), strict=True)
-
-
 @LAYOUTS
 def test_every_pattern_comes_back(layout):
     w = normal(1024, 1024).astype(jnp.bfloat16)
     w.flat[::16] = np.arange(2**16, dtype=np.uint16).view(jnp.bfloat16)
     c = compress(w, layout)
     assert c.layout != "raw"
-    assert_same_bits(jax.jit(decompress)(c), w)
-    assert_same_bits(decompress(c.T), w.T)
+    assert_bit_identical(jax.jit(decompress)(c), w)
+    assert_bit_identical(decompress(c.T), w.T)
 
 
 @pytest.mark.parametrize("exponent", [-125, 125])
 @LAYOUTS
 def test_the_ends_of_the_range(layout, exponent):
     w = (normal(64, 256).astype(float) * 2.0**exponent).astype(jnp.bfloat16)
-    assert_same_bits(decompress(compress(w, layout)), w)
+    assert_bit_identical(decompress(compress(w, layout)), w)
 
 
 @settings(max_examples=12)
-@given(
-    st.lists(st.sampled_from([0, 1, 3, 30, 100, 1553]), max_size=2), st.booleans(), st.booleans()
-)
-def test_any_shape(shape, tiered, stacked):
-    w = normal(*[2] * stacked, *shape).astype(jnp.bfloat16)
+@given(tensors(shapes(sides=[0, 1, 3, 30, 100, 1553]), jnp.bfloat16, finite=False), st.booleans())
+@example(normal(2, 30, 100).astype(jnp.bfloat16), True)
+@example(normal(3, 1553).astype(jnp.bfloat16), True)
+def test_any_tensor(w, tiered):
     c = compress(w, "tiered" if tiered else "fixed")
     assert c.shape == w.shape and c.nbytes <= w.nbytes + 4
-    assert_same_bits(decompress(c), w)
+    assert_bit_identical(decompress(c), w)
 
 
 HOSTILE = {
@@ -71,7 +66,7 @@ HOSTILE = {
 def test_hostile_data_stays_exact_and_never_grows(name, layout):
     w = HOSTILE[name].astype(jnp.bfloat16)
     c = compress(w, layout)
-    assert_same_bits(decompress(c), w)
+    assert_bit_identical(decompress(c), w)
     assert c.nbytes == w.nbytes + 4 if name == "random bits" else c.bits_per_weight < 14
 
 
@@ -79,7 +74,7 @@ def test_hostile_data_stays_exact_and_never_grows(name, layout):
 def test_layers_stack_and_scan(layout):
     ws = [weights(64, 128, seed=0), normal(64, 128).astype(jnp.bfloat16)]
     stacked = nf.lossless.stack([compress(w, layout).T for w in ws])
-    assert_same_bits(decompress(stacked), np.stack(ws).swapaxes(1, 2))
+    assert_bit_identical(decompress(stacked), np.stack(ws).swapaxes(1, 2))
     x = normal(1, 128, seed=3)
     expected = [x @ w.astype(float).T for w in ws]
     assert relative_error(jax.lax.map(lambda c: nf.matmul(x, c), stacked), expected) < 1e-6

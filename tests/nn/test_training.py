@@ -1,6 +1,5 @@
 import functools
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -109,7 +108,7 @@ def test_a_resumed_run_equals_an_unbroken_one(recipe, tmp_path):
         nnx.update(resumed, checkpointer.restore(tmp_path / "step", nnx.state(resumed)))
     for _ in range(3):
         assert train(*unbroken, X) == train(*resumed, X)
-    chex.assert_trees_all_equal(nnx.state(unbroken), nnx.state(resumed))
+    nf.testing.assert_bit_identical(nnx.state(unbroken), nnx.state(resumed))
 
 
 def test_linen():

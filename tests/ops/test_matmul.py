@@ -72,8 +72,12 @@ def test_shapes_follow_jnp_matmul(x_shape, w_shape):
 
 @pytest.mark.parametrize(("rows", "inputs", "outputs"), [(0, 32, 4), (2, 0, 4), (2, 32, 0)])
 def test_empty_operands(rows, inputs, outputs):
-    y = nf.matmul(normal(rows, inputs), nf.quantize(normal(inputs, outputs), "int4", axis=0))
-    np.testing.assert_array_equal(y, np.zeros((rows, outputs), np.float32), strict=True)
+    w = normal(inputs, outputs)
+    weights = [nf.quantize(w, name, axis=0) for name in ("int4", "fp8-block", "fp8-tensor")]
+    weights.append(nf.lossless.compress(w.astype(jnp.bfloat16)))
+    for each in *weights, *map(nf.prepare, weights):
+        y = nf.matmul(normal(rows, inputs), each)
+        np.testing.assert_array_equal(y, np.zeros((rows, outputs), np.float32), strict=True)
 
 
 class Transformations(chex.TestCase):

@@ -66,3 +66,25 @@ def test_an_inexact_quotient_is_repaired():
     for error in range(-2, 3):
         estimate = ((a / b).view(np.int32) + error).view(np.float32)
         assert_same_floats(corrected(estimate, a, b), a / b)
+
+
+LOPSIDED = nf.TableFormat((-0.25, -0.125, 0.25, 0.875))  # with no zero, and a range under 1
+LARGEST = np.finfo(np.float32).max
+
+
+@pytest.mark.parametrize(
+    ("scheme", "w"),
+    [
+        ("int4", [LARGEST, 1]),
+        ("int4", [-LARGEST, 1]),
+        (nf.get_scheme("int8", symmetric=False), [LARGEST, 1]),
+        (nf.Scheme(LOPSIDED), [0, 0]),
+        (nf.Scheme(LOPSIDED, scale_format="e4m3", two_level=True), [0, 0]),
+        (nf.Scheme(LOPSIDED, scale_format="e8m0", scale="ceil"), [1.4e38, 0]),
+    ],
+)
+def test_grids_that_lack_zero_or_reach_past_float32(scheme, w):
+    w = np.float32(w)
+    values = nf.fake_quantize(w, scheme)
+    nf.testing.assert_within_scheme_bound(values, w, scheme)
+    np.testing.assert_allclose(values[0], w[0], rtol=0.5, atol=1e-37)
