@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from numfmt.ops import Choice, scaled
 from numfmt.quant import QArray
@@ -28,14 +29,25 @@ class Options(NamedTuple):
     forward_only: Choice
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
 def product(
     x: jax.Array, w: jax.Array, probe: jax.Array | None, state: DotState, options: Options
 ) -> tuple[jax.Array, jax.Array | None, jax.Array, jax.Array]:
     """The result, the probe unchanged, and the tallies of `x` and `w`."""
+    # Under vmap, JAX will not sum a shared operand's gradients beside a shared result such as the
+    # probe. So they go to carriers, which have every lane and whose values are never computed.
+    x_values, w_values = lax.stop_gradient((x, w))
+    lanes = sum(leaf[None][:0].any() for leaf in jax.tree.leaves((x_values, w_values, state)))
+    carriers = tuple(each + jnp.asarray(lanes, each.dtype) for each in (x, w))
+    return _product(x_values, w_values, carriers, probe, state, options)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(5,))
+def _product(
+    x: jax.Array, w: jax.Array, _: Any, probe: jax.Array | None, state: DotState, options: Options
+) -> tuple:
     choice = options.forward_only
     if not (choice._config and choice._config.fused):
-        return _forward(x, w, probe, state, options._replace(two_step=choice))[0]
+        return _forward(x, w, None, probe, state, options._replace(two_step=choice))[0]
     weight = _cast(w, "weight", state.rhs, state.recipe, choice)
     amax = state.recipe._amax_for(x, state.lhs)
     y, seen = fp8_kernels.cast_product(x, amax, state.lhs.element, weight.first, choice)
@@ -43,7 +55,7 @@ def product(
 
 
 def _forward(
-    x: jax.Array, w: jax.Array, probe: jax.Array | None, state: DotState, options: Options
+    x: jax.Array, w: jax.Array, _: Any, probe: jax.Array | None, state: DotState, options: Options
 ) -> tuple[tuple, tuple]:
     choice = options.two_step
     a = _cast(x, "activation", state.lhs, state.recipe, choice)
@@ -64,10 +76,10 @@ def _backward(options: Options, residuals: tuple, cotangents: tuple) -> tuple:
     dw = _multiply(x.mT, g.first, choice).astype(options.dtypes[1])
     if later is not None:
         later = tally.noted(later.reshape(-1), g.seen).reshape(later.shape)
-    return dx, dw, later, None
+    return None, None, (dx, dw), later, None
 
 
-product.defvjp(_forward, _backward)
+_product.defvjp(_forward, _backward)
 
 
 def _cast(

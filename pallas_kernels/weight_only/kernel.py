@@ -37,7 +37,7 @@ _STORED_ROWS = 64  # written out at a time
 class _Plan(NamedTuple):
     """A `Config` fitted to the operands."""
 
-    rows: int  # in a block; copies fill and drop those past the end
+    rows: int  # in a block; copies fill those past the end with zeros
     warpgroups: int
     tiles: int
     stages: int
@@ -75,7 +75,8 @@ def matmul(
         x = reordered(x)
     plan = _fitted(config, layout, rows, steps, groups)
     x = jnp.pad(x, [(0, -rows % 8 if rows > 8 else 0), (0, -inputs % CHUNK_INPUTS)])
-    padded_rows = rows if rows <= _STORED_ROWS else pl.cdiv(rows, plan.rows) * plan.rows
+    # From jax 0.12, Mosaic finds no layout for a copy of only some of the staged rows.
+    padded_rows = pl.cdiv(rows, plan.rows) * plan.rows
     dtype = jnp.bfloat16 if plan.split == 1 else jnp.float32
     looks_up = isinstance(layout, Layout) and decoders.needs_table(layout)
     tables = [jnp.asarray(decoders.E4M3_TABLE)] * looks_up
@@ -230,6 +231,5 @@ def _store(y: jax.Array, y_smem: Any, y_gmem: Any, first_row: jax.Array) -> None
         piece = y[:, start : start + at_once].astype(y_smem.dtype)
         y_smem.T[...] = plgpu.layout_cast(piece, plgpu.Layout.WGMMA_TRANSPOSED)
         plgpu.commit_smem()
-        kept = min(at_once, y_gmem.shape[0])
-        plgpu.copy_smem_to_gmem(y_smem.at[:kept], y_gmem.at[pl.ds(first_row + start, kept)])
+        plgpu.copy_smem_to_gmem(y_smem, y_gmem.at[pl.ds(first_row + start, at_once)])
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
