@@ -1,0 +1,103 @@
+"""`make scaling`: CPU time and peak memory of each job at its usual size, and at ten times that.
+
+Each runs in its own process. Memory is what the job adds to its inputs; Linux only.
+"""
+
+import ctypes
+import functools
+import gc
+import multiprocessing
+import re
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import numfmt as nf
+from numfmt.llm.text import text_windows
+
+MODEL = "HuggingFaceTB/SmolLM2-135M"
+
+
+def weight(times, side=4096):
+    rng = np.random.default_rng(0)
+    return jnp.asarray(rng.standard_normal((side * times, side), np.float32).astype(jnp.bfloat16))
+
+
+def matmul(times, _):
+    return functools.partial(nf.matmul, np.ones((1, 4096)), nf.quantize(weight(times), "nvfp4").T)
+
+
+def round_trip(times, _):
+    w = weight(times)
+    return lambda: nf.lossless.decompress(nf.lossless.compress(w, "tiered"))
+
+
+def file(times, folder):
+    q = nf.quantize(weight(times), "int4")
+    return lambda: (nf.checkpoints.save(folder / "q", {"w": q}), nf.checkpoints.load(folder / "q"))
+
+
+def layout(times, _):
+    w, secret = weight(times), nf.checkpoints.Layout("nvfp4", scales="swizzled")
+    buffers = nf.checkpoints.to_buffers(secret, nf.quantize(w, "nvfp4"))
+    return lambda: nf.infer_layout(buffers, w).tensor
+
+
+def gptq(times, _):
+    w = weight(times, 2048)
+    hessian = nf.ptq.Statistics.init(2048).update(w[:4096]).hessian
+    return lambda: nf.ptq.gptq(w, hessian, "int4")
+
+
+def text(times, folder):
+    words = np.random.default_rng(0).choice(["the", "café", "weights", "of", "1024"], 10**6)
+    (folder / "text").write_text(" ".join(words), "utf-8")
+    tokenizer = nf.llm.load_tokenizer(MODEL)
+    return lambda: text_windows(folder / "text", tokenizer, 16 * times, 512)
+
+
+def score(times, _):
+    model, windows = nf.llm.load_model(MODEL), np.arange(8 * times * 256).reshape(-1, 256)
+    return lambda: nf.llm.evaluate(model, [], windows)
+
+
+JOBS = {
+    "encode": lambda times, _: functools.partial(nf.encode, weight(times), "e4m3"),
+    "quantize": lambda times, _: functools.partial(nf.quantize, weight(times), "nvfp4"),
+    "prepare and matmul": matmul,
+    "compress and restore": round_trip,
+    "save and load": file,
+    "infer_layout": layout,
+    "gptq": gptq,
+    "read text": text,
+    "evaluate": score,
+}
+
+
+def megabytes(field):
+    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1e3
+
+
+def measure(name, times):
+    with tempfile.TemporaryDirectory() as folder:
+        job = JOBS[name](times, Path(folder))
+        jax.block_until_ready(jax.live_arrays())
+        gc.collect()  # JAX frees host buffers only now
+        ctypes.CDLL(None).malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+        before, start = megabytes("VmRSS"), time.process_time()
+        jax.block_until_ready(job())
+        return time.process_time() - start, megabytes("VmHWM") - before
+
+
+if __name__ == "__main__":
+    print("| Job | CPU s | At 10x | MB | At 10x |\n|---|---:|---:|---:|---:|")
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        for name in sys.argv[1:] or JOBS:
+            (fast, small), (slow, large) = (pool.apply(measure, (name, n)) for n in (1, 10))
+            print(f"| {name} | {fast:.3g} | {slow:.3g} | {small:.0f} | {large:.0f} |", flush=True)

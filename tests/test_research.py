@@ -1,0 +1,56 @@
+"""The notebooks run at a small size, with public names alone."""
+
+import ast
+import shutil
+from pathlib import Path
+
+import pytest
+
+import numfmt as nf
+from tests.llm.tiny import save_model
+
+refresh = pytest.importorskip("research.refresh")  # jupytext is absent from GPU machines
+DOCS = Path(__file__).parents[1] / "docs"
+SMALL = {
+    "range_and_precision": {"ROWS": 2, "COLUMNS": 1024},
+    "quality_per_bit": {"WIDTHS": [4, 6], "FLOATS": [], "CALIBRATED": 8, "SCORED": 2, "LENGTH": 32},
+    "delayed_scaling": {"STEPS": 80, "VALUES": 1024},
+    "exponent_entropy": {"SCHEMES": ["fp8"], "LENGTH": 8},
+    "finding_a_layout": {"ROWS": 32, "COLUMNS": 256, "NOISES": [0, 1]},
+    "footprint_or_speed": {"SIZE": 128, "MANY": 4, "ROUNDS": 1, "SCHEMES": ["nvfp4"]},
+}
+EXPECTED = {
+    "range_and_precision": lambda v: v["by_outlier"]["int8"][12] < 3 < v["by_outlier"]["fp8"][12],
+    "quality_per_bit": lambda v: v["per_bit"] > 2,
+    "delayed_scaling": lambda v: "a history of 16 spoils 17 steps" in v["conclusion"],
+    "exponent_entropy": lambda v: v["entropies"]["Gaussian"] == pytest.approx(2.545, abs=0.02),
+    "finding_a_layout": lambda v: "7, 5, 3, 1, 6, 4, 2, 0" in v["conclusion"],
+    "footprint_or_speed": lambda v: v["smaller"]["nvfp4"] == pytest.approx(16 / 4.5, 0.01),
+}
+
+
+@pytest.mark.parametrize("name", refresh.NOTEBOOKS)
+def test_a_notebook_runs_and_refreshes_its_part_of_the_docs(name, tmp_path):
+    model = {"MODEL": str(save_model(tmp_path / "model"))} if "LENGTH" in SMALL[name] else {}
+    variables = refresh.run(name, **SMALL[name], **model)
+    assert EXPECTED[name](variables)
+    (tmp_path / "figures").mkdir()
+    page = Path(shutil.copy(DOCS / "measurements.md", tmp_path))
+    before = page.read_text("utf-8")
+    refresh.publish(name, variables, tmp_path)
+    after = page.read_text("utf-8")
+    assert variables["conclusion"] in " ".join(after.split())
+    assert after.count("\n\n") == before.count("\n\n")
+    assert (tmp_path / "figures" / f"{name}.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("name", refresh.NOTEBOOKS)
+def test_a_notebook_uses_public_names(name):
+    source = (refresh.FOLDER / f"{name}.py").read_text("utf-8")
+    assert source.count("numfmt") == source.count("import numfmt as nf") == 1
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Attribute):
+            assert not node.attr.startswith("_")
+            package, _, part = ast.unparse(node.value).partition(".")
+            if package == "nf" and part.isidentifier():
+                assert node.attr in getattr(nf, part).__all__
