@@ -4,6 +4,11 @@ import jax
 import pytest
 from hypothesis import settings
 
+from numfmt.ops import blackwell
+
+# The scripts here hold no test, and import peers that may be absent.
+collect_ignore = ["interop.py", "llm/write_golden.py", "lossless/against_zipnn.py"]
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 
@@ -35,3 +40,12 @@ def no_race(capfd):
     """jax 0.11.2's interpreter prints a race, and raises nothing."""
     yield
     assert "RACE" not in capfd.readouterr().out
+
+
+@pytest.fixture
+def accelerator(monkeypatch):
+    """Take the paths of a Blackwell, on whatever is here."""
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(blackwell, "is_here", lambda: True)
+    yield
+    jax.clear_caches()

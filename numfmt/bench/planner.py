@@ -55,12 +55,12 @@ class Plan:
 
     def __repr__(self) -> str:
         rows = "".join(
-            f"  {name:<9}{each.weight_bytes / 1e9:8.2f} GB on {each.gpus_needed} GPUs, "
+            f"  {name:<9}{each.weight_bytes / 1e9:8.2f} GB, {each.gpus_needed} x {self.gpu.name}, "
             f"decoding at most {each.decode_bound:,.0f} tokens a second\n"
             for name, each in self.options.items()
         )
         return (
-            f"Plan({self.parameters / 1e9:.3g}B parameters on {self.gpu.name}:\n{rows}"
+            f"Plan({self.parameters / 1e9:.3g}B parameters:\n{rows}"
             f"  Recommended: {self.recommendation}. {self.reason}\n)"
         )
 

@@ -2,7 +2,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
@@ -110,13 +109,6 @@ def test_one_row_builds_no_dense_matrix(layout):
     w = normal(1024, 1024).astype(jnp.bfloat16)
     compiled = jax.jit(nf.matmul).lower(normal(1, 1024), compress(w, layout).T).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 0.55 * w.nbytes
-
-
-def test_swapping_into_a_model():
-    model = nnx.Sequential(nnx.Linear(256, 64, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0)))
-    swapped, x = nf.nn.quantize_model(model, "lossless"), normal(2, 256)
-    assert relative_error(swapped(x), model(x)) < 1e-6
-    assert swapped.layers[0].kernel.get_value().nbytes < 0.7 * 2 * 256 * 64
 
 
 def test_entropy_by_field():

@@ -72,3 +72,24 @@ def test_nothing_is_skipped_in_silence():
         nf.nn.quantize_model(nnx.Sequential(Net(), Doubled(4, 4, rngs=nnx.Rngs(0))), "int8")
     with pytest.raises(ValueError, match="that `where` accepts"):
         nf.nn.quantize_model(Net(), "int8", where=lambda *_: False)
+
+
+def test_lossless_layers_are_exact_and_smaller():
+    model = nnx.Sequential(nnx.Linear(256, 64, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0)))
+    swapped, x = nf.nn.quantize_model(model, "lossless"), normal(2, 256)
+    assert relative_error(swapped(x), model(x)) < 1e-6
+    assert swapped.layers[0].kernel.get_value().nbytes < 0.7 * 2 * 256 * 64
+
+
+def test_a_w8a8_layer_keeps_its_value_and_gradient(request):
+    def run():
+        layer = nf.nn.QuantizedLinear(
+            nf.quantize(normal(256, 512, seed=1), "int8").T, activations="int8"
+        )
+        y, pull_back = jax.vjp(layer, jnp.asarray(normal(3, 512)))
+        return y, pull_back(y)[0], type(layer.kernel.get_value())
+
+    *emulated, _ = run()
+    request.getfixturevalue("accelerator")
+    *native, kept = run()
+    assert kept is nf.QArray and max(map(relative_error, native, emulated)) < 1e-5

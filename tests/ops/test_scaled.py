@@ -3,22 +3,11 @@
 import re
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import numfmt as nf
-from numfmt.ops import blackwell
 from tests.support import normal, relative_error
-
-
-@pytest.fixture
-def accelerator(monkeypatch):
-    """Take the paths of a Blackwell, on whatever is here."""
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    monkeypatch.setattr(blackwell, "is_here", lambda: True)
-    yield
-    jax.clear_caches()
 
 
 def operands(scheme, *batch):
@@ -41,18 +30,6 @@ def test_native_products_match_float64(scheme, batch, accelerator, monkeypatch):
     assert "tensor cores" in nf.choose_implementation(x, w).reason
     expected = np.float64(nf.dequantize(x)) @ np.float64(nf.dequantize(w))
     assert relative_error(nf.matmul(x, w), expected) < 1e-6
-
-
-def test_a_w8a8_layer_keeps_its_value_and_gradient(request):
-    def run():
-        layer = nf.nn.QuantizedLinear(operands("int8")[1], activations="int8")
-        y, pull_back = jax.vjp(layer, jnp.asarray(normal(3, 512)))
-        return y, pull_back(y)[0], type(layer.kernel.get_value())
-
-    *emulated, _ = run()
-    request.getfixturevalue("accelerator")
-    *native, kept = run()
-    assert kept is nf.QArray and max(map(relative_error, native, emulated)) < 1e-5
 
 
 @pytest.mark.kernel
