@@ -8,6 +8,7 @@ validation:
 theme:
   name: readthedocs
 markdown_extensions:
+  - pycon  # the examples in docstrings
   - toc: { permalink: true }
 plugins:
   - search

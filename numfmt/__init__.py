@@ -35,13 +35,14 @@ _EXPORTS = {
     "training": "BlockScaling CurrentScaling DelayedScaling MXFP8Scaling NVFP4Scaling",
 }
 _HOME = {name: package for package, names in _EXPORTS.items() for name in names.split()}
-_SUBPACKAGES = (*_EXPORTS, "bench", "llm", "lossless", "nn", "ptq", "testing")
+_SUBPACKAGES = (*_EXPORTS, "bench", "llm", "lossless", "nn", "ptq")
 
 if not TYPE_CHECKING:
     __all__ = sorted(_HOME)
 
     def __getattr__(name: str) -> Any:
-        if name in _SUBPACKAGES:
+        # `dir` leaves out testing, or `help` would fail where its extra is not installed.
+        if name in (*_SUBPACKAGES, "testing"):
             return importlib.import_module(f"numfmt.{name}")
         if name not in _HOME:
             raise AttributeError(f"module 'numfmt' has no attribute {name!r}")

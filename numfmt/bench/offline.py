@@ -82,6 +82,8 @@ def _compile(device: Any, function: Callable[..., Any], arguments: tuple, option
 
 def machine_code(function: Callable[..., Any], *arguments: Any) -> MachineCode:
     """Compile a function that holds one Mosaic GPU kernel, which this process has not yet seen."""
+    # This sets CUDA_ROOT, which would be lost if it first happened under the patch below.
+    importlib.import_module("jax.experimental.mosaic.gpu")
     # Counts depend on the version of ptxas, and Mosaic prefers one on the path to the wheel's.
     wheel = importlib.metadata.distribution("nvidia-cuda-nvcc")
     path = f"{wheel.locate_file('nvidia/cu13/bin')}{os.pathsep}{os.environ['PATH']}"

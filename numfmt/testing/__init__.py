@@ -1,11 +1,15 @@
 """Hypothesis strategies and chex-style assertions. They need the `testing` extra."""
 
-from numfmt.testing.assertions import (
-    assert_bit_identical,
-    assert_within_format_bound,
-    assert_within_scheme_bound,
-)
-from numfmt.testing.strategies import float_formats, formats, schemes, shapes, tensors
+try:
+    from numfmt.testing.assertions import (
+        assert_bit_identical,
+        assert_within_format_bound,
+        assert_within_scheme_bound,
+    )
+    from numfmt.testing.strategies import float_formats, formats, schemes, shapes, tensors
+except ModuleNotFoundError as error:
+    error.add_note("numfmt.testing needs the testing extra: pip install '.[testing]'")
+    raise
 
 __all__ = [
     "assert_bit_identical",
