@@ -8,7 +8,6 @@ validation:
 theme:
   name: readthedocs
 markdown_extensions:
-  - pycon  # the examples in docstrings
   - toc: { permalink: true }
 plugins:
   - search
@@ -19,7 +18,6 @@ plugins:
             heading_level: 3
             show_root_toc_entry: false
             show_source: false
-            show_if_no_docstring: true
             separate_signature: true
             merge_init_into_class: true
             filters: ["!^_"]

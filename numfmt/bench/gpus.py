@@ -42,3 +42,4 @@ GPUS = {
         Gpu("B200", "Blackwell", 192, 7700, 2250, int8=4500, fp8=4500, fp4=9000, source=_B200),
     ]
 }
+"""The cards that `plan` knows, by name."""

@@ -89,8 +89,9 @@ def plan(
       outliers: whether the model's activations have large outliers.
       exact: whether its answers must not change.
 
-    >>> plan(70e9).options["int4"].element_bytes / 1e9
-    35.0
+    Examples:
+      >>> plan(70e9).options["int4"].element_bytes / 1e9
+      35.0
     """
     gpu = _gpu(gpu)
     if min(batch, context, gpus) < 1:

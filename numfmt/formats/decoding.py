@@ -16,8 +16,9 @@ from numfmt.formats.types import FloatFormat, Format, IntFormat, code_dtype
 def decode(codes: ArrayLike, fmt: FormatLike) -> jax.Array:
     """The float32 values of unpacked integer codes. Bits above the format's width are ignored.
 
-    >>> float(decode(0b0_0111_100, "e4m3"))
-    1.5
+    Examples:
+      >>> float(decode(0b0_0111_100, "e4m3"))
+      1.5
     """
     return _decode(as_codes(codes), get_format(fmt))
 

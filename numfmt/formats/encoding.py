@@ -37,8 +37,9 @@ def encode(
     Without it they become infinity, or else NaN; a format that has neither still clamps.
     In a format with no NaN, NaN becomes a zero, as in ml_dtypes; `round_to` keeps it.
 
-    >>> encode(jnp.array([1.5, -1000.0]), "e4m3").tolist()
-    [60, 254]
+    Examples:
+      >>> encode(jnp.array([1.5, -1000.0]), "e4m3").tolist()
+      [60, 254]
     """
     fmt, x = get_format(fmt), as_real(x)
     _check(x, fmt, rounding, key)
@@ -56,8 +57,9 @@ def round_to(
 
     NaN stays NaN in every format. Integer input gives float32.
 
-    >>> float(round_to(jnp.pi, "bf16"))
-    3.140625
+    Examples:
+      >>> float(round_to(jnp.pi, "bf16"))
+      3.140625
     """
     fmt, x = get_format(fmt), as_real(x)
     _check(x, fmt, rounding, key)

@@ -14,8 +14,9 @@ from numfmt.formats.decoding import as_codes
 def pack(codes: ArrayLike, bits: int, axis: int = -1) -> jax.Array:
     """Pack codes along `axis` into `ceil(length * bits / 8)` bytes; spare bits are zero.
 
-    >>> pack(jnp.array([1, 2, 3]), 4).tolist()
-    [33, 3]
+    Examples:
+      >>> pack(jnp.array([1, 2, 3]), 4).tolist()
+      [33, 3]
     """
     _check_width(bits)
     codes = jnp.moveaxis(as_codes(codes), axis, -1).astype(jnp.uint8) & (1 << bits) - 1
@@ -26,8 +27,9 @@ def pack(codes: ArrayLike, bits: int, axis: int = -1) -> jax.Array:
 def unpack(packed: ArrayLike, bits: int, axis: int = -1, *, length: int | None = None) -> jax.Array:
     """Undo `pack`. `length` is the number of codes, by default all that the bytes can hold.
 
-    >>> unpack(jnp.array([33, 3], jnp.uint8), 4, length=3).tolist()
-    [1, 2, 3]
+    Examples:
+      >>> unpack(jnp.array([33, 3], jnp.uint8), 4, length=3).tolist()
+      [1, 2, 3]
     """
     _check_width(bits)
     data = jnp.moveaxis(jnp.asarray(packed), axis, -1)

@@ -25,8 +25,9 @@ class FloatFormat:
       subnormals: if false, exponent 0 is an ordinary one and there is no zero, as in E8M0.
       name: for display; two formats with the same codes are equal under any names.
 
-    >>> FloatFormat(2, 2, specials="finite").max
-    7.0
+    Examples:
+      >>> FloatFormat(2, 2, specials="finite").max
+      7.0
     """
 
     exponent_bits: int
@@ -187,6 +188,7 @@ class TableFormat:
 
 
 Format = FloatFormat | IntFormat | TableFormat
+"""Each has `name`, `bits` and `has_nan`, and the finite range `min` to `max`."""
 
 
 def code_dtype(bits: int) -> np.dtype:

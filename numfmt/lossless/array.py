@@ -26,7 +26,10 @@ _GROWABLE = "_stream", "_positions", "_values"
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Compressed:
-    """Make one with `compress`. `layout` is `"raw"` where coding would have saved nothing."""
+    """Make one with `compress`. `layout` is `"raw"` where coding would have saved nothing.
+
+    It has `shape`, `T` and `bits_per_weight`, as a `QArray` does.
+    """
 
     _base: jax.Array
     # raw: uint16 `[rows, columns]`. Otherwise signs and mantissas, uint32 `[columns / 4, rows]`.

@@ -34,9 +34,10 @@ def compress(
         fast and tiered elsewhere.
       capacity: the side list's length. By default it is rounded up to one of a few sizes.
 
-    >>> w = jax.random.normal(jax.random.key(0), (256, 512), jnp.bfloat16)
-    >>> round(compress(w).bits_per_weight, 2)
-    12.02
+    Examples:
+      >>> w = jax.random.normal(jax.random.key(0), (256, 512), jnp.bfloat16)
+      >>> round(compress(w).bits_per_weight, 2)
+      12.02
     """
     bits = _checked_bits(w, layout)
     if layout == "auto":

@@ -40,8 +40,9 @@ def entropy(w: ArrayLike | QArray, fmt: FormatLike | None = None) -> Entropy:
 def exponent_entropy(w: ArrayLike | QArray) -> float:
     """The bits of information in each exponent.
 
-    >>> exponent_entropy(np.float16([1, 1.5, 2, 3]))
-    1.0
+    Examples:
+      >>> exponent_entropy(np.float16([1, 1.5, 2, 3]))
+      1.0
     """
     exponent = entropy(w).exponent
     if exponent is None:

@@ -39,9 +39,10 @@ def quantize_model(
         replace it.
       activations: a scheme for each layer's input, or None to leave inputs as they are.
 
-    >>> model = nnx.Sequential(nnx.Linear(64, 8, rngs=nnx.Rngs(0)), nnx.relu)
-    >>> type(quantize_model(model, "int8").layers[0]).__name__
-    'QuantizedLinear'
+    Examples:
+      >>> model = nnx.Sequential(nnx.Linear(64, 8, rngs=nnx.Rngs(0)), nnx.relu)
+      >>> type(quantize_model(model, "int8").layers[0]).__name__
+      'QuantizedLinear'
     """
     if layout := lossless_layout(scheme):
         return swap_linears(model, lossless_kernels(model, layout, where), where, activations)

@@ -46,10 +46,11 @@ def matmul(
       implementation: `"xla"`, `"pallas"`, `"interpret"` (the kernel on the CPU interpreter), or
         None for the best admitted one. A named one that cannot run raises and says why.
 
-    >>> import numfmt as nf
-    >>> w = nf.quantize(jnp.full((8, 32), 3.0), "mxfp4")  # [out, in]
-    >>> float(matmul(jnp.ones(32), prepare(w.T))[0])
-    96.0
+    Examples:
+      >>> import numfmt as nf
+      >>> w = nf.quantize(jnp.full((8, 32), 3.0), "mxfp4")  # [out, in]
+      >>> float(matmul(jnp.ones(32), prepare(w.T))[0])
+      96.0
     """
     if implementation in (None, "xla") and scaled.is_native(x, w):
         assert isinstance(x, QArray) and isinstance(w, QArray)

@@ -23,8 +23,9 @@ class Statistics(NamedTuple):
       magnitude: each channel's sum of magnitudes.
       amax: each channel's largest magnitude.
 
-    >>> Statistics.init(2).update(jnp.array([[-1.0, 2], [-3, 2]])).amax.tolist()
-    [3.0, 2.0]
+    Examples:
+      >>> Statistics.init(2).update(jnp.array([[-1.0, 2], [-3, 2]])).amax.tolist()
+      [3.0, 2.0]
     """
 
     hessian: jax.Array

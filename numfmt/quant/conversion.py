@@ -37,8 +37,9 @@ def quantize(
     Scales are rounded to their stored type before the elements are encoded; `rounding` and `key`
     apply to the elements. A block that holds NaN or infinity decodes to NaN throughout.
 
-    >>> quantize(jnp.ones((64, 256)), "mxfp4").bits_per_weight
-    4.25
+    Examples:
+      >>> quantize(jnp.ones((64, 256)), "mxfp4").bits_per_weight
+      4.25
     """
     check_rounding(rounding, key)
     w, scheme = to_device(as_real(w)), get_scheme(scheme)

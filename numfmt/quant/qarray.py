@@ -125,6 +125,7 @@ class QArray:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """Of the values, from which `ndim` and `size` follow."""
         *leading, length = self.data.shape
         bits = self.scheme.element.bits
         stored = (*leading, length * 8 // bits - self._spare[0] if bits < 8 else length)
@@ -150,6 +151,7 @@ class QArray:
 
     @property
     def bits_per_weight(self) -> float:
+        """Counting all of `nbytes`."""
         return 8 * self.nbytes / self.size if self.size else 0.0
 
     @property
@@ -172,10 +174,12 @@ class QArray:
 
     @property
     def T(self) -> "QArray":
+        """With all axes reversed."""
         return self._transposed(self._axes[::-1])
 
     @property
     def mT(self) -> "QArray":
+        """With the last two axes swapped."""
         if self.ndim < 2:
             raise ValueError(f"mT needs at least two axes, but the shape is {self.shape}")
         return self._transposed((*self._axes[:-2], self._axes[-1], self._axes[-2]))

@@ -162,8 +162,9 @@ NAMED_SCHEMES = {
 def get_scheme(scheme: SchemeLike, **options: Any) -> Scheme:
     """Look up a scheme by name (in any case), and replace any of `Scheme`'s fields.
 
-    >>> get_scheme("int4", block=64, symmetric=True).block
-    64
+    Examples:
+      >>> get_scheme("int4", block=64, symmetric=True).block
+      64
     """
     if not isinstance(scheme, Scheme):
         if not isinstance(scheme, str) or scheme.lower() not in NAMED_SCHEMES:

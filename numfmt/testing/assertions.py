@@ -21,7 +21,8 @@ def assert_bit_identical(actual: Any, expected: Any, *, any_nan: bool = False) -
 
     So -0 differs from 0, and NaN matches only itself, unless `any_nan` lets it match any NaN.
 
-    >>> assert_bit_identical(jnp.array([0.0, jnp.nan]), np.float32([0, np.nan]))
+    Examples:
+      >>> assert_bit_identical(jnp.array([0.0, jnp.nan]), np.float32([0, np.nan]))
     """
     chex.assert_trees_all_equal_structs(actual, expected)
     pairs = zip(jax.tree.leaves_with_path(actual), jax.tree.leaves(expected), strict=True)
@@ -46,7 +47,8 @@ def assert_within_format_bound(
 
     That is half a step for the nearest modes, and a whole step for the others. NaN must stay NaN.
 
-    >>> assert_within_format_bound(jnp.array([0.3125, 448]), jnp.array([0.3, 1000]), "e4m3")
+    Examples:
+      >>> assert_within_format_bound(jnp.array([0.3125, 448]), jnp.array([0.3, 1000]), "e4m3")
     """
     fmt, (values, x, storage) = get_format(fmt), _in_float64(actual, original)
     nan = np.isnan(x)
@@ -71,9 +73,10 @@ def assert_within_scheme_bound(
     NaN and infinity must not become numbers, and the rest of their block is not judged. With
     `scale="search"`, a block's root sum of squares bounds each of its values.
 
-    >>> import numfmt as nf
-    >>> w = jnp.linspace(-1, 1, 64)
-    >>> assert_within_scheme_bound(nf.quantize(w, "nvfp4"), w, "nvfp4")
+    Examples:
+      >>> import numfmt as nf
+      >>> w = jnp.linspace(-1, 1, 64)
+      >>> assert_within_scheme_bound(nf.quantize(w, "nvfp4"), w, "nvfp4")
     """
     scheme, steps = get_scheme(scheme), _steps(rounding)
     dense = dequantize(actual) if isinstance(actual, QArray) else actual

@@ -44,11 +44,12 @@ def dot_general(
       out_sharding: as in `lax.dot_general`.
       implementation: as in `matmul`.
 
-    >>> import numfmt as nf
-    >>> state = nf.DelayedScaling().init_dot()
-    >>> y, state = dot_general(jnp.ones(4), jnp.full(4, 3.0), (([0], [0]), ([], [])), state=state)
-    >>> float(y), float(state.rhs.latest_amax)
-    (12.0, 3.0)
+    Examples:
+      >>> import numfmt as nf
+      >>> state = nf.DelayedScaling().init_dot()
+      >>> y, state = dot_general(jnp.ones(4), jnp.full(4, 3.0), (([0], [0]), ([], [])), state=state)
+      >>> float(y), float(state.rhs.latest_amax)
+      (12.0, 3.0)
     """
     lhs, rhs = jnp.asarray(lhs), jnp.asarray(rhs)
     _check(lhs, rhs, precision, state)

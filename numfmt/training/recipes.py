@@ -124,10 +124,11 @@ class DelayedScaling(Recipe):
       reduction: `"max"`, `"most_recent"`, or a function from the window (newest first, and zero
         where no step has come yet) to one amax. Where it gives zero the scale stays as it was.
 
-    >>> recipe = DelayedScaling(history=16)
-    >>> q, state = recipe.cast(jnp.array([1.0, -896.0]), recipe.init("e4m3"))
-    >>> float(state.saturation), float(recipe.advance(state).scale)
-    (0.5, 2.0)
+    Examples:
+      >>> recipe = DelayedScaling(history=16)
+      >>> q, state = recipe.cast(jnp.array([1.0, -896.0]), recipe.init("e4m3"))
+      >>> float(state.saturation), float(recipe.advance(state).scale)
+      (0.5, 2.0)
     """
 
     history: int = 1024
