@@ -67,8 +67,7 @@ def choose_scales(
     tensor = given if scheme.two_level else None
     if scheme.two_level and given is None:
         tensor = _tensor_scale(reach if amax is None else jnp.maximum(reach, amax), levels, scheme)
-    top = levels if tensor is None else jnp.maximum(levels * tensor, SMALLEST_NORMAL)
-    ideal = divide(reach, top)
+    ideal = divide(reach, levels if tensor is None else levels * tensor)
     if fmt == E8M0 and scheme.scale != "ceil":
         exponent = (to_bits(reach) >> 23).astype(jnp.int32) - math.floor(math.log2(levels))
         ideal = decode(jnp.clip(exponent, 0, 254), E8M0)
@@ -148,7 +147,8 @@ def _tensor_scale(reach: jax.Array, levels: float, scheme: Scheme) -> jax.Array:
     # A search also tries larger scales. Halving keeps every absmax scale among those storable.
     top = _scale_format(scheme).max / (2 if scheme.scale == "search" else 1)
     largest = from_bits(to_bits(reach).max(initial=0))
-    return jnp.maximum(divide(largest, levels * top), SMALLEST_NORMAL)
+    least = SMALLEST_NORMAL * (1 if levels >= 1 else 2 / levels)  # times `levels`, it stays normal
+    return jnp.maximum(divide(largest, levels * top), least)
 
 
 def _storable(

@@ -61,7 +61,8 @@ def _scale_range(ideal: np.ndarray, scheme: Scheme, fmt: FloatFormat) -> tuple[n
     """Where each stored scale must lie, times the tensor scale."""
     tensor = 1.0
     if scheme.two_level:
-        tensor = max(ideal.max() / fmt.max * (2 if scheme.scale == "search" else 1), _TINY)
+        tensor = ideal.max() / fmt.max * (2 if scheme.scale == "search" else 1)
+        tensor = max(tensor, _TINY, 2 * _TINY / scheme.range[1])
     relative = max(2.0**-fmt.mantissa_bits, 2.0**-21)
     spacing = np.maximum(ideal * relative, max(fmt.smallest * tensor, 4 * _TINY))
     least = np.maximum(ideal - spacing, 0)

@@ -80,6 +80,7 @@ LARGEST = np.finfo(np.float32).max
         (nf.get_scheme("int8", symmetric=False), [LARGEST, 1]),
         (nf.Scheme(LOPSIDED), [0, 0]),
         (nf.Scheme(LOPSIDED, scale_format="e4m3", two_level=True), [0, 0]),
+        (nf.Scheme(nf.TableFormat((-0.125, 0.125)), scale_format="e4m3", two_level=True), [1e-36]),
         (nf.Scheme(LOPSIDED, scale_format="e8m0", scale="ceil"), [1.4e38, 0]),
     ],
 )
