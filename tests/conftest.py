@@ -9,6 +9,9 @@ from numfmt.ops import blackwell
 # The scripts here hold no test, and import peers that may be absent.
 collect_ignore = ["interop.py", "llm/write_golden.py", "lossless/against_zipnn.py"]
 
+# XLA's CPU threads. The interpreter needs more than a kernel has warpgroups, whatever the cores.
+os.environ.setdefault("PJRT_NPROC", "8")
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 

@@ -27,11 +27,7 @@ def run_tests(rehearse: bool) -> dict[str, Any]:
         log = Path(folder) / "tests.xml"
         workers = 1 if rehearse else min(len(os.sched_getaffinity(0)), 12)
         command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", f"-n{workers}"]
-        command += [
-            f"--junitxml={log}",
-            f"--timeout={_TEST_SECONDS - 30}",
-            "--timeout-method=thread",
-        ]
+        command += [f"--junitxml={log}", f"--timeout={_TEST_SECONDS - 30}"]
         status = subprocess.run(command, timeout=_TEST_SECONDS, check=False).returncode
         cases = list(ElementTree.parse(log).iter("testcase"))
     failures = [
@@ -94,6 +90,8 @@ def main() -> int:
     parser.add_argument("--rehearse", action="store_true", help="use the CPU interpreter")
     options = parser.parse_args()
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # many processes share the GPU
+    if options.rehearse:
+        os.environ.setdefault("PJRT_NPROC", "8")  # the interpreter can hang with too few threads
     obstacle = admission.why_no_interpreter() if options.rehearse else admission.why_no_kernels()
     if obstacle:
         parser.exit(2, f"make gpu: {obstacle}\n")

@@ -47,7 +47,7 @@ def tiled_kernel(
         num_threads=WARPGROUPS + 1,
         thread_name="warpgroup",
         compiler_params=plgpu.CompilerParams(reduction_scratch_bytes=0),
-        interpret=interpreter(interpret),
+        interpret=interpreter(interpret, WARPGROUPS + 1),
     )
 
 

@@ -107,7 +107,7 @@ def matmul(
         compiler_params=plgpu.CompilerParams(
             unsafe_no_auto_barriers=True, reduction_scratch_bytes=0
         ),
-        interpret=interpreter(interpret),
+        interpret=interpreter(interpret, plan.warpgroups),
     )(x, tiles, scale, tables, lists)
     return y[0, :rows] if plan.split == 1 else y[:, :rows].sum(0).astype(jnp.bfloat16)
 

@@ -8,7 +8,9 @@ from numfmt.bench.gpu_report import write_report
 
 
 @pytest.mark.kernel
-def test_rehearsal_runs_every_part(tmp_path, pytestconfig):
+def test_rehearsal_runs_every_part(tmp_path, pytestconfig, monkeypatch):
+    monkeypatch.delenv("PJRT_NPROC")
+    monkeypatch.setenv("NPROC", "1")  # as on one core, where XLA's own pool is too small
     path = tmp_path / "report.json"
     command = [sys.executable, "-m", "numfmt.bench.gpu_report", "--rehearse", path]
     subprocess.run(command, check=True, cwd=pytestconfig.rootpath)
