@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from numfmt.bench.offline import machine_code
 from numfmt.ops import admission
-from numfmt.ops.choice import untuned_config
+from numfmt.ops.backends.pallas import untuned_config
 from pallas_kernels.weight_only.config import TILE_INPUTS, TILE_OUTPUTS
 from pallas_kernels.weight_only.layout import FLOAT_KINDS, Kind, Layout
 

@@ -12,10 +12,11 @@ import numpy as np
 from flax import nnx
 
 from numfmt.bench.hardware import Meter
-from numfmt.bench.timing import Timing
-from numfmt.llm import Llama, compression, generation, pair_projections
-from numfmt.llm.model import hidden_states, logits
-from numfmt.quant import Scheme, get_scheme
+from numfmt.bench.timing import Timing, seconds_per_call
+from numfmt.llm import Llama, compression, generation
+from numfmt.llm.model import hidden_states, likeliest, logits
+from numfmt.llm.packing import backend_of, packed, quantize_embeddings, with_embeddings
+from numfmt.quant import Scheme
 from numfmt.quant.qarray import leaf_bytes
 
 BASELINE, STORED = "bf16", "stored"
@@ -49,32 +50,29 @@ def variants(
     model: Llama,
     schemes: Sequence[Scheme],
     activations: Scheme | None,
+    embeddings: Scheme | None,
     kv: Scheme | None,
     on_variant: Callable[[], None],
 ) -> list[Variant]:
-    """The dense forms, which share the baseline's name, and then one for each scheme."""
+    """The baseline, and then one for each scheme."""
     linear = leaf_bytes(compression.block_kernels(model))
-    rest = leaf_bytes(model) - linear
-    found = [Variant(BASELINE, _on_host(generation.widened(model)), None, rest + linear, linear)]
-    # On CPU the fastest dense form is either that float32 copy or bf16 through our own matmul.
-    packed_bf16 = [get_scheme(BASELINE)] * (jax.default_backend() == "cpu")
-    for scheme in {each.name: each for each in [*packed_bf16, *schemes]}.values():
-        options = (None, None) if scheme.name == BASELINE else (activations, kv)
-        small, footprint = compression.quantize_blocks(model, scheme, activations=options[0])
-        size = footprint.model_bytes
-        running = _on_host(generation.widened(small))
-        found.append(Variant(scheme.name, running, options[1], size, size - rest))
-        if any(scheme is each for each in schemes):
-            on_variant()
+    rest, dense = leaf_bytes(model) - linear, packed(model)
+    found = [Variant(BASELINE, _on_host(dense), None, rest + linear, linear)]
+    ends, saved = (dense, 0) if embeddings is None else quantize_embeddings(model, embeddings)
+    for scheme in schemes:
+        if scheme.name != BASELINE:
+            small, footprint = compression.quantize_blocks(model, scheme, activations=activations)
+            size, running = footprint.model_bytes, _on_host(with_embeddings(small, ends))
+            found.append(Variant(scheme.name, running, kv, size - saved, size - rest))
+        on_variant()
     return found
 
 
-def stored_variant(model: Llama, dense: Variant, kv: Scheme | None) -> Variant:
-    """A model that was loaded quantized. `dense` is the same one, decoded."""
+def stored_variant(model: Llama, kv: Scheme | None) -> Variant:
+    """A model that was loaded quantized."""
     layers = [each for _, each in nnx.iter_modules(model.layers) if hasattr(each, "kernel")]
     linear = leaf_bytes([layer.kernel for layer in layers])
-    running = _on_host(generation.widened(pair_projections(model)))
-    return Variant(STORED, running, kv, dense.weight_bytes - dense.linear_bytes + linear, linear)
+    return Variant(STORED, _on_host(packed(model)), kv, leaf_bytes(model), linear)
 
 
 def _on_host(model: Llama) -> Llama:
@@ -100,21 +98,29 @@ def fits(variant: Variant, batch: int, setup: Setup) -> bool:
 def measure(
     group: Sequence[Variant], batch: int, setup: Setup, on_turn: Callable[[], None]
 ) -> list[dict]:
-    """A row for each name in `group`; where forms share a name, the faster in each phase."""
+    """A row for each of `group`."""
     vocabulary = group[0].model.config.vocab_size
     prompt = jnp.asarray(np.random.default_rng(0).integers(0, vocabulary, (batch, setup.prompt)))
     turns: list[list[tuple]] = [[] for _ in group]
     for _ in range(1 + setup.rounds):
         for variant, own in zip(group, turns, strict=True):
-            own.append(_turn(variant, prompt, setup))
+            own.append(turn_of(variant, prompt, setup))
             on_turn()
-    rows: dict[str, dict] = {}
-    for variant, own in zip(group, turns, strict=True):
-        row = _row(variant, batch, setup, np.array(own[1:]))  # the first turn compiles
-        best = rows.setdefault(variant.name, row)
-        for phase in PHASES:
-            best[phase] = max(best[phase], row[phase], key=lambda p: p["tokens_per_second"])
-    return list(rows.values())
+    timed = (np.array(own[1:]) for own in turns)  # the first turn compiles
+    return [_row(variant, batch, setup, own) for variant, own in zip(group, timed, strict=True)]
+
+
+def decode_turn(model: Llama, tokens: int) -> Callable[[], float]:
+    """A function that times `tokens` steps at batch 1, in seconds. It is compiled on return."""
+    decode, no_stops = generation.decoder(model), jnp.zeros(0, jnp.int32)
+
+    def turn(steps: int = tokens) -> float:
+        first = jnp.full(1, model.config.start_token)
+        state = jax.block_until_ready(generation.begin(model.init_cache(1, tokens), first, tokens))
+        return seconds_per_call(lambda: decode(state, steps, no_stops, 0.0, None))
+
+    turn(0)
+    return turn
 
 
 @functools.partial(jax.jit, static_argnums=(0, 3, 4))
@@ -123,10 +129,10 @@ def _prefill(structure: Any, leaves: list, prompt: jax.Array, tokens: int, kv: A
     empty = model.init_cache(len(prompt), prompt.shape[1] + tokens, kv)
     hidden, cache = hidden_states(model, prompt, empty)
     assert cache is not None
-    return generation.begin(cache, logits(model, hidden[:, -1]).argmax(-1), tokens)
+    return generation.begin(cache, likeliest(logits(model, hidden[:, -1])), tokens)
 
 
-def _turn(variant: Variant, prompt: jax.Array, setup: Setup) -> tuple:
+def turn_of(variant: Variant, prompt: jax.Array, setup: Setup) -> tuple:
     """Seconds and joules, for prefill and then for decode."""
 
     def timed(work: Callable[[], Any]) -> tuple[Any, tuple[float, float]]:
@@ -145,6 +151,7 @@ def _turn(variant: Variant, prompt: jax.Array, setup: Setup) -> tuple:
 def _row(variant: Variant, batch: int, setup: Setup, turns: np.ndarray) -> dict[str, Any]:
     model, kv = variant.model, kv_bytes(variant, batch, setup)
     row: dict[str, Any] = {"scheme": variant.name, "batch": batch, "kv_bytes": kv}
+    row["backend"] = backend_of(model).implementation
     row |= {"weight_bytes": variant.weight_bytes, "linear_bytes": variant.linear_bytes}
     for phase, count, (seconds, joules) in zip(
         PHASES, (setup.prompt, setup.tokens), turns.transpose(1, 2, 0), strict=True

@@ -14,7 +14,9 @@ import numpy as np
 from numfmt.bench.contests import PROOF, Contest, Shape, Workload, dense_product, turned_product
 from numfmt.bench.trials import Trial, save_problem
 from numfmt.ops import matmul, prepare, tiles
-from numfmt.ops.choice import HOPPER_SMS, Implementation, untuned_config
+from numfmt.ops.backends.pallas import HOPPER_SMS, untuned_config
+from numfmt.ops.choice import Implementation
+from numfmt.ops.prepared import as_prepared
 from numfmt.ops.tiles import Tiles
 from numfmt.quant import QArray, dequantize, quantize
 from pallas_kernels.weight_only.config import TILE_INPUTS, TILE_OUTPUTS, Config
@@ -101,7 +103,7 @@ def _trials(
     problem = save_problem(folder / "xla", xs, plain, expected)
     trials: dict[Any, Trial] = {None: Trial(xla, problem, _TOLERANCE, min(workload.calls, 4))}
     for lookup in {config.lookup for config in configs}:
-        w = jax.jit(tiles.of, static_argnums=(1, 2))(plain._layout, shape[0], lookup)
+        w = jax.jit(tiles.of, static_argnums=1)(as_prepared(q)._layout, lookup)
         save_problem(folder / f"{lookup=}", xs, w, expected)
     for config in configs:
         options: Any = {"config": config, "interpret": workload.interpret}

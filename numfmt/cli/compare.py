@@ -2,6 +2,9 @@
 
 import dataclasses
 import math
+import statistics
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -12,11 +15,13 @@ from numfmt.cli.options import (
     DEFAULT_MODEL,
     Compute,
     Dtype,
+    Embeddings,
     Length,
     Method,
     Model,
     Text,
     Windows,
+    embedding_scheme,
     schemes_named,
 )
 from numfmt.cli.output import JsonFile, number, print_table, write_json
@@ -31,6 +36,7 @@ if TYPE_CHECKING:
 
 DEFAULT_SCHEMES = ["fp8", "int8", "int4", "nvfp4", "mxfp4"]
 _WORST_SHOWN = 3
+_TIMED_TOKENS, _TIMED_ROUNDS = 16, 5
 
 
 def compare(
@@ -50,6 +56,10 @@ def compare(
     method: Annotated[
         Method, typer.Option(help="Any but rtn calibrates, on 16 windows that are not scored.")
     ] = Method.rtn,
+    embeddings: Embeddings = None,
+    activations: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Round the layers' inputs too: int8 or fp8.")
+    ] = None,
     text: Text = None,
     windows: Windows = 8,
     length: Length = 256,
@@ -57,13 +67,17 @@ def compare(
     json_file: JsonFile = None,
     plot: PlotFile = None,
 ) -> None:
-    """Show what each scheme would save and cost on a model's linear layers.
+    """Show what each scheme would save and cost on a model, and how fast it decodes here.
 
     Example: nfmt compare --scheme int4 --scheme nvfp4 --plot kl.png
     """
     schemes = schemes_named(scheme or DEFAULT_SCHEMES, block)
-    from numfmt.llm import compression
+    ends, inputs = embedding_scheme(embeddings), activations and nf.get_scheme(activations)
+    from numfmt.bench import serving
+    from numfmt.llm import compression, packing
 
+    if inputs and method != Method.rtn:
+        raise ValueError("--activations goes with --method rtn here; nfmt quantize calibrates both")
     if method == Method.smoothquant:
         raise ValueError("smoothquant is for quantized activations, which nfmt quantize has")
     unseen = CALIBRATION_WINDOWS * (method != Method.rtn)
@@ -74,29 +88,48 @@ def compare(
         raise ValueError(f"{model} is already quantized; nfmt eval scores it against a reference")
     tune_if_needed(dtype)
     original = nf.llm.load_model(model, dtype=dtype.value, dense=True)
-    with progress() as stage:
-        scored = sampled(original, windows, length, stage) if tokens is None else tokens[:windows]
-        layers = len(compression.block_kernels(original))
+    dense, layers = packing.packed(original), len(compression.block_kernels(original))
+    shared, saved = packing.quantize_embeddings(original, ends) if ends else (dense, 0)
+    # Compiling leaves a core idle, so other work runs beside it. Timing runs alone.
+    with progress() as stage, ThreadPoolExecutor(2) as pool:
+        samples = sampled(dense, windows, length, stage) if tokens is None else tokens[:windows]
+        scored = pool.submit(list, samples)
         spare = None if tokens is None else tokens[windows:]
-        variants = _variants(original, schemes, method, spare, length, stage)
-        advance = stage("Scoring", windows * (len(schemes) + 1))
-        scores = nf.llm.evaluate(original, [m for m, _ in variants], scored, on_window=advance)
+        convert = _converter(original, len(schemes), method, inputs or None, spare, length, stage)
+        footprints, models = [compression.original_footprint(original)], [dense]
+        turns = [pool.submit(serving.decode_turn, dense, _TIMED_TOKENS)]
+        for small, footprint in map(convert, schemes):
+            models.append(packing.with_embeddings(small, shared))
+            footprints.append(dataclasses.replace(footprint, model_bytes=footprint.model_bytes - saved))
+            turns.append(pool.submit(serving.decode_turn, models[-1], _TIMED_TOKENS))
+        advance = stage("Scoring", windows * len(models))
+        scores = nf.llm.evaluate(dense, models[1:], scored.result(), on_window=advance)
+        rates = _decode_rates([turn.result() for turn in turns], stage("Timing", _TIMED_ROUNDS))
 
-    footprints = [compression.original_footprint(original), *(each for _, each in variants)]
+    choices = [packing.backend_of(each) for each in models]
     baseline, *rows = (
-        _row(each, footprint, score)
-        for each, footprint, score in zip([None, *schemes], footprints, scores, strict=True)
+        _row(each, footprint, score) | {"backend": choice.implementation, "decode_tokens_per_second": rate}
+        for each, footprint, score, choice, rate in zip([None, *schemes], footprints, scores, choices, rates, strict=True)
     )
     setting = setting_of(model, text, windows, length, dtype) | {"method": method}
+    setting |= {"embeddings": ends and ends.name, "activations": inputs and inputs.name}
+    setting |= {"backend": choices[-1].implementation, "backend_reason": choices[-1].reason}
     _print_comparison(setting, layers, baseline, rows)
     write_json(json_file, setting | {"original": baseline, "rows": rows})
     if plot is not None:
         plot_kl_against_size(plot, setting, baseline, rows)
 
 
-def _variants(
-    model: "Llama", schemes: list["Scheme"], method: Method, tokens: Any, length: int, stage: Any
-) -> list[Any]:
+def _converter(
+    model: "Llama",
+    count: int,
+    method: Method,
+    inputs: "Scheme | None",
+    tokens: Any,
+    length: int,
+    stage: Any,
+) -> Callable[["Scheme"], tuple["Llama", Any]]:
+    """A function that gives the model in one of `count` schemes, and its footprint."""
     from numfmt.llm import compression, quantizing, sensitivity
 
     weights = None
@@ -104,13 +137,23 @@ def _variants(
         tokens = quantizing.own_samples(model, CALIBRATION_WINDOWS, length, stage)
     if method == Method.auto:
         weights = sensitivity.sensitivities(model, tokens, stage("Weighing tokens", len(tokens)))
-    advance = stage("Quantizing", len(compression.block_kernels(model)) * len(schemes))
-    return [
-        compression.quantize_blocks(model, each, advance)
-        if method == Method.rtn or each.name == "bf16" or each.name.startswith("lossless")
-        else compression.calibrate_blocks(model, each, method, tokens, weights, advance)
-        for each in schemes
-    ]
+    advance = stage("Quantizing", len(compression.block_kernels(model)) * count)
+
+    def convert(scheme: "Scheme") -> tuple["Llama", Any]:
+        if method == Method.rtn or scheme.name == "bf16" or scheme.name.startswith("lossless"):
+            return compression.quantize_blocks(model, scheme, advance, inputs)
+        return compression.calibrate_blocks(model, scheme, method, tokens, weights, advance)
+
+    return convert
+
+
+def _decode_rates(turns: list[Callable[[], float]], on_round: Callable[[], None]) -> list[float]:
+    """Medians, with the models taking turns so that a slow spell hits them all."""
+    rounds = []
+    for _ in range(_TIMED_ROUNDS):
+        rounds.append([turn() for turn in turns])
+        on_round()
+    return [_TIMED_TOKENS / statistics.median(own) for own in zip(*rounds, strict=True)]
 
 
 def _row(scheme: "Scheme | None", footprint: Any, score: Any) -> dict[str, Any]:
@@ -138,14 +181,21 @@ def _print_comparison(setting: dict, layers: int, baseline: dict, rows: list[dic
             "-" if row is baseline else kl_text(row),
             number(row["perplexity"], ".3f"),
             number(row["top1_agreement"], ".1%"),
+            number(row["decode_tokens_per_second"], ".0f"),
+            row["backend"],
         ]
 
     print_setting(setting)
     if setting["method"] != Method.rtn:
         print("Method: {method}, calibrated on other windows".format(**setting))
     headers = ["Scheme", "Block", "Bits", "Size MB", "SQNR dB", "KL ± s.e.", "Perplexity", "Top-1"]
+    for part in "embeddings", "activations":
+        if setting[part]:
+            print(f"{part.capitalize()}: {setting[part]}, in every row but the original")
+    headers += ["Tokens/s", "Back end"]
     print_table(headers, map(cells, [baseline, *rows]))
     print(f"Bits and SQNR cover the {layers} quantized layers; size is the whole model's.")
+    print("Tokens/s is decoding at batch 1. Back end {backend}: {backend_reason}.".format(**setting))
     if setting["method"] == Method.awq:  # it rescales the weights, so they have no SQNR
         return
     print("Worst layers, by SQNR in dB:")

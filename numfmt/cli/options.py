@@ -41,6 +41,16 @@ Compute = Annotated[Dtype, typer.Option(help="The type that the model computes i
 KvScheme = Annotated[
     str | None, typer.Option(metavar="NAME", help="Hold the KV cache in this scheme: fp8 or int8.")
 ]
+Embeddings = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="Quantize the embedding and the output head too, as in int8."),
+]
+
+
+def embedding_scheme(name: str | None) -> "Scheme | None":
+    if name is not None and name.lower().startswith("lossless"):
+        raise ValueError("--embeddings takes a scheme that rounds, such as int8; not a lossless one")
+    return None if name is None else schemes_named([name], None)[0]
 
 
 def schemes_named(names: list[str], block: int | None) -> list["Scheme"]:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 import numfmt as nf
-from numfmt.cli.options import DEFAULT_MODEL, KvScheme, schemes_named
+from numfmt.cli.options import DEFAULT_MODEL, Embeddings, KvScheme, embedding_scheme, schemes_named
 from numfmt.cli.output import JsonFile, count, print_table, write_json
 from numfmt.cli.progress import progress
 from numfmt.cli.tune import tune_if_needed
@@ -31,6 +31,7 @@ def serve(
     activations: Annotated[
         str | None, typer.Option(metavar="NAME", help="Quantize activations too: fp8 or int8.")
     ] = None,
+    embeddings: Embeddings = None,
     kv: KvScheme = None,
     memory: Annotated[
         float | None,
@@ -46,6 +47,7 @@ def serve(
     """
     schemes = schemes_named(scheme or _SCHEMES, None)
     inputs = None if activations is None else nf.get_scheme(activations)
+    ends = embedding_scheme(embeddings)
     import jax
 
     from numfmt.bench import hardware, serving
@@ -56,8 +58,9 @@ def serve(
     tune_if_needed(dtype)
     loaded, stored, weights = _load(model, prompt + tokens, dtype, hardware.memory_bytes())
     if stored is not None and not scheme:
-        if activations is not None:
-            raise ValueError(f"{model} has its own activation scheme; --activations needs --scheme")
+        if activations or embeddings:
+            option = "--activations" if activations else "--embeddings"
+            raise ValueError(f"{model} is timed as it is stored; {option} needs --scheme")
         schemes = []
     budget = hardware.memory_bytes() if memory is None else memory * 1e9
     meter = hardware.energy_meter()
@@ -65,10 +68,10 @@ def serve(
     rows, too_large = [], []
     with progress() as stage:
         variants = serving.variants(
-            loaded, schemes, inputs, cached, stage("Quantizing", len(schemes))
+            loaded, schemes, inputs, ends, cached, stage("Quantizing", len(schemes))
         )
         if stored is not None:
-            variants.append(serving.stored_variant(stored, variants[0], cached))
+            variants.append(serving.stored_variant(stored, cached))
         del loaded, stored
         for size in sorted(set(batch or _BATCHES)):
             group = [each for each in variants if serving.fits(each, size, setup)]
@@ -89,6 +92,7 @@ def serve(
         "prompt": prompt,
         "tokens": tokens,
         "activations": activations,
+        "embeddings": embeddings,
         "kv": kv,
         "bandwidth_gb_s": setup.bandwidth / 1e9,
         "energy": meter.source if meter else "not measured",
@@ -133,6 +137,7 @@ def _cells(row: dict[str, Any]) -> list[str]:
     efficiency = row["decode"]["tokens_per_joule"]
     return [
         row["scheme"],
+        row["backend"],
         str(row["batch"]),
         *(f"{row[key] / 1e6:.1f}" for key in ("weight_bytes", "linear_bytes", "kv_bytes")),
         rate(row["prefill"]),
@@ -146,12 +151,12 @@ def _print(result: dict[str, Any]) -> None:
     print("{model} ({weights} weights) on {device}, computed in {dtype}".format(**result))
     print("{prompt} prompt and {tokens} new tokens; medians, with quartiles".format(**result))
     print("Bandwidth: {bandwidth_gb_s:.0f} GB/s measured. Energy: {energy}.".format(**result))
-    headers = ["Scheme", "Batch", "Weights MB", "Linear MB", "KV MB", "Prefill tok/s"]
+    headers = ["Scheme", "Back end", "Batch", "Weights MB", "Linear MB", "KV MB", "Prefill tok/s"]
     headers += ["Decode tok/s", "Decode tok/J", "Bandwidth"]
     for beyond, title in (False, ""), (True, "Batches that fit only in a smaller format:\n"):
         if rows := [row for row in result["rows"] if row["beyond_bf16"] == beyond]:
             print(title, end="")
-            print_table(headers, map(_cells, rows))
+            print_table(headers, map(_cells, rows), left=2)
     for size in result["batches_that_fit_nothing"]:
         print(f"Batch {size} does not fit in any format.")
     for verdict in result["verdicts"]:

@@ -182,7 +182,7 @@ def _table_codes(
 ) -> jax.Array:
     def steps_passed(mode: Rounding) -> jax.Array:
         position = ordered(bits)
-        passed = [(position >= step).astype(jnp.int32) for step in _table_steps(fmt, mode)]
+        passed = [(position >= step).astype(jnp.int32) for step in table_steps(fmt, mode)]
         return functools.reduce(jnp.add, passed)
 
     if rounding != "stochastic":
@@ -195,7 +195,7 @@ def _table_codes(
 
 
 @functools.cache
-def _table_steps(fmt: TableFormat, rounding: Rounding) -> list[int]:
+def table_steps(fmt: TableFormat, rounding: Rounding) -> list[int]:
     """For each code but the first, the least float32 (as `ordered`) that rounds to it or above."""
     steps = []
     for code, (low, high) in enumerate(itertools.pairwise(fmt.values), start=1):

@@ -10,14 +10,16 @@ import numpy as np
 from flax import nnx
 
 from numfmt.formats.registry import BF16, get_format
+from numfmt.formats.widening import widen
 from numfmt.llm import calibration, sites
 from numfmt.llm.model import Llama
 from numfmt.llm.pairing import pair_projections
 from numfmt.nn.lossless import lossless_kernels, lossless_layout
 from numfmt.nn.swap import swap_linears
 from numfmt.ops.prepared import Weight
-from numfmt.quant import QArray, Scheme, error_report, get_scheme, quantize
+from numfmt.quant import QArray, Scheme, dequantize, get_scheme, quantize
 from numfmt.quant.qarray import leaf_bytes
+from numfmt.quant.report import sqnr_db
 from numfmt.quant.scheme import NAMED_SCHEMES
 
 
@@ -84,8 +86,8 @@ def quantize_blocks(
             return exact(path, kernel)
         weight = kernel.T  # contiguous blocks are several times faster
         q = chosen[path] if chosen else quantize(weight, scheme)
-        sqnr[path], stored[path] = float(error_report(weight, q).sqnr_db), q.nbytes
-        power[path] = float(jnp.square(weight.astype(jnp.float32)).sum())
+        sqnr[path], power[path] = np.asarray(_sqnr_and_power(weight, dequantize(q))).tolist()
+        stored[path] = q.nbytes
         on_layer()
         return q.T
 
@@ -98,6 +100,11 @@ def quantize_blocks(
         sqnr_db=float(10 * np.log10(sum(power.values()) / noise)) if noise else np.inf,
         layer_sqnr_db=sqnr,
     )
+
+
+@jax.jit
+def _sqnr_and_power(w: jax.Array, values: jax.Array) -> jax.Array:
+    return jnp.stack([sqnr_db(widen(w), values), jnp.square(widen(w)).sum()])
 
 
 def calibrate_blocks(

@@ -1,8 +1,10 @@
 """Perplexity, KL divergence and top-1 agreement, one window at a time."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +12,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from numfmt.llm.cache import cache_scheme
-from numfmt.llm.model import Llama, check_vocabulary, hidden_states, logits
+from numfmt.llm.model import Llama, check_vocabulary, hidden_states, likeliest, logits
 from numfmt.quant import Scheme
 from numfmt.quant.scheme import SchemeLike
 
@@ -92,20 +94,42 @@ def _window_means(
     for start in range(0, len(window) - 1, chunk):
         part = slice(start, start + chunk)
         for index, (model, hidden) in enumerate(zip(models, states, strict=True)):
-            predicted = _log_softmax(logits(model, hidden[part]))
+            predicted = _summary(logits(model, hidden[part]))
             if index == 0:
-                expected = predicted
-            measures = np.asarray(_measures(expected, predicted, targets[part]), np.float64)
+                expected, chances = predicted, _chances(predicted)
+            found = _measures(expected, chances, predicted, targets[part])
+            measures = np.asarray(found, np.float64)
             totals[index] += measures[: len(window) - 1 - start].sum(0)
     return totals / (len(window) - 1)
 
 
-_log_softmax = jax.jit(jax.nn.log_softmax)
+class _Prediction(NamedTuple):
+    """The log-probabilities are `scores - top - total`."""
+
+    scores: jax.Array
+    top: jax.Array
+    total: jax.Array
+    best: jax.Array
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _summary(scores: jax.Array) -> _Prediction:
+    top = scores.max(1)
+    total = jnp.log(jnp.exp(scores - top[:, None]).sum(1))
+    return _Prediction(scores, top, total, likeliest(scores))
 
 
 @jax.jit
-def _measures(expected: jax.Array, predicted: jax.Array, targets: jax.Array) -> jax.Array:
-    loss = -jnp.take_along_axis(predicted, targets[:, None], 1)[:, 0]
-    kl = (jnp.exp(expected) * (expected - predicted)).sum(1)
-    agrees = expected.argmax(1) == predicted.argmax(1)
-    return jnp.stack([loss, kl, agrees.astype(jnp.float32)], 1)
+def _chances(p: _Prediction) -> jax.Array:
+    return jnp.exp(p.scores - p.top[:, None] - p.total[:, None])
+
+
+@jax.jit
+def _measures(
+    expected: _Prediction, chances: jax.Array, predicted: _Prediction, targets: jax.Array
+) -> jax.Array:
+    chosen = jnp.take_along_axis(predicted.scores, targets[:, None], 1)[:, 0]
+    loss = predicted.total - (chosen - predicted.top)
+    shift = predicted.top - expected.top + (predicted.total - expected.total)
+    kl = (chances * (expected.scores - predicted.scores + shift[:, None])).sum(1)
+    return jnp.stack([loss, kl, (expected.best == predicted.best).astype(jnp.float32)], 1)

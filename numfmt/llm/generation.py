@@ -7,15 +7,14 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jax import lax
 from jax.typing import ArrayLike
 
 from numfmt.llm.cache import Cache
-from numfmt.llm.model import Llama, check_vocabulary, hidden_states, logits
+from numfmt.llm.model import Llama, check_vocabulary, hidden_states, likeliest, logits
+from numfmt.llm.packing import packed
 from numfmt.quant.scheme import SchemeLike
 
-_MOST_WIDENED = 2**29  # parameters; 2 GiB
 
 
 class Decoding(NamedTuple):
@@ -66,7 +65,7 @@ def generate(
     if not jnp.issubdtype(tokens.dtype, jnp.integer):
         raise ValueError(f"the prompt holds token ids, not {tokens.dtype}")
     check_vocabulary(model, np.asarray(tokens))
-    model = widened(model)
+    model = packed(model)
     cache = model.init_cache(len(tokens), tokens.shape[1] + max_new_tokens - 1, kv)
     if tokens.shape[1] > 1:
         cache = hidden_states(model, tokens[:, :-1], cache)[1]  # type: ignore[assignment]
@@ -94,17 +93,6 @@ def decoder(model: Llama) -> Callable[..., Decoding]:
     return functools.partial(_decode, structure, leaves)
 
 
-def widened(model: Llama) -> Llama:
-    """XLA on CPU copies a 16-bit matrix to float32 at every use. Do it once, if that is small."""
-    params = nnx.state(model, nnx.Param)
-    count = sum(leaf.size for leaf in jax.tree.leaves(params))
-    if jax.default_backend() != "cpu" or model.dtype != jnp.float32 or count > _MOST_WIDENED:
-        return model
-    wide = nnx.clone(model)
-    nnx.update(wide, jax.tree.map(lambda leaf: leaf.astype(jnp.float32), params))
-    return wide
-
-
 @functools.partial(jax.jit, static_argnums=0, donate_argnames="state")
 def _decode(
     structure: jax.tree_util.PyTreeDef,
@@ -120,12 +108,11 @@ def _decode(
         hidden, cache = hidden_states(model, state.last[:, None], state.cache)
         assert cache is not None
         scores = logits(model, hidden)
-        if key is None:
-            chosen = scores.argmax(-1)
-        else:
+        if key is not None:  # as `jax.random.categorical` does
             folded = jax.random.fold_in(key, state.cache.length)
-            chosen = jax.random.categorical(folded, scores / temperature)
-        last = jnp.where(state.stopped, state.last, chosen[:, 0].astype(jnp.int32))
+            scores = scores / temperature + jax.random.gumbel(folded, scores.shape, scores.dtype)
+        chosen = likeliest(scores)
+        last = jnp.where(state.stopped, state.last, chosen[:, 0])
         ahead = jnp.arange(state.output.shape[1])[None] >= state.steps
         stopped = state.stopped | (last[:, None] == stop_tokens[None]).any(1)
         output = jnp.where(ahead, last[:, None], state.output)

@@ -17,7 +17,7 @@ from numfmt.checkpoints.faults import blaming
 from numfmt.checkpoints.reading import Checkpoint
 from numfmt.checkpoints.sources import Source, fetch, read_json
 from numfmt.llm.config import Config
-from numfmt.llm.model import Llama, stored_name
+from numfmt.llm.model import Llama, abstract_model, stored_name
 from numfmt.lossless import Compressed
 from numfmt.nn import QuantizedLinear
 from numfmt.nn.lossless import sharing_compilations
@@ -35,7 +35,7 @@ def load_model(source: Source, *, dtype: DTypeLike = jnp.float32, dense: bool = 
     checkpoint says. With `dense`, they are decoded instead, and round nothing.
     """
     config, checkpoint = load_config(source), Checkpoint(source)
-    graph, state = nnx.split(nnx.eval_shape(lambda: Llama(config, dtype=dtype, rngs=nnx.Rngs(0))))
+    graph, state = nnx.split(abstract_model(config, dtype))
     wanted = {tensor_name(path): (path, variable) for path, variable in nnx.to_flat_state(state)}
     packed: dict[str, Any] = {}
     others: dict[str, Any] = {}

@@ -1,6 +1,7 @@
 """The decoder. Its modules have the names that Hugging Face checkpoints use."""
 
 import functools
+import types
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -11,14 +12,17 @@ from flax import nnx
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
+from numfmt.llm.attention import attend, einsum
 from numfmt.llm.cache import Cache, KeysValues, empty, extended, joined
 from numfmt.llm.config import Config
 from numfmt.llm.rope import rotate
+from numfmt.nn.embed import QuantizedEmbed
 from numfmt.quant.scheme import SchemeLike
 from numfmt.training.gradients import dot_states
 
 # The default would let a GPU round float32 operands to 10 mantissa bits.
 _PRECISION = lax.Precision.HIGHEST
+_RUN = 256
 
 
 class Projections(nnx.Module):
@@ -60,28 +64,19 @@ class Attention(Projections):
         self, x: jax.Array, start: jax.Array, past: KeysValues | None
     ) -> tuple[jax.Array, KeysValues | None]:
         batch, length, _ = x.shape
-        q, k, v = (
-            y.reshape(batch, length, -1, self.head_dim).swapaxes(1, 2) for y in self.project(x)
-        )
+        q, k, v = (y.reshape(batch, length, -1, self.head_dim) for y in self.project(x))
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
         positions = start + jnp.arange(length, dtype=start.dtype)
         if self.rope is not None:
             cos, sin = self.rope.rotations(positions, self.head_dim)
             q, k = rotate(q, cos, sin), rotate(k, cos, sin)
+        k, v = k.swapaxes(1, 2), v.swapaxes(1, 2)
         if past is not None:
             (k, keys), (v, values) = joined(past[0], k, start), joined(past[1], v, start)
             past = keys, values
 
-        age = positions[:, None] - jnp.arange(k.shape[2], dtype=start.dtype)[None]
-        visible = age >= 0 if self.window is None else (age >= 0) & (age < self.window)
-        q = q.reshape(batch, k.shape[1], -1, length, self.head_dim) * self.head_dim**-0.5
-        scores = _einsum("bgqtd,bgsd->bgqts", q, k)
-        weights = jax.nn.softmax(jnp.where(visible[None, None, None], scores, -jnp.inf))
-        mixed = _einsum("bgqts,bgsd->bgqtd", weights.astype(v.dtype), v).astype(v.dtype)
-        # A write past the end would have been moved back, over earlier positions.
-        mixed = jnp.where(start + length > k.shape[2], jnp.nan, mixed)
-        return mixed.transpose(0, 3, 1, 2, 4).reshape(batch, length, -1), past
+        return attend(q, k, v, start, self.window).reshape(batch, length, -1), past
 
 
 class Mlp(Projections):
@@ -137,12 +132,12 @@ class Llama(nnx.Module):
         norm = functools.partial(
             nnx.RMSNorm, epsilon=config.rms_norm_eps, dtype=self.dtype, rngs=rngs
         )
-        self.embed_tokens = nnx.Embed(config.vocab_size, config.hidden_size, rngs=rngs)
+        self.embed_tokens: Any = nnx.Embed(config.vocab_size, config.hidden_size, rngs=rngs)
         self.layers = nnx.List(
             [Block(config, layer, linear, norm) for layer in range(config.num_hidden_layers)]
         )
         self.norm = norm(config.hidden_size)
-        self.lm_head = (
+        self.lm_head: Any = (
             None
             if config.tie_word_embeddings
             else linear(config.hidden_size, config.vocab_size, use_bias=False)
@@ -172,6 +167,12 @@ class Llama(nnx.Module):
         return logits(self, hidden), longer
 
 
+def abstract_model(config: Config, dtype: DTypeLike) -> Llama:
+    """With shapes for weights. One key serves them all, as drawing a key for each takes seconds."""
+    rngs: Any = types.SimpleNamespace(params=functools.cache(lambda: jax.random.key(0)))
+    return nnx.eval_shape(lambda: Llama(config, dtype=dtype, rngs=rngs))
+
+
 def stored_name(path: tuple[Any, ...]) -> str:
     """What checkpoints call the variable at this path in a module."""
     return ".".join([*map(str, path[:-1]), "bias" if path[-1] == "bias" else "weight"])
@@ -181,6 +182,13 @@ def check_vocabulary(model: Llama, tokens: np.ndarray) -> None:
     vocabulary = model.config.vocab_size
     if (outside := tokens[(tokens < 0) | (tokens >= vocabulary)]).size:
         raise ValueError(f"the token {outside[0]} is outside the vocabulary of {vocabulary}")
+
+
+def embedded(model: Llama, tokens: ArrayLike) -> jax.Array:
+    table = model.embed_tokens
+    if isinstance(table, QuantizedEmbed):
+        return table(tokens).astype(model.dtype)
+    return jnp.take(table.embedding[...], tokens, 0).astype(model.dtype)
 
 
 def hidden_states(
@@ -199,7 +207,7 @@ def hidden_states(
         needed, capacity = int(cache.length) + tokens.shape[1], cache.capacity
         if needed > capacity:
             raise ValueError(f"the cache has room for {capacity} positions, not {needed}")
-    x = jnp.take(model.embed_tokens.embedding[...], tokens, 0).astype(model.dtype)
+    x = embedded(model, tokens)
     start = jnp.int32(0) if cache is None else cache.length
     layers = []
     for index, block in enumerate(model.layers):
@@ -223,9 +231,17 @@ def logits(model: Llama, hidden: jax.Array) -> jax.Array:
 def _run_head(head: Any, norm: Any, hidden: jax.Array) -> jax.Array:
     x = norm(hidden)
     if isinstance(head, nnx.Embed):
-        return _einsum("...d,vd->...v", x, head.embedding[...].astype(x.dtype))
+        return einsum("...d,vd->...v", x, head.embedding[...].astype(x.dtype))
+    if isinstance(head, QuantizedEmbed):
+        return head.attend(x.astype(jnp.float32))
     return head(x).astype(jnp.float32)
 
 
-def _einsum(pattern: str, a: jax.Array, b: jax.Array) -> jax.Array:
-    return jnp.einsum(pattern, a, b, precision=_PRECISION, preferred_element_type=jnp.float32)
+def likeliest(scores: jax.Array) -> jax.Array:
+    """`argmax` over the last axis. XLA on CPU vectorizes only a plain maximum, so that comes first."""
+    widths = [(0, 0)] * (scores.ndim - 1) + [(0, -scores.shape[-1] % _RUN)]
+    padded = lax.optimization_barrier(jnp.pad(scores, widths, constant_values=-jnp.inf))
+    runs = padded.reshape(*scores.shape[:-1], -1, _RUN)
+    best = runs.max(-1).argmax(-1)
+    within = jnp.take_along_axis(runs, best[..., None, None], -2)[..., 0, :].argmax(-1)
+    return (best * _RUN + within).astype(jnp.int32)

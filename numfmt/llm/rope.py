@@ -80,8 +80,8 @@ class Rope:
 
 
 def rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
-    """Turn `[batch, heads, positions, head_dim]`, pairing indices that are half a head apart."""
+    """Turn `[batch, positions, heads, head_dim]`, pairing indices that are half a head apart."""
     first, second = jnp.split(x.astype(jnp.float32), 2, -1)
-    cos, sin = cos[None, None], sin[None, None]
+    cos, sin = cos[None, :, None], sin[None, :, None]
     turned = [first * cos - second * sin, second * cos + first * sin]
     return jnp.concatenate(turned, -1).astype(x.dtype)

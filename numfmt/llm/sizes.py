@@ -2,11 +2,10 @@
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax.typing import DTypeLike
 
 from numfmt.llm.config import Config
-from numfmt.llm.model import Llama
+from numfmt.llm.model import Llama, abstract_model
 
 
 def _llama(vocabulary: int, width: int, inner: int, layers: int, heads: int, tied: bool) -> Config:
@@ -52,7 +51,7 @@ def kv_values_per_token(config: Config) -> int:
 
 def random_model(config: Config, dtype: DTypeLike) -> Llama:
     """With seeded bf16 weights, which take as long to multiply as trained ones."""
-    model = nnx.eval_shape(lambda: Llama(config, dtype=dtype, rngs=nnx.Rngs(0)))
+    model = abstract_model(config, dtype)
     leaves, structure = jax.tree.flatten(model)
     keys = jax.random.split(jax.random.key(0), len(leaves))
     arrays = [

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from numfmt.lossless.array import UNUSED, Compressed, lanes_and_runs, matrix_shape
 from numfmt.lossless.entropy import by_field, code_counts
+from numfmt.quant.platforms import likely_device
 from pallas_kernels.lossless import runs
 from pallas_kernels.lossless.runs import RUN
 
@@ -41,7 +42,7 @@ def compress(
     """
     bits = _checked_bits(w, layout)
     if layout == "auto":
-        fast = any(name in jax.devices()[0].device_kind for name in _FAST_MEMORY)
+        fast = any(name in likely_device(w).device_kind for name in _FAST_MEMORY)
         layout = "fixed" if fast else "tiered"
     matrix = bits.reshape(matrix_shape(bits.shape))
     raw: Any = np.int32(0), matrix, *[None] * 5, "raw", bits.shape

@@ -10,9 +10,10 @@ from jax.typing import ArrayLike, DTypeLike
 from numfmt.formats.encoding import straight_through
 from numfmt.ops import Prepared, matmul, prepare
 from numfmt.ops.prepared import Weight
-from numfmt.ops.scaled import are_native
+from numfmt.ops.product import takes_quantized
 from numfmt.quant import QArray, Scheme, dequantize, get_scheme, quantize
 from numfmt.quant.conversion import quantize_with
+from numfmt.quant.platforms import likely_platform
 from numfmt.quant.scheme import SchemeLike, takes_one_scale
 
 
@@ -43,12 +44,11 @@ class QuantizedLinear(nnx.Module):
         self.in_features, self.out_features = kernel.shape[-2:]
         self.activations = None if activations is None else get_scheme(activations)
         self.input_scale = nnx.data(_checked_scale(input_scale, self.activations))
-        native = (
-            isinstance(kernel, QArray)
-            and self.activations
-            and are_native(self.activations, kernel.scheme, self.in_features)
-        )
-        self.kernel = nnx.Variable(kernel if native else prepare(kernel))
+        if self.activations is None or likely_platform(kernel) == "cpu":
+            kernel = prepare(kernel)
+        # A GPU's tensor cores take both operands only as they are stored.
+        self.both_quantized = bool(self.activations and takes_quantized(self.activations, kernel))
+        self.kernel = nnx.Variable(kernel if self.both_quantized else prepare(kernel))
         wrapped = bias is None or isinstance(bias, nnx.Variable)
         self.bias = nnx.data(bias if wrapped else nnx.Param(bias))
         self.dtype = dtype
@@ -60,10 +60,10 @@ class QuantizedLinear(nnx.Module):
         scale = None if self.input_scale is None else self.input_scale[...]
         if self.activations is None:
             y = matmul(x, kernel)
-        elif isinstance(kernel, Prepared):
-            y = matmul(rounded_inputs(x, self.activations, scale), kernel)
-        else:
+        elif self.both_quantized:
             y = _both_quantized(x, kernel, scale, self.activations)
+        else:
+            y = matmul(rounded_inputs(x, self.activations, scale), kernel)
         if self.bias is None:
             return y
         return y + jnp.broadcast_to(self.bias[...].astype(y.dtype), y.shape)
@@ -92,7 +92,7 @@ def rounded_inputs(x: jax.Array, scheme: Scheme, scale: jax.Array | None) -> jax
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
 def _both_quantized(
-    x: jax.Array, kernel: QArray, scale: jax.Array | None, activations: Scheme
+    x: jax.Array, kernel: QArray | Prepared, scale: jax.Array | None, activations: Scheme
 ) -> jax.Array:
     return matmul(_quantized(x, activations, scale), kernel).astype(x.dtype)
 

@@ -1,5 +1,6 @@
 """The record of which kernel settings proved right, and faster than XLA, on a kind of GPU."""
 
+import ast
 import functools
 import hashlib
 import json
@@ -12,10 +13,16 @@ from typing import Any
 
 import jax
 
-import pallas_kernels
+from numfmt.native.build import cache_folder
 
 Record = dict[str, Any]
 _SHIPPED = Path(__file__).with_name("records")
+# The kernels, their operands, the XLA forms that they compete with, and the trials that judge them.
+_DECIDING = (
+    "pallas_kernels/**/*.py",
+    *(f"numfmt/{name}/**/*.py" for name in ("formats", "quant", "lossless", "ops", "training")),
+    *(f"numfmt/bench/{name}.py" for name in ("contests", "fp8", "lossless", "trials", "weight_only")),
+)
 
 
 def why_no_kernels() -> str | None:
@@ -38,19 +45,27 @@ def identity() -> dict[str, str]:
 
 
 @functools.cache
-def source_hash() -> str:
-    sources = sorted(Path(pallas_kernels.__file__).parent.rglob("*.py"))
-    text = "".join(path.read_text(encoding="utf-8") for path in sources)
-    return hashlib.sha256(text.encode()).hexdigest()[:12]
+def source_hash(root: Path = Path(__file__).parents[2]) -> str:
+    """Of the code that decides a record, without its comments and docstrings."""
+    sources = sorted(path for pattern in _DECIDING for path in root.glob(pattern))
+    return hashlib.sha256("".join(map(_code, sources)).encode()).hexdigest()[:12]
+
+
+def _code(path: Path) -> str:
+    tree = ast.parse(path.read_bytes())
+    for node in ast.walk(tree):
+        if isinstance(body := getattr(node, "body", None), list):
+            body[:] = [each for each in body if not _is_text(each)]
+    return ast.unparse(tree)
+
+
+def _is_text(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
 
 
 def cache_path() -> Path:
-    folder = os.environ.get("NUMFMT_CACHE")
-    if not folder:
-        import platformdirs  # here, so that `make gpu` runs on a machine without it
-
-        folder = platformdirs.user_cache_dir("numfmt")
-    return Path(folder) / (re.sub(r"[^\w.]+", "-", "-".join(identity().values())).lower() + ".json")
+    name = re.sub(r"[^\w.]+", "-", "-".join(identity().values())).lower()
+    return cache_folder() / f"{name}.json"
 
 
 def load() -> Record | None:

@@ -1,17 +1,11 @@
-"""Kernels among many devices. XLA cannot partition one, so it must be given local arrays."""
+"""Kernels under `shard_map` and `vmap`. XLA can neither partition nor batch one."""
 
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
-
-
-def is_sharded(operands: Any) -> bool:
-    """Whether XLA may have spread any leaf over devices, which only `shard_map` rules out."""
-    meshes = [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(operands)]
-    meshes.append(jax.sharding.get_abstract_mesh())
-    return any(mesh.size > 1 and not mesh.are_all_axes_manual for mesh in meshes)
 
 
 def varying(x: Any) -> frozenset[Any]:
@@ -32,3 +26,21 @@ def per_device(kernel: Callable[..., Any], *arrays: Any, **options: Any) -> Any:
     """Call a kernel, and tell `shard_map` that its results vary wherever its operands do."""
     axes = frozenset().union(*map(varying, jax.tree.leaves(arrays)))
     return jax.tree.map(lambda y: varying_along(axes, y), kernel(*arrays, **options))
+
+
+def vmapped_by_rows(product: Callable[[Any, Any], jax.Array]) -> Callable[[Any, Any], jax.Array]:
+    """`product(x, w)`, where `vmap` makes more rows of `x`, or loops over a stack of `w`."""
+    multiply = jax.custom_batching.custom_vmap(product)
+
+    @multiply.def_vmap
+    def _(size: int, batched: list, x: Any, w: Any) -> tuple[jax.Array, bool]:
+        if all(jax.tree.leaves(batched[0])) and not any(jax.tree.leaves(batched[1])):
+            y = multiply(jax.tree.map(lambda a: lax.collapse(a, 0, 2), x), w)
+            return y.reshape(size, jax.tree.leaves(x)[0].shape[1], y.shape[1]), True
+
+        def at(index: jax.Array) -> jax.Array:
+            return multiply(*jax.tree.map(lambda a, b: a[index] if b else a, [x, w], batched))
+
+        return lax.map(at, jnp.arange(size)), True
+
+    return multiply

@@ -1,17 +1,20 @@
 """A lossless matrix laid out for the Hopper kernels."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from numfmt.lossless import Compressed, decoding
-from numfmt.ops import xla
 from numfmt.ops.launch import per_device
+from numfmt.ops.unpacked import LOSSLESS, Unpacked, from_bf16
 from numfmt.quant.qarray import static
 from pallas_kernels.lossless import layout as packing
 from pallas_kernels.lossless.layout import Lists, LosslessLayout
 from pallas_kernels.weight_only.config import TILE_OUTPUTS, Config
+
+_BF16 = LosslessLayout("bf16")
 
 
 @jax.tree_util.register_dataclass
@@ -25,22 +28,31 @@ class LosslessTiles:
     inputs: int = static()
     outputs: int = static()
 
+    scheme = LOSSLESS
 
-def kind_of(w: Compressed | LosslessTiles) -> str | None:
-    """Which kernel reads `w`, if any does."""
+    @property
+    def granule(self) -> int:
+        return self.outputs
+
+    def unpacked(self, start: Any, width: int) -> Unpacked:
+        return from_bf16(packing.unpack(self.layout, self.data, self.lists)[:width, : self.inputs])
+
+
+def kind_of(w: Any) -> str | None:
+    """Which kernel reads `w`, if it is lossless and any does. Other layouts reach it decoded."""
     if isinstance(w, LosslessTiles):
         return w.layout.kind
-    return {"raw": "bf16"}.get(w.layout, w.layout) if w._turned and w.ndim == 2 else None
+    if isinstance(w, Compressed):
+        return {"raw": "bf16"}.get(w.layout, w.layout) if w._turned and w.ndim == 2 else None
+    return "bf16" if w.scheme == LOSSLESS else None
 
 
-def of(w: Compressed | LosslessTiles) -> LosslessTiles:
-    if isinstance(w, LosslessTiles):
-        return w
+def of(w: Compressed | Unpacked) -> LosslessTiles:
+    if isinstance(w, Unpacked):
+        return LosslessTiles(packing.pack_bf16(w.codes), None, _BF16, *w.codes.shape[::-1])
     outputs, inputs = w._shape
     if w.layout == "raw":
-        return LosslessTiles(
-            packing.pack_bf16(w._plain), None, LosslessLayout("bf16"), inputs, outputs
-        )
+        return of(from_bf16(w._plain))
     plain, codes = (field[:inputs].T for field in decoding.fields(w, 0, outputs))
     side = w._base, w._positions, w._values
     if w._stream is None:
@@ -62,9 +74,3 @@ def kernel_product(x: jax.Array, w: LosslessTiles, config: Config, interpret: bo
         return kernel.matmul(x, w.data, ones, w.layout, config, interpret, w.lists)
 
     return per_device(run, x, w)[:, : w.outputs]
-
-
-def xla_product(x: jax.Array, w: LosslessTiles) -> jax.Array:
-    """The kernels' twin: decode the whole matrix, then multiply."""
-    patterns = packing.unpack(w.layout, w.data, w.lists)[: w.outputs, : w.inputs]
-    return xla.dense_product(x, (patterns << 16).view(jnp.float32).T)

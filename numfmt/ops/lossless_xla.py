@@ -15,11 +15,16 @@ from pallas_kernels.lossless.runs import RUN
 _TILE_WEIGHTS = 2**20
 
 
-def product(x: jax.Array, w: Compressed) -> jax.Array:
+def product(x: jax.Array, w: Compressed, cpu: bool) -> jax.Array:
     """The fastest form for this many rows."""
-    if len(x) > 1 or w.layout == "raw" or not _contracts_columns(w):
-        return tiled_product(x, w)
-    row = _padded(x.astype(jnp.float32), w).reshape(*lanes_and_runs(x.shape[1]), RUN)
+    if len(x) > xla.FUSED_ROWS or w.layout == "raw" or not contracts_columns(w):
+        return tiled_product(x, w, cpu)
+    total = xla.summed(_partials, x.astype(jnp.float32), w, cpu)
+    return total * from_bits((w._base + 15 << 23).astype(jnp.uint32)) + _side_product(x, w)
+
+
+def _partials(x: jax.Array, w: Compressed) -> jax.Array:
+    rows = _padded(x, w).reshape(len(x), *lanes_and_runs(x.shape[1]), RUN)
     terms = []
     for index, codes in enumerate(decoding.run_codes(w)):
         # A sign, a 4-bit exponent and 7 mantissa bits make a float16, which hardware widens.
@@ -27,18 +32,17 @@ def product(x: jax.Array, w: Compressed) -> jax.Array:
             decoding.plain_at(w, index).view(jnp.int32) >> 21 & 0x83F8 | codes.view(jnp.int32) << 10
         )
         values = half.astype(jnp.uint16).view(jnp.float16).astype(jnp.float32)
-        terms.append(row[..., index, None] * values)
-    total = xla.summed(functools.reduce(jnp.add, terms).reshape(1, -1, w._plain.shape[1]))
-    return total * from_bits((w._base + 15 << 23).astype(jnp.uint32)) + _side_product(x, w)
+        terms.append(rows[..., index, None] * values[None])
+    return functools.reduce(jnp.add, terms).reshape(len(x), -1, w._plain.shape[1])
 
 
-def tiled_product(x: jax.Array, w: Compressed) -> jax.Array:
+def tiled_product(x: jax.Array, w: Compressed, cpu: bool) -> jax.Array:
     """Decode some stored rows, multiply, and repeat. Linear in `x`, so JAX can transpose it."""
     rows, columns = matrix_shape(w._shape)
     if w.layout == "raw":
         dense = w._plain.view(jnp.bfloat16).astype(jnp.float32)
-        return xla.dense_product(x, dense.T if _contracts_columns(w) else dense)
-    budget = _TILE_WEIGHTS if jax.default_backend() == "cpu" else 32 * _TILE_WEIGHTS
+        return xla.dense_product(x, dense.T if contracts_columns(w) else dense, cpu)
+    budget = _TILE_WEIGHTS if cpu else 32 * _TILE_WEIGHTS
     count = -(-rows // max(budget // columns, 64))
     height = -(-rows // count)
 
@@ -46,19 +50,19 @@ def tiled_product(x: jax.Array, w: Compressed) -> jax.Array:
     def step(index: jax.Array, y: jax.Array) -> jax.Array:
         start = jnp.minimum(index * height, rows - height)  # the last tile may overlap
         tile = from_bits(decoding.coded_bits(w, start, height) << 16)
-        if _contracts_columns(w):
+        if contracts_columns(w):
             return lax.dynamic_update_slice_in_dim(
-                y, xla.dense_product(_padded(x, w), tile), start, 1
+                y, xla.dense_product(_padded(x, w), tile, cpu), start, 1
             )
         fresh = start + jnp.arange(height)[None] >= index * height
         part = jnp.where(fresh, lax.dynamic_slice_in_dim(x, start, height, 1), 0)
-        return y + xla.dense_product(part, tile[:columns].T)
+        return y + xla.dense_product(part, tile[:columns].T, cpu)
 
-    y = jnp.zeros((len(x), rows if _contracts_columns(w) else columns), jnp.float32)
+    y = xla.zeros_like_product(x, w, rows if contracts_columns(w) else columns)
     return lax.fori_loop(0, count, step, y) + _side_product(x, w)
 
 
-def _contracts_columns(w: Compressed) -> bool:
+def contracts_columns(w: Compressed) -> bool:
     return w._turned or len(w._shape) == 1
 
 
@@ -71,7 +75,7 @@ def _side_product(x: jax.Array, w: Compressed) -> jax.Array:
     rows, columns = matrix_shape(w._shape)
     row, column = jnp.divmod(w._positions, columns)
     inputs, outputs, width = (
-        (column, row, rows) if _contracts_columns(w) else (row, column, columns)
+        (column, row, rows) if contracts_columns(w) else (row, column, columns)
     )
     outputs = jnp.where(row < rows, outputs, width)  # the list's padding is dropped
     values = from_bits(w._values.astype(jnp.uint32) << 16)

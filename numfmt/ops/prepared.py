@@ -9,18 +9,15 @@ import jax
 import jax.numpy as jnp
 
 from numfmt.lossless import Compressed
-from numfmt.ops import lossless_tiles, tiles, words
-from numfmt.ops.choice import Implementation, choose
-from numfmt.ops.lossless_tiles import LosslessTiles
-from numfmt.ops.tiles import Tiles
-from numfmt.ops.words import Words
-from numfmt.quant import QArray, Scheme, get_scheme, qarray
+from numfmt.ops import backends, unpacked
+from numfmt.ops.choice import Choice, Implementation, Problem
+from numfmt.quant.sharding import is_sharded
+from numfmt.ops.unpacked import LOSSLESS, interchanged
+from numfmt.quant import QArray, Scheme, platforms, qarray
 from numfmt.quant.qarray import leaf_bytes, static
 from numfmt.quant.sharding import partitioned, spec_of
 
 Weight = QArray | Compressed
-AnyLayout = Words | Tiles | Compressed | LosslessTiles
-_LOSSLESS = get_scheme("bf16", name="lossless")
 
 
 @jax.tree_util.register_dataclass
@@ -28,18 +25,17 @@ _LOSSLESS = get_scheme("bf16", name="lossless")
 class Prepared:
     """A weight laid out for `matmul`, as a pytree. The layout may change: save the `QArray`."""
 
-    _layout: AnyLayout
+    _layout: Any
     _permutation: jax.Array | None
     scheme: Scheme = static()
     _matrix_shape: tuple[int, ...] = static()
+    _leaf_rank: int = static()  # of one matrix's first leaf; any axes before those are a stack's
+    _lossless: bool = static(default=False)
 
     @property
     def shape(self) -> tuple[int, ...]:
-        w = self._layout
-        if isinstance(w, Compressed):
-            return w.shape
-        batch = w.data.shape[:-3] if isinstance(w, LosslessTiles) else w.column_scale.shape[:-1]
-        return (*batch, *self._matrix_shape)
+        leaf = jax.tree.leaves(self._layout)[0]
+        return (*leaf.shape[: leaf.ndim - self._leaf_rank], *self._matrix_shape)
 
     @property
     def nbytes(self) -> int:
@@ -54,56 +50,84 @@ def prepare(
 ) -> Prepared:
     """Lay out `w`, of shape `[..., K, N]` with blocks along K, for repeated use in `matmul`.
 
-    The layout suits `implementation`, by default the best admitted one. Any implementation
-    accepts any layout, but is slower on another's.
+    The layout suits `implementation`, by default the best one on the device that holds `w`, for
+    any number of rows. Any implementation accepts any layout, but is slower on another's.
 
     A sequence of matrices that share a scheme and an input, such as gate and up projections, is
     laid side by side: one product then gives all their outputs, concatenated.
     """
-    if isinstance(w, list | tuple):
-        return _side_by_side([prepare(each, implementation) for each in w])
     if isinstance(w, Prepared):
         return w
+    if isinstance(w, list | tuple):
+        for each in w:
+            check_weight(each)
+        if obstacle := why_not_side_by_side(w):
+            raise ValueError(f"cannot lay these weights side by side: {obstacle}")
+        shape = w[0].shape[0], sum(each.shape[1] for each in w)
+        return _side_by_side(w, _choice(implementation, w[0], shape))
     check_weight(w)
     assert isinstance(w, Weight)
-    inputs, outputs = (*w.shape, 1) if w.ndim == 1 else w.shape[-2:]
-    choice = choose(implementation, w, jnp.bfloat16, (1, inputs, outputs))
+    choice = _choice(implementation, w, matrix_shape(w))
+    spec = []
+    if isinstance(w, QArray) and choice.implementation == "xla":  # whose leaves end in K and N
+        spec = [spec_of(w.data)[axis] for axis in w._axes][-2:] + [None] * (w.ndim == 1)
+    prepared = partitioned(lambda w: _prepare(w, choice), spec, w)
+    layout = backends.named(choice.implementation).shrink(prepared._layout, w)
+    return dataclasses.replace(prepared, _layout=layout)
+
+
+def as_prepared(w: Weight | Prepared) -> Prepared:
+    """In the form that every back end lays out from, if `w` is not prepared."""
+    if isinstance(w, Prepared):
+        return w
     if isinstance(w, Compressed):
-        layout = w if choice.implementation == "xla" else _lossless_tiles(w)
-        return Prepared(layout, None, _LOSSLESS, w.shape[w._base.ndim :])
-    lookup = choice._config and choice._config.lookup
-    spec = [spec_of(w.data)[axis] for axis in w._axes][-2:] + [None] * (w.ndim == 1)
-    return partitioned(lambda w: _prepare(w, lookup), spec if lookup is None else [], w)
+        return Prepared(w, None, LOSSLESS, w.shape[w._base.ndim :], 0, True)
+    q = qarray.as_matrices(w)
+    layout = _each_matrix(unpacked.from_qarray, len(w.shape[:-2]))(q)
+    return Prepared(layout, q.permutation, w.scheme, w.shape[-2:], 2)
 
 
-_lossless_tiles = jax.jit(lossless_tiles.of)
+def matrix_shape(w: Weight | Prepared) -> tuple[int, int]:
+    """Inputs and outputs."""
+    inputs, outputs = (*w.shape, 1) if len(w.shape) == 1 else w.shape[-2:]
+    return inputs, outputs
 
 
-def why_not_side_by_side(parts: Sequence[Prepared]) -> str | None:
-    if not all(isinstance(w._layout, Words | Tiles) for w in parts):
+def stored(w: Weight | Prepared) -> Any:
+    """What back ends choose by."""
+    return w._layout if isinstance(w, Prepared) else w
+
+
+def columns(w: Prepared, index: jax.Array) -> jax.Array:
+    """`dequantize(w).T[index]` for one matrix, decoding little else. A bad index gives NaN."""
+    layout, (inputs, outputs) = w._layout, matrix_shape(w)
+
+    def one(index: jax.Array) -> jax.Array:
+        stored_together = layout.unpacked(index - index % layout.granule, layout.granule)
+        column = stored_together.unpacked(index % layout.granule, 1)
+        return column.values(column.column_scale[:, None])[0]
+
+    flat = jnp.where(index < 0, index + outputs, index).reshape(-1).astype(jnp.int32)
+    values = jnp.where(((flat >= 0) & (flat < outputs))[:, None], jax.vmap(one)(flat), jnp.nan)
+    if w._permutation is not None:
+        values = values[:, jnp.argsort(w._permutation)]
+    return values.reshape(*index.shape, inputs)
+
+
+def why_not_side_by_side(parts: Sequence[Any]) -> str | None:
+    if any(isinstance(w, Compressed) or getattr(w, "_lossless", False) for w in parts):
         return "lossless weights each have their own exponents"
-    if not parts or any(len(w.shape) != 2 or w._permutation is not None for w in parts):
+    permutations = (w._permutation if isinstance(w, Prepared) else w.permutation for w in parts)
+    if not parts or any(len(w.shape) != 2 for w in parts) or jax.tree.leaves([*permutations]):
         return "they must be plain matrices, with no permutation"
     if len({(w.scheme, w.shape[0]) for w in parts}) > 1:
         return f"they must share a scheme and a number of inputs, but are {list(parts)}"
     return None
 
 
-@jax.jit
-def _side_by_side(parts: Sequence[Prepared]) -> Prepared:
-    if obstacle := why_not_side_by_side(parts):
-        raise ValueError(f"cannot lay these weights side by side: {obstacle}")
-    layouts: list[Any] = [w._layout for w in parts]
-    inputs, outputs = parts[0].shape[0], sum(w.shape[1] for w in parts)
-    if tiled := [w for w in layouts if isinstance(w, Tiles)]:
-        lookup = tiled[0].layout.lookup
-        joined: Any = tiles.side_by_side([tiles.of(w, inputs, lookup) for w in layouts], lookup)
-    else:
-        joined = jax.tree.map(lambda *leaves: jnp.concatenate(leaves, -1), *layouts)
-    return Prepared(joined, None, parts[0].scheme, (inputs, outputs))
-
-
 def check_weight(w: Any) -> None:
+    if isinstance(w, Prepared):
+        return
     if isinstance(w, Compressed):
         if len(w._shape) not in (1, 2) or (w._base.ndim and len(w._shape) == 1):
             raise ValueError(
@@ -129,17 +153,32 @@ def check_weight(w: Any) -> None:
         )
 
 
+def _choice(wanted: Implementation | None, w: Weight | Prepared, shape: tuple[int, int]) -> Choice:
+    where = platforms.likely_platform(w), is_sharded(w)
+    choice = backends.choose(wanted, Problem(stored(w), jnp.bfloat16, (1, *shape), *where, True, True))
+    # XLA's layout is the only one that an empty matrix has.
+    return choice if all(shape) else Choice("xla", "the weight is empty")
+
+
+def _each_matrix(function: Any, stack_axes: int) -> Any:
+    for _ in range(stack_axes):
+        function = jax.vmap(function)
+    return function
+
+
 @functools.partial(jax.jit, static_argnums=1)
-def _prepare(w: QArray, lookup: bool | None) -> Prepared:
-    """`lookup` picks between the kernels' two layouts; None picks XLA's."""
+def _prepare(w: Weight, choice: Choice) -> Prepared:
+    plain, lay_out = as_prepared(w), backends.named(choice.implementation).lay_out
+    stack_axes = len(plain.shape) - len(plain._matrix_shape)
+    layout = _each_matrix(lambda w: lay_out(w, choice._config), stack_axes)(plain._layout)
+    rank = jax.tree.leaves(layout)[0].ndim - stack_axes
+    return dataclasses.replace(plain, _layout=layout, _leaf_rank=rank)
 
-    def one_matrix(q: QArray) -> Words | Tiles:
-        layout = words.from_qarray(q)
-        return layout if lookup is None else tiles.of(layout, shape[0], lookup)
 
-    shape, batch = w.shape[-2:], w.shape[:-2]
-    q = qarray.as_matrices(w)
-    build = one_matrix
-    for _ in batch:
-        build = jax.vmap(build)
-    return Prepared(build(q), q.permutation, w.scheme, shape)
+@functools.partial(jax.jit, static_argnums=1)
+def _side_by_side(parts: Sequence[QArray | Prepared], choice: Choice) -> Prepared:
+    each = [interchanged(as_prepared(w)._layout, w.shape[1]) for w in parts]
+    joined = unpacked.side_by_side(each)
+    layout = backends.named(choice.implementation).lay_out(joined, choice._config)
+    rank = jax.tree.leaves(layout)[0].ndim
+    return Prepared(layout, None, parts[0].scheme, joined.codes.shape[::-1], rank)

@@ -1,34 +1,23 @@
-"""`matmul`: shapes, batching and gradients around the forms that do the work."""
+"""`matmul`: shapes, platforms, batching and gradients around the back ends."""
 
 import functools
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
-from numfmt.lossless import Compressed
-from numfmt.ops import lossless_tiles, lossless_xla, scaled, tiles, xla
-from numfmt.ops.choice import Choice, Implementation, choose
-from numfmt.ops.lossless_tiles import LosslessTiles
-from numfmt.ops.prepared import AnyLayout, Prepared, Weight, check_weight, prepare
-from numfmt.ops.tiles import Tiles
-from numfmt.ops.words import Words
-from numfmt.quant import QArray, dequantize
+from numfmt.ops import backends
+from numfmt.ops.backends import xla
+from numfmt.ops.choice import Choice, Implementation, Problem
+from numfmt.ops.launch import vmapped_by_rows
+from numfmt.quant.sharding import is_sharded
+from numfmt.ops.prepared import Prepared, Weight, as_prepared, check_weight, matrix_shape, stored
+from numfmt.quant import QArray, Scheme, dequantize, platforms
 from numfmt.quant.sharding import partitioned, spec_of
 
-_LINEAR_FORMS: dict[type, Any] = {
-    Words: xla.tiled_product,
-    Tiles: tiles.xla_product,
-    Compressed: lossless_xla.tiled_product,
-    LosslessTiles: lossless_tiles.xla_product,
-}
-_FASTEST_FORMS: dict[type, Any] = _LINEAR_FORMS | {
-    Words: xla.product,
-    Compressed: lossless_xla.product,
-}
+Choices = tuple[tuple[str, Choice], ...]  # by platform
 
 
 def matmul(
@@ -40,65 +29,124 @@ def matmul(
     in float32 if `x` is quantized. Gradients flow to `x`; the weight is a constant.
 
     Args:
-      x: activations, dense or quantized. On an accelerator, quantized ones reach the 8-bit tensor
-        cores if both operands are FP8, or both INT8, and `w` is not prepared.
+      x: activations, dense or quantized. INT8 ones reach a CPU's integer dot. On a GPU, quantized
+        ones reach the 8-bit tensor cores if both operands are FP8, or both INT8, and `w` is not
+        prepared.
       w: a lossless weight, or one whose blocks run along the contracted axis; best prepared.
-      implementation: `"xla"`, `"pallas"`, `"interpret"` (the kernel on the CPU interpreter), or
-        None for the best admitted one. A named one that cannot run raises and says why.
+      implementation: `"native"` (CPU kernels), `"pallas"` (GPU kernels), `"interpret"` (those, on
+        the CPU interpreter), `"xla"`, or None for the best one on the operands' platform. A named
+        one that cannot run raises and says why.
 
     Examples:
       >>> import numfmt as nf
       >>> w = nf.quantize(jnp.full((8, 32), 3.0), "mxfp4")  # [out, in]
-      >>> float(matmul(jnp.ones(32), prepare(w.T))[0])
+      >>> float(matmul(jnp.ones(32), nf.prepare(w.T))[0])
       96.0
     """
-    if implementation in (None, "xla") and scaled.is_native(x, w):
-        assert isinstance(x, QArray) and isinstance(w, QArray)
-        _choose(jax.eval_shape(dequantize, x), w, "xla")  # checks the shapes
-        return scaled.native_product(x, w)
-    x = dequantize(x) if isinstance(x, QArray) else jnp.asarray(x)
-    if not jnp.issubdtype(x.dtype, jnp.floating):
-        raise TypeError(f"activations must be floats or a QArray, not {x.dtype}")
-    choice = _choose(x, w, implementation)
+    x = x if isinstance(x, QArray) else jnp.asarray(x)
+    problem = _problem(x, w)
+    choices = _choices(implementation, problem, platforms.possible_platforms((x, w)))
     if 0 in x.shape + w.shape:
-        operands = (jax.ShapeDtypeStruct(a.shape, x.dtype) for a in (x, w))
+        operands = (jax.ShapeDtypeStruct(a.shape, problem.dtype) for a in (x, w))
         return jnp.zeros_like(jax.eval_shape(jnp.matmul, *operands))
-    prepared = prepare(w, choice.implementation)
-    rows, layout = spec_of(x)[:-1], prepared._layout
-    columns = spec_of(layout.column_scale)[-1] if isinstance(layout, Words) else None
+    undecoded = tuple(
+        platform
+        for platform, choice in choices
+        if _takes_quantized(x, w, choice, problem._replace(platform=platform))
+    )
+    rows, columns = _split(x)[:-1], _split(w)[-1]
     spec = [*rows, None if columns in rows else columns] if len(w.shape) > 1 else rows
-    return partitioned(lambda x, w: _matmul(x, w, choice), spec, x, prepared)
+    return partitioned(lambda x, w: _matmul(x, w, choices, undecoded), spec, x, w)
 
 
 def choose_implementation(x: ArrayLike | QArray, w: Weight | Prepared) -> Choice:
     """What `matmul(x, w)` would run, and why. `x` needs only a shape and a dtype."""
-    if scaled.is_native(x, w):
-        return Choice("xla", "both operands go to the tensor cores as they are")
-    if isinstance(x, QArray):
-        return _choose(jax.eval_shape(dequantize, x), w, None)
-    return _choose(jax.eval_shape(jnp.asarray, x), w, None)
-
-
-def _choose(x: jax.Array, w: Weight | Prepared, wanted: Implementation | None) -> Choice:
-    if not isinstance(w, Prepared):
-        check_weight(w)
-    inputs, outputs = (*w.shape, 1) if len(w.shape) == 1 else w.shape[-2:]
-    if x.shape[-1:] != (inputs,):
-        raise ValueError(f"cannot multiply activations of {x.shape} by a weight of {w.shape}")
-    rows = math.prod(x.shape[:-1] if len(w.shape) <= 2 else x.shape[-2:-1])
-    choice = choose(wanted, w, x.dtype, (rows, inputs, outputs))
-    laid_out = isinstance(w, Prepared) and isinstance(w._layout, Tiles | LosslessTiles)
-    if wanted is None and choice.implementation == "pallas" and not laid_out:
-        return Choice("xla", "the weight was not prepared for the kernel; pass prepare(w)")
+    if not isinstance(x, QArray | jax.Array):
+        x = jax.eval_shape(jnp.asarray, x)
+    problem = _problem(x, w)
+    choice = backends.choose(None, problem)
+    if _takes_quantized(x, w, choice, problem):
+        units = "integer dot" if problem.platform == "cpu" else "tensor cores"
+        return Choice(choice.implementation, f"both operands go to the {units} as they are")
     return choice
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _matmul(x: jax.Array, w: Prepared, choice: Choice) -> jax.Array:
+def takes_quantized(scheme: Scheme, w: Weight | Prepared) -> bool:
+    """Whether activations in `scheme` would meet `w` without being decoded, where it lies."""
+    x = jax.ShapeDtypeStruct((1, matrix_shape(w)[0]), jnp.float32)
+    problem = _problem(x, w)
+    backend = backends.named(backends.choose(None, problem).implementation)
+    return backend.takes_quantized(scheme, problem)
+
+
+def _problem(x: jax.Array | QArray, w: Weight | Prepared) -> Problem:
+    dtype: DTypeLike = jnp.float32 if isinstance(x, QArray) else x.dtype
+    if not jnp.issubdtype(dtype, jnp.floating):
+        raise TypeError(f"activations must be floats or a QArray, not {dtype}")
+    check_weight(w)
+    inputs, outputs = matrix_shape(w)
+    if x.shape[-1:] != (inputs,):
+        raise ValueError(f"cannot multiply activations of {x.shape} by a weight of {w.shape}")
+    rows = math.prod(x.shape[:-1] if len(w.shape) <= 2 else x.shape[-2:-1])
+    where = platforms.likely_platform((x, w)), is_sharded((x, w))
+    return Problem(stored(w), dtype, (rows, inputs, outputs), *where, False, True)
+
+
+def _choices(wanted: Implementation | None, problem: Problem, possible: tuple[str, ...]) -> Choices:
+    if wanted is not None:  # on any other platform, lowering fails
+        possible = tuple(p for p in possible if p in backends.named(wanted).platforms) or possible
+    each = (problem._replace(platform=p, likely=p == problem.platform) for p in possible)
+    return tuple((on.platform, backends.choose(wanted, on)) for on in each)
+
+
+def _takes_quantized(
+    x: jax.Array | QArray, w: Weight | Prepared, choice: Choice, problem: Problem
+) -> bool:
+    if not isinstance(x, QArray) or len(w.shape) != 2:
+        return False
+    permutations = x.permutation, w._permutation if isinstance(w, Prepared) else None
+    permuted = jax.tree.leaves([permutations, getattr(w, "permutation", None)])
+    along_inputs = (x.axis == -1 or x.scheme.transposable) and not permuted
+    return along_inputs and backends.named(choice.implementation).takes_quantized(x.scheme, problem)
+
+
+def _split(a: jax.Array | Weight | Prepared) -> tuple:
+    """The mesh axes that each axis is explicitly split over, as far as its layout tells."""
+    if isinstance(a, QArray):
+        return tuple(spec_of(a.data)[axis] for axis in a._axes)
+    return spec_of(a) if isinstance(a, jax.Array) else (xla.columns_spec(stored(a)),)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _matmul(
+    x: jax.Array | QArray, w: Weight | Prepared, choices: Choices, undecoded: tuple[str, ...]
+) -> jax.Array:
+    if not isinstance(x, QArray):
+        return _stacked(x, as_prepared(w), choices)
+
+    def decoded(x: QArray, w: Weight | Prepared) -> jax.Array:
+        rest = tuple((p, choice) for p, choice in choices if p not in undecoded)
+        return _stacked(dequantize(x), as_prepared(w), rest)
+
+    def as_they_are(choice: Choice, x: QArray, w: Weight | Prepared) -> jax.Array:
+        backend, layout = backends.named(choice.implementation), stored(w)
+        assert backend.multiply_quantized is not None
+        if not isinstance(layout, backend.layouts):
+            layout = backends.laid_out(as_prepared(w)._layout, choice, w.shape[1])
+        return backend.multiply_quantized(x, layout)
+
+    branches = {p: functools.partial(as_they_are, dict(choices)[p]) for p in undecoded}
+    others = {"default": decoded} if len(undecoded) < len(choices) else {}
+    return platforms.on_platforms(*lax.stop_gradient((x, w)), **branches, **others)
+
+
+def _stacked(x: jax.Array, w: Prepared, choices: Choices) -> jax.Array:
+    outputs = matrix_shape(w)[1]
+
     def one_matrix(x: jax.Array, w: Prepared) -> jax.Array:
         if w._permutation is not None:
             x = x[..., w._permutation]
-        y = _product(x.reshape(-1, x.shape[-1]), lax.stop_gradient(w._layout), choice)
+        y = _product(x.reshape(-1, x.shape[-1]), lax.stop_gradient(w._layout), choices, outputs)
         return y.reshape(x.shape[:-1] + w._matrix_shape[1:])
 
     w_batch = w.shape[: -len(w._matrix_shape)]
@@ -117,38 +165,24 @@ def _matmul(x: jax.Array, w: Prepared, choice: Choice) -> jax.Array:
     return multiply(x, w)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
-def _product(x: jax.Array, w: AnyLayout, choice: Choice) -> jax.Array:
-    multiply = jax.custom_batching.custom_vmap(functools.partial(_run, choice=choice))
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3))
+def _product(x: jax.Array, w: object, choices: Choices, outputs: int) -> jax.Array:
+    def run(choice: Choice, x: jax.Array, w: object) -> jax.Array:
+        multiply = backends.named(choice.implementation).multiply
+        return multiply(x, backends.laid_out(w, choice, outputs), choice._config)
 
-    @multiply.def_vmap
-    def _(size: int, batched: list, x: jax.Array, w: AnyLayout) -> tuple[jax.Array, bool]:
-        if not any(jax.tree.leaves(batched[1])):  # more rows, so XLA's form is picked again
-            rows = x.reshape(-1, x.shape[-1])
-            return _product(rows, w, choice).reshape(*x.shape[:-1], -1), True
-
-        def at(index: jax.Array) -> jax.Array:
-            picked = jax.tree.map(lambda a, mapped: a[index] if mapped else a, [x, w], batched)
-            return _product(*picked, choice)
-
-        return lax.map(at, jnp.arange(size)), True
-
-    return multiply(x, w)
+    default = dict(choices).get("default")
+    branches = {
+        platform: functools.partial(run, choice)
+        for platform, choice in choices
+        if platform == "default" or choice != default
+    }
+    return vmapped_by_rows(functools.partial(platforms.on_platforms, **branches))(x, w)
 
 
 @_product.defjvp
-def _product_jvp(choice: Choice, primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+def _product_jvp(
+    choices: Choices, outputs: int, primals: tuple, tangents: tuple
+) -> tuple[jax.Array, jax.Array]:
     x, w = primals
-    linear = _LINEAR_FORMS[type(w)]
-    return _product(x, w, choice), linear(tangents[0], w).astype(x.dtype)
-
-
-def _run(x: jax.Array, w: AnyLayout, choice: Choice) -> jax.Array:
-    config, interpret = choice._config, choice.implementation == "interpret"
-    if config is not None and isinstance(w, Words | Tiles):
-        return tiles.kernel_product(x, tiles.of(w, x.shape[1], config.lookup), config, interpret)
-    if config is not None and isinstance(w, Compressed | LosslessTiles):
-        return lossless_tiles.kernel_product(x, lossless_tiles.of(w), config, interpret)
-    # Tied to x, the decoding cannot be moved out of a loop, which would store every weight.
-    x, w = lax.optimization_barrier((x, w))
-    return _FASTEST_FORMS[type(w)](x, w).astype(x.dtype)
+    return _product(x, w, choices, outputs), xla.linear(tangents[0], w, outputs).astype(x.dtype)

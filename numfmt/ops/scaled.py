@@ -1,6 +1,7 @@
 """Products of two quantized operands, `[..., M, K]` and `[..., K, N]`, with blocks along K."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -10,7 +11,7 @@ from numfmt.formats import IntFormat, decode
 from numfmt.formats.registry import E4M3, E5M2, native_dtype
 from numfmt.ops import blackwell
 from numfmt.ops.launch import per_device
-from numfmt.quant import QArray, Scheme, dequantize, qarray
+from numfmt.quant import QArray, Scheme, dequantize, platforms, qarray
 from numfmt.quant.blocks import spread
 
 
@@ -20,41 +21,33 @@ def has_outer_scales(scheme: Scheme) -> bool:
     return plain and scheme.block in ("tensor", "channel") and not scheme.implied_zero
 
 
-def is_native(x: Any, w: Any) -> bool:
-    """Whether `matmul(x, w)` can hand both operands to this device's tensor cores unchanged."""
-    if not isinstance(x, QArray) or not isinstance(w, QArray) or x.ndim < 1 or w.ndim != 2:
-        return False
-    along_inputs = (
-        x.axis == -1 or x.scheme.transposable
-    ) and x.permutation is w.permutation is None
-    return along_inputs and x.size * w.size > 0 and are_native(x.scheme, w.scheme, w.shape[0])
-
-
-def are_native(a: Scheme, b: Scheme, inputs: int) -> bool:
-    if jax.default_backend() == "cpu":
-        return False
+def reach_tensor_cores(a: Scheme, b: Scheme, inputs: int) -> bool:
+    """Whether a GPU takes operands in these schemes as they are."""
     formats = {a.element, b.element}
     if has_outer_scales(a) and has_outer_scales(b):
         return formats <= {E4M3, E5M2} or formats == {IntFormat(8)}
     return blackwell.is_here() and blackwell.supports(a, b, inputs)
 
 
-@jax.jit
-def native_product(x: QArray, w: QArray) -> jax.Array:
+def tensor_core_product(x: QArray, w: QArray) -> jax.Array:
     """`[..., K]` by `[K, N]`, in float32."""
-    return xla_product(x, w) if has_outer_scales(x.scheme) else blackwell.product(x, w)
+    return _product(x, w, True) if has_outer_scales(x.scheme) else blackwell.product(x, w)
 
 
 def xla_product(a: QArray, b: QArray) -> jax.Array:
-    """In float32. On an accelerator, operands reach the narrowest tensor cores that are exact."""
-    accelerated = jax.default_backend() != "cpu"
+    """In float32. On a GPU, operands reach the narrowest tensor cores that are exact."""
+    cuda, default = (functools.partial(_product, on_gpu=each) for each in (True, False))
+    return platforms.on_platforms(a, b, cuda=cuda, default=default)
+
+
+def _product(a: QArray, b: QArray, on_gpu: bool) -> jax.Array:
     if not a.size * b.size:  # an empty axis has no scales to broadcast
         return element_product(a, b, False)
     if all(has_outer_scales(q.scheme) and q.permutation is None for q in (a, b)):
         left, right = (qarray.from_stored(q, qarray.stored_scale(q)) for q in (a, b))
         right = right.reshape((*[1] * left.ndim, *right.shape)[-left.ndim :])
-        return element_product(a, b, accelerated) * left * right
-    if not (accelerated and _fits_bf16(a.scheme) and _fits_bf16(b.scheme)):
+        return element_product(a, b, on_gpu) * left * right
+    if not (on_gpu and _fits_bf16(a.scheme) and _fits_bf16(b.scheme)):
         return jnp.matmul(dequantize(a), dequantize(b), precision="highest")
     blocks = (dequantize(dataclasses.replace(q, tensor_scale=None), jnp.bfloat16) for q in (a, b))
     y = jnp.matmul(*blocks, preferred_element_type=jnp.float32)
@@ -63,14 +56,14 @@ def xla_product(a: QArray, b: QArray) -> jax.Array:
     return y
 
 
-def element_product(a: QArray, b: QArray, native: bool) -> jax.Array:
-    """The float32 product without scales; `native` hands 8-bit operands to XLA as they are."""
+def element_product(a: QArray, b: QArray, on_gpu: bool) -> jax.Array:
+    """The float32 product without scales; `on_gpu` hands 8-bit operands to XLA as they are."""
     formats = {a.scheme.element, b.scheme.element}
-    if native and formats <= {E4M3, E5M2}:
+    if on_gpu and formats <= {E4M3, E5M2}:
         left, right = (q.codes.view(native_dtype(q.scheme.element)) for q in (a, b))
         return _dot(left, right, jnp.float32, None)
     if (
-        native and formats == {IntFormat(8)} and a.shape[-1] < 2**17
+        on_gpu and formats == {IntFormat(8)} and a.shape[-1] < 2**17
     ):  # so that int32 cannot overflow
         return _dot(a.codes.view(jnp.int8), b.codes.view(jnp.int8), jnp.int32, None)
     left, right = (

@@ -13,11 +13,11 @@ import numpy as np
 
 from numfmt.formats import FloatFormat, Format, IntFormat, decode
 from numfmt.formats.bits import from_bits
-from numfmt.formats.decoding import codes_of
 from numfmt.formats.packing import pad_axis
 from numfmt.formats.registry import BF16
-from numfmt.quant import QArray, Scheme, qarray
-from numfmt.quant.blocks import block_shape
+from numfmt.formats.types import code_dtype
+from numfmt.ops.unpacked import Unpacked
+from numfmt.quant import Scheme
 from numfmt.quant.qarray import static
 
 RUN = 32  # K is padded to a multiple of this, which fills whole words at any width
@@ -42,6 +42,18 @@ class Words:
     column_scale: jax.Array
     scheme: Scheme = static()
     block: int = static()
+    inputs: int = static()
+
+    granule = 1
+
+    def columns(self, start: Any, width: int) -> "Words":
+        return jax.tree.map(lambda leaf: jax.lax.dynamic_slice_in_dim(leaf, start, width, -1), self)
+
+    def unpacked(self, start: Any, width: int) -> Unpacked:
+        w, bits = self.columns(start, width), self.scheme.element.bits
+        codes = (all_codes(w)[: w.inputs] >> 32 - bits).astype(code_dtype(bits))
+        parts = jax.tree.map(jnp.transpose, (codes, w.scale, w.zero))
+        return Unpacked(*parts, w.column_scale, w.scheme, w.block)  # type: ignore[call-arg]
 
 
 def plane_widths(bits: int) -> list[int]:
@@ -50,36 +62,20 @@ def plane_widths(bits: int) -> list[int]:
     return [width for width in (8, 4, 2, 1) if bits & width]
 
 
-def from_qarray(q: QArray) -> Words:
-    """The words of a matrix whose blocks run along K."""
-    scheme, codes = q.scheme, qarray.stored_codes(q)
-    outputs, bits = len(codes), scheme.element.bits
-    rows, block = block_shape(scheme.block, codes.shape)
-
-    def by_column(per_block: jax.Array) -> jax.Array:
-        return per_block.T if len(per_block) == outputs else per_block.repeat(rows, 0)[:outputs].T
-
-    column_scale = jnp.full(outputs, 1 if q.tensor_scale is None else q.tensor_scale, jnp.float32)
-    scale = zero = None
-    if q._scale is not None and q._scale.shape[-1] == 1 and not scheme.two_level:
-        column_scale *= by_column(qarray.stored_scale(q))[0]
-    elif q._scale is not None:
-        scale = by_column(codes_of(q._scale, scheme.scale_format))  # type: ignore[arg-type]
-    if not scheme.symmetric:
-        zero = by_column(qarray.stored_zero_codes(q))
-    if _fits_half(scheme.element) and scheme.element.has_nan:
-        has_nan = jnp.isnan(decode(codes, scheme.element)).any(-1)
-        column_scale = jnp.where(has_nan, jnp.nan, column_scale)
-
+def of(w: Unpacked) -> Words:
+    scheme, (outputs, inputs), bits = w.scheme, w.codes.shape, w.scheme.element.bits
+    if fits_half(scheme.element) and scheme.element.has_nan:
+        w = w.with_nan_columns(w.codes, scheme.element)
     widths = plane_widths(bits)
-    codes = pad_axis(codes, RUN).astype(jnp.uint32) << sum(widths) - bits
+    codes = pad_axis(w.codes, RUN).astype(jnp.uint32) << sum(widths) - bits
     planes = []
     for index, width in enumerate(widths):
         fields = codes >> sum(widths[index + 1 :]) & np.uint32((1 << width) - 1)
         fields = fields.reshape(outputs, codes.shape[1] * width // 32, 32 // width)
         shifts = np.arange(0, 32, width, dtype=np.uint32)[None, None]
         planes.append((fields << shifts).sum(-1, dtype=jnp.uint32).T)
-    return Words(tuple(planes), scale, zero, column_scale, scheme, block)
+    scale, zero = jax.tree.map(jnp.transpose, (w.scale, w.zero))
+    return Words(tuple(planes), scale, zero, w.column_scale, scheme, w.block, inputs)
 
 
 def all_codes(w: Words) -> jax.Array:
@@ -116,7 +112,7 @@ def elements(leading: jax.Array, fmt: Format) -> tuple[jax.Array, float]:
         return (aligned >> 32 - fmt.bits).astype(jnp.int32).astype(jnp.float32), 1.0
     if fmt == BF16:
         return from_bits(leading & np.uint32(0xFFFF_0000)), 1.0
-    if isinstance(fmt, FloatFormat) and _fits_half(fmt):
+    if isinstance(fmt, FloatFormat) and fits_half(fmt):
         # Hardware widens float16, subnormals included, in one instruction.
         mask = 0x8000 | (1 << fmt.bits - 1) - 1 << 10 - fmt.mantissa_bits
         half = leading.view(jnp.int32) >> 21 - fmt.exponent_bits & mask
@@ -124,7 +120,7 @@ def elements(leading: jax.Array, fmt: Format) -> tuple[jax.Array, float]:
     return decode(leading >> 32 - fmt.bits, fmt), 1.0
 
 
-def _fits_half(fmt: Format) -> bool:
+def fits_half(fmt: Format) -> bool:
     if not isinstance(fmt, FloatFormat) or not fmt.signed or not fmt.subnormals:
         return False
     if fmt.exponent_bits == 5:

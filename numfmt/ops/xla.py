@@ -2,6 +2,8 @@
 
 import functools
 import math
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,73 +12,84 @@ from jax import lax
 from numfmt.formats import TableFormat
 from numfmt.formats.packing import pad_axis
 from numfmt.ops import words
-from numfmt.ops.launch import is_sharded
+from numfmt.ops.launch import per_device
+from numfmt.quant.sharding import is_sharded
+from numfmt.ops.unpacked import Layout
 from numfmt.ops.words import RUN, Words
 
 _TILE_WEIGHTS = 2**20  # 4 MiB once decoded, which stays in cache
 _MANY_ROWS = 64
-_FUSED_ROWS = 4  # on an accelerator, where decoding fuses into the sum
+FUSED_ROWS = 4  # up to here, decoding fuses into the sum
 
 
-def product(x: jax.Array, w: Words) -> jax.Array:
+def product(x: jax.Array, w: Words, cpu: bool) -> jax.Array:
     """The fastest form for this many rows."""
     run = _run_length(w)
-    if not run or len(x) > (1 if _on_cpu() else _FUSED_ROWS):
-        return tiled_product(x, w)
+    if not run or len(x) > FUSED_ROWS:
+        return tiled_product(x, w, len(w.column_scale), cpu)
     x = pad_axis(x.astype(jnp.float32), RUN)
     element = w.scheme.element
-    if _on_cpu() and isinstance(element, TableFormat) and element.bits == 4:
-        partials = _looked_up_partials(x, w, element)
+    if cpu and isinstance(element, TableFormat) and element.bits == 4:
+        partials = functools.partial(_looked_up_partials, fmt=element)
     else:
-        partials = _unrolled_partials(x, w, run)
-    return summed(partials) * w.column_scale[None]
+        partials = functools.partial(_unrolled_partials, run=run)
+    return summed(partials, x, w, cpu) * w.column_scale[None]
 
 
-def summed(partials: jax.Array) -> jax.Array:
-    """Over the middle axis of `[rows, runs, N]`; on CPU there is one row."""
-    if not _on_cpu():
-        return partials.sum(1)
-    # On CPU a sum that fuses with the decoding is ten times slower than this product.
-    ones = jnp.ones((1, partials.shape[1]), jnp.float32)
-    return ones @ lax.optimization_barrier(partials[0])
+def summed(partials: Callable[..., jax.Array], x: jax.Array, w: Any, cpu: bool) -> jax.Array:
+    """The sum over the middle axis of `partials(x, w)`, which is `[rows, runs, N]`."""
+    if not cpu:
+        return partials(x, w).sum(1)
+
+    def one_row(row: jax.Array) -> jax.Array:
+        # A sum that fuses with the decoding is ten times slower than this product.
+        terms = lax.optimization_barrier(partials(*lax.optimization_barrier((row[None], w)))[0])
+        return (jnp.ones((1, len(terms)), jnp.float32) @ terms)[0]
+
+    return one_row(x[0])[None] if len(x) == 1 else lax.map(one_row, x)
 
 
-def tiled_product(x: jax.Array, w: Words) -> jax.Array:
+def tiled_product(x: jax.Array, w: Layout, outputs: int, cpu: bool) -> jax.Array:
     """Decode some columns, multiply, and repeat. Linear in `x`, so JAX can transpose it."""
-    x = pad_axis(x.astype(jnp.float32) if _on_cpu() else x, RUN)
-    (rows, inputs), outputs = x.shape, len(w.column_scale)
-    if not _on_cpu() or is_sharded(w):  # slicing a sharded weight would gather it
+    x = x.astype(jnp.float32) if cpu else x
+    (rows, inputs), unit = x.shape, max(w.granule, 16)
+    if not cpu or is_sharded(w):  # slicing a sharded weight would gather it
         width = outputs
     elif rows < _MANY_ROWS:
         width = min(max(_TILE_WEIGHTS // inputs, 64), max(outputs // 4, 64))
     else:
         width = max(4 * _TILE_WEIGHTS // inputs, 256)
     count = -(-outputs // width)
-    width = min(outputs, -(-outputs // (16 * count)) * 16)
+    width = min(outputs, -(-outputs // (unit * count)) * unit)
 
     @functools.partial(jax.checkpoint, prevent_cse=False)  # or a gradient would keep every tile
     def columns(x: jax.Array, start: jax.Array | int) -> jax.Array:
-        tile = jax.tree.map(lambda leaf: lax.dynamic_slice_in_dim(leaf, start, width, -1), w)
-        return dense_product(x, _decoded(tile)) * tile.column_scale[None]
+        if isinstance(w, Words):
+            own = w.columns(start, width)
+            return dense_product(pad_axis(x, RUN), _decoded(own), cpu) * own.column_scale[None]
+        tile = w.unpacked(start, width)
+        return dense_product(x, tile.values().T, cpu) * tile.column_scale[None]
 
     def step(index: jax.Array, y: jax.Array) -> jax.Array:
-        start = jnp.minimum(index * width, outputs - width)  # the last tile may overlap
+        start = jnp.minimum(index * width, padded - width)  # the last tile may overlap
         return lax.dynamic_update_slice_in_dim(y, columns(x, start), start, 1)
 
     if width == outputs:
         return columns(x, 0)
-    return lax.fori_loop(0, count, step, jnp.zeros((rows, outputs), jnp.float32))
+    padded = outputs + -outputs % w.granule
+    return lax.fori_loop(0, count, step, zeros_like_product(x, w, padded))[:, :outputs]
 
 
-def dense_product(x: jax.Array, w: jax.Array) -> jax.Array:
-    """bf16 activations use the tensor cores, with bf16 weights; others use full float32."""
-    if x.dtype == jnp.bfloat16 and not _on_cpu():
+def zeros_like_product(x: jax.Array, w: Any, outputs: int) -> jax.Array:
+    """A loop's start, which under `shard_map` must vary between devices as its steps do."""
+    return per_device(lambda *_: jnp.zeros((len(x), outputs), jnp.float32), x, w)
+
+
+def dense_product(x: jax.Array, w: jax.Array, cpu: bool) -> jax.Array:
+    """bf16 activations use an accelerator's bf16 units; others use full float32."""
+    if x.dtype == jnp.bfloat16 and not cpu:
         return jnp.dot(x, w.astype(jnp.bfloat16), preferred_element_type=jnp.float32)
     return jnp.dot(x.astype(jnp.float32), w, precision=lax.Precision.HIGHEST)
-
-
-def _on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
 
 
 def _decoded(w: Words) -> jax.Array:

@@ -15,13 +15,14 @@ from numfmt.formats.encoding import straight_through
 from numfmt.formats.registry import native_dtype
 from numfmt.formats.rounding import Rounding, check_rounding
 from numfmt.formats.widening import as_real, to_device, widen
-from numfmt.quant import qarray
+from numfmt.native import library
+from numfmt.quant import native, platforms, qarray
 from numfmt.quant.blocks import from_blocks, spread, to_blocks
 from numfmt.quant.elements import Grid, decode_elements, encode_elements
 from numfmt.quant.qarray import QArray
 from numfmt.quant.scales import Scales, choose_scales
 from numfmt.quant.scheme import Scheme, SchemeLike, get_scheme
-from numfmt.quant.sharding import partitioned, spec_of
+from numfmt.quant.sharding import is_sharded, partitioned, spec_of
 
 
 def quantize(
@@ -31,11 +32,13 @@ def quantize(
     *,
     rounding: Rounding = "nearest_even",
     key: jax.Array | None = None,
+    implementation: str | None = None,
 ) -> QArray:
     """Quantize `w` in blocks along `axis`, which a matmul will contract.
 
     Scales are rounded to their stored type before the elements are encoded; `rounding` and `key`
     apply to the elements. A block that holds NaN or infinity decodes to NaN throughout.
+    `implementation` is `"native"`, `"xla"`, or None for the faster; all give the same bits.
 
     Examples:
       >>> quantize(jnp.ones((64, 256)), "mxfp4").bits_per_weight
@@ -46,7 +49,10 @@ def quantize(
     spec = list(spec_of(w)) or [None]
     spec.append(spec.pop(normalize_axis_index(axis, len(spec))))
     return partitioned(
-        lambda w, key: quantize_with(w, scheme, axis, rounding, key, None), spec, w, key
+        lambda w, key: quantize_with(w, scheme, axis, rounding, key, None, None, implementation),
+        spec,
+        w,
+        key,
     )
 
 
@@ -121,7 +127,6 @@ def unpermuted(q: QArray, stored: jax.Array) -> jax.Array:
     return qarray.from_stored(q, stored)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def quantize_with(
     w: jax.Array,
     scheme: Scheme,
@@ -130,20 +135,55 @@ def quantize_with(
     key: jax.Array | None,
     amax: jax.Array | None,
     given: jax.Array | None = None,
+    implementation: str | None = None,
 ) -> QArray:
     """`quantize`, with `amax` and `given` as `choose_scales` takes them."""
-    x, order = qarray.to_stored(widen(lax.stop_gradient(w)), axis)
-    if scheme.scale_format is None:  # no scale can mark infinity, so it must not saturate
-        codes = encode(x, scheme.element, rounding, key=key)
-        codes = jnp.where(jnp.isinf(x), encode(x, scheme.element, saturate=False), codes)
-        q = qarray.assemble(codes, None, None, None, scheme, order)
+    if implementation not in (None, "native", "xla"):
+        raise ValueError(f"unknown implementation {implementation!r}; use None, native or xla")
+    possible = platforms.possible_platforms(w)
+    if implementation == "xla" or (implementation is None and is_sharded(w)):
+        obstacle: str | None = "XLA is to run it"
+    elif "cpu" not in possible:
+        obstacle = "the array is not on a cpu device"
     else:
+        warn = implementation is None and platforms.likely_platform(w) == "cpu"
+        obstacle = native.why_not(scheme, rounding, w.size) or library.why_not(warn)
+    if obstacle and implementation == "native":
+        raise ValueError(f"implementation='native' cannot run: {obstacle}")
+    only_cpu = implementation or possible == ("cpu",)
+    where = ("default",) if obstacle else ("cpu",) if only_cpu else ("cpu", "default")
+    return _quantize(w, scheme, axis, rounding, where, key, amax, given)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
+def _quantize(
+    w: jax.Array,
+    scheme: Scheme,
+    axis: int,
+    rounding: Rounding,
+    where: tuple[str, ...],
+    key: jax.Array | None,
+    amax: jax.Array | None,
+    given: jax.Array | None,
+) -> QArray:
+    """The platform "cpu" has the native kernels, and "default" the JAX form."""
+    x, order = qarray.to_stored(lax.stop_gradient(w), axis)
+
+    def in_jax(x: jax.Array) -> QArray:
+        x = widen(x)
+        if scheme.scale_format is None:  # no scale can mark infinity, so it must not saturate
+            codes = encode(x, scheme.element, rounding, key=key)
+            codes = jnp.where(jnp.isinf(x), encode(x, scheme.element, saturate=False), codes)
+            return qarray.assemble(codes, None, None, None, scheme, order)
         blocks = to_blocks(x, scheme.block)
         scales = choose_scales(blocks, scheme, amax, given)
         grid = lax.optimization_barrier(scales.grid(scheme))
         codes = lax.optimization_barrier(encode_elements(blocks, grid, scheme, rounding, key))
-        codes = from_blocks(codes, scheme.block, x.shape)
-        q = with_scales(codes, scales, scheme, order)
+        return with_scales(from_blocks(codes, scheme.block, x.shape), scales, scheme, order)
+
+    natively = functools.partial(native.quantized, scheme=scheme, order=order, amax=amax, given=given)
+    forms: dict[str, Any] = {"cpu": natively, "default": in_jax}
+    q = platforms.on_platforms(x, **{platform: forms[platform] for platform in where})
     return qarray.as_scalar(q, w.ndim == 0)
 
 

@@ -27,7 +27,8 @@ class Grid(NamedTuple):
 def in_steps(x: jax.Array, step: jax.Array, scheme: Scheme) -> jax.Array:
     """`x / step`, correctly rounded."""
     if scheme.scale_format == E8M0:  # its least value is a subnormal, but the reciprocal is not
-        return x * decode(254 - (to_bits(step) >> 23), E8M0)
+        steps = x * decode(254 - (to_bits(step) >> 23), E8M0)
+        return jnp.where(jnp.isnan(step), step, steps)  # of two NaNs, a product may keep either
     return divide(x, step)
 
 

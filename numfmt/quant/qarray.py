@@ -13,6 +13,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from numfmt.formats import pack, unpack
 from numfmt.formats.decoding import codes_of, decode
+from numfmt.formats.packing import packed_length
 from numfmt.formats.printing import has_shapes
 from numfmt.quant.blocks import scale_shape
 from numfmt.quant.checks import checked_codes, checked_permutation, checked_scale
@@ -226,11 +227,14 @@ def assemble(
     def packed(array: Any) -> tuple[Any, int]:
         if array is None or bits >= 8:
             return array, 0
-        data = pack(array, bits)
-        return data, data.shape[-1] * 8 // bits - array.shape[-1]
+        return pack(array, bits), spare_codes(array.shape[-1], bits)
 
-    (data, spare_codes), (zeros, spare_zeros) = packed(codes), packed(zero_codes)
-    return QArray(data, scale, zeros, tensor_scale, None, scheme, order, (spare_codes, spare_zeros))
+    (data, spare), (zeros, spare_zeros) = packed(codes), packed(zero_codes)
+    return QArray(data, scale, zeros, tensor_scale, None, scheme, order, (spare, spare_zeros))
+
+
+def spare_codes(length: int, bits: int) -> int:
+    return packed_length(length, bits) * 8 // bits - length
 
 
 def as_scalar(q: QArray, scalar: bool) -> QArray:

@@ -47,9 +47,6 @@ def error_report(w: ArrayLike, q: QArray | SchemeLike) -> ErrorReport:
 @jax.jit
 def _report(w: jax.Array, q: QArray) -> ErrorReport:
     w, values = widen(w), dequantize(q)
-    unit = 1 / jnp.clip(jnp.abs(w).max(initial=0), 2.0**-120, 2.0**120)  # keeps squares in range
-    signal, noise = jnp.square(w * unit).sum(), jnp.square(w * unit - values * unit).sum()
-
     position = w
     if q.scheme.scale_format is not None:
         shape = stored_codes(q).shape
@@ -62,10 +59,16 @@ def _report(w: jax.Array, q: QArray) -> ErrorReport:
         return mask.sum(dtype=jnp.float32) / max(mask.size, 1)
 
     return ErrorReport(
-        sqnr_db=jnp.where(noise == 0, jnp.inf, 10 * jnp.log10(signal / noise)),
+        sqnr_db=sqnr_db(w, values),
         clipped=share((position < low) | (position > high)),
         flushed=share((to_bits(w) & MAGNITUDE != 0) & (to_bits(values) & MAGNITUDE == 0)),
     )
+
+
+def sqnr_db(w: jax.Array, values: jax.Array) -> jax.Array:
+    unit = 1 / jnp.clip(jnp.abs(w).max(initial=0), 2.0**-120, 2.0**120)  # keeps squares in range
+    signal, noise = jnp.square(w * unit).sum(), jnp.square(w * unit - values * unit).sum()
+    return jnp.where(noise == 0, jnp.inf, 10 * jnp.log10(signal / noise))
 
 
 def limits(fmt: Format) -> tuple[float, float]:

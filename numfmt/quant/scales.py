@@ -57,24 +57,24 @@ def choose_scales(
     finite = largest < INFINITY
     if scheme.symmetric:
         below = None
-        reach, levels = from_bits(largest), scheme.range[1]
+        reach = from_bits(largest)
     else:  # halved, so that the sum cannot overflow
         below = _below_zero(bits)
         above = from_bits(_block_max(jnp.where(bits >= SIGN, 0, bits)))
-        reach, levels = above / 2 + below / 2, (scheme.element.max - scheme.element.min) / 2
-    reach = jnp.where(finite, reach, 0)
+        reach = above / 2 + below / 2
+    reach, top = jnp.where(finite, reach, 0), levels(scheme)
 
     tensor = given if scheme.two_level else None
     if scheme.two_level and given is None:
-        tensor = _tensor_scale(reach if amax is None else jnp.maximum(reach, amax), levels, scheme)
-    ideal = divide(reach, levels if tensor is None else levels * tensor)
+        tensor = tensor_scale(reach if amax is None else jnp.maximum(reach, amax), scheme)
+    ideal = divide(reach, top if tensor is None else top * tensor)
     if fmt == E8M0 and scheme.scale != "ceil":
-        exponent = (to_bits(reach) >> 23).astype(jnp.int32) - math.floor(math.log2(levels))
+        exponent = (to_bits(reach) >> 23).astype(jnp.int32) - math.floor(math.log2(top))
         ideal = decode(jnp.clip(exponent, 0, 254), E8M0)
     elif fmt == E8M0:  # the quotient may have flushed, or rounded down to a power of two
-        ideal = jnp.where(reach > levels * 2.0**-127, jnp.maximum(ideal, SMALLEST_NORMAL), 0)
-    elif _has_zero(scheme.element):  # any other needs its least scale to come near zero
-        ideal = jnp.where(reach == 0, 1, ideal)
+        ideal = jnp.where(reach > top * 2.0**-127, jnp.maximum(ideal, SMALLEST_NORMAL), 0)
+    elif has_zero(scheme.element):  # any other needs its least scale to come near zero
+        ideal = jnp.where(to_bits(reach) == 0, 1, ideal)
     if given is not None and not scheme.two_level:
         ideal = jnp.broadcast_to(given, ideal.shape)
     codes = _storable(ideal, tensor, scheme, "up" if scheme.scale == "ceil" else "nearest_even")
@@ -106,7 +106,17 @@ def tensor_scale_for(x: jax.Array, scheme: Scheme) -> jax.Array | None:
     return _tensor_scale(jnp.where(jnp.isfinite(x), jnp.abs(x), 0), scheme.range[1], scheme)
 
 
-def _has_zero(fmt: Format) -> bool:
+def levels(scheme: Scheme) -> float:
+    """The steps that a block's largest magnitude, or half its span, is mapped to."""
+    element = scheme.element
+    return scheme.range[1] if scheme.symmetric else (element.max - element.min) / 2
+
+
+def tensor_scale(reach: jax.Array, scheme: Scheme) -> jax.Array:
+    return _tensor_scale(reach, levels(scheme), scheme)
+
+
+def has_zero(fmt: Format) -> bool:
     if isinstance(fmt, TableFormat):
         return 0 in fmt.values
     return not isinstance(fmt, FloatFormat) or fmt.subnormals
@@ -154,7 +164,11 @@ def _tensor_scale(reach: jax.Array, levels: float, scheme: Scheme) -> jax.Array:
 def _storable(
     scale: jax.Array, tensor: jax.Array | None, scheme: Scheme, rounding: Rounding = "nearest_even"
 ) -> jax.Array:
-    """The code of a scale, kept where no step flushes to zero and no value overflows."""
+    return jnp.clip(encode(scale, _scale_format(scheme), rounding), *storable_codes(tensor, scheme))
+
+
+def storable_codes(tensor: jax.Array | None, scheme: Scheme) -> tuple[jax.Array, jax.Array]:
+    """The least and the greatest scale with which no step flushes to zero and no value overflows."""
     fmt = _scale_format(scheme)
     # An E8M0 scale is applied as its reciprocal, which must not be subnormal.
     widest = max(-scheme.range[0], scheme.range[1], 2.0 if fmt == E8M0 else 1.0)
@@ -163,7 +177,7 @@ def _storable(
     if tensor is not None:
         floor = jnp.maximum(floor, SMALLEST_NORMAL / from_bits(to_bits(tensor) & INFINITY))
         ceiling /= jnp.maximum(tensor, 1)
-    return jnp.clip(encode(scale, fmt, rounding), encode(floor, fmt), encode(ceiling, fmt, "down"))
+    return encode(floor, fmt), encode(ceiling, fmt, "down")
 
 
 def _with_zero_point(scales: Scales, below: jax.Array | None, scheme: Scheme) -> Scales:

@@ -13,6 +13,13 @@ def spec_of(x: Any) -> tuple[Any, ...]:
     return spec + (None,) * (x.ndim - len(spec))
 
 
+def is_sharded(operands: Any) -> bool:
+    """Whether XLA may have spread any leaf over devices, which only `shard_map` rules out."""
+    meshes = [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(operands)]
+    meshes.append(jax.sharding.get_abstract_mesh())
+    return any(mesh.size > 1 and not mesh.are_all_axes_manual for mesh in meshes)
+
+
 def partitioned(function: Callable[..., Any], spec: Sequence[Any], *operands: Any) -> Any:
     """`function(*operands)`, with each result's last axes split as in `spec` where they divide."""
     mesh = jax.sharding.get_abstract_mesh()

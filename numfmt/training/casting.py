@@ -1,6 +1,7 @@
 """One cast of a tensor, with the tally of what it did."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,8 +13,9 @@ from numfmt.formats import Format, encode
 from numfmt.formats.bits import INFINITY, MAGNITUDE, from_bits, to_bits
 from numfmt.formats.packing import pad_axis
 from numfmt.formats.widening import widen
-from numfmt.ops.launch import in_mesh_order, is_sharded, varying
-from numfmt.quant import QArray, Scheme, qarray
+from numfmt.ops.launch import in_mesh_order, varying
+from numfmt.quant.sharding import is_sharded
+from numfmt.quant import QArray, Scheme, platforms, qarray
 from numfmt.quant.conversion import quantize_with
 from numfmt.quant.division import divide
 from numfmt.quant.report import error_report, limits
@@ -25,8 +27,8 @@ HADAMARD_POINTS = 16
 
 def amax_of(x: jax.Array) -> jax.Array:
     """The largest magnitude; NaN if there is one."""
-    magnitudes = _runs(to_bits(widen(x)) & MAGNITUDE).max(-1, initial=0)
-    return from_bits((_settled(magnitudes) & MAGNITUDE).max(initial=0))
+    bits = to_bits(widen(x)) & MAGNITUDE
+    return from_bits(_by_runs(bits, lax.reduce_max, lambda runs: (runs & MAGNITUDE).max(initial=0)))
 
 
 def shared_amax(x: jax.Array, state_amax: jax.Array) -> jax.Array:
@@ -55,9 +57,11 @@ def cast_tensor(x: jax.Array, amax: jax.Array, element: Format) -> tuple[QArray,
     saturated = jnp.abs(scaled) > limits(element)[1]
     flushed = (jnp.abs(scaled) <= element.smallest / 2) & (magnitude > 0)  # type: ignore[union-attr]
     # Both counts share one pass: a run is too short to carry from the low half into the high.
-    counts = _runs(saturated.astype(jnp.uint32) << 16 | flushed.astype(jnp.uint32))
-    counts = _settled(counts.sum(-1, dtype=jnp.uint32))
-    totals = ((field & 0xFFFF).astype(jnp.float32).sum() for field in (counts >> 16, counts))
+    totals = _by_runs(
+        saturated.astype(jnp.uint32) << 16 | flushed.astype(jnp.uint32),
+        lax.reduce_sum,
+        lambda runs: [(field & 0xFFFF).astype(jnp.float32).sum() for field in (runs >> 16, runs)],
+    )
     codes = encode(jnp.where(magnitude < INFINITY, scaled, jnp.nan), element)
     q = with_one_scale(codes, amax, element)
     return qarray.as_scalar(q, x.ndim == 0), tally.of_cast(amax_of(values), x.size, *totals)
@@ -76,7 +80,8 @@ def cast_blocks(
 ) -> tuple[QArray, jax.Array]:
     """Cast with scales from `x` itself; stochastically if there is a key."""
     amax = shared_amax(x, state_amax) if scheme.two_level else None
-    q = quantize_with(x, scheme, axis, "nearest_even" if key is None else "stochastic", key, amax)
+    rounding: Any = "nearest_even" if key is None else "stochastic"
+    q = quantize_with(x, scheme, axis, rounding, key, amax, implementation="xla")  # so it can fuse
     report, size = error_report(x, q), float(x.size)
     return q, tally.of_cast(amax_of(x), x.size, report.clipped * size, report.flushed * size)
 
@@ -92,14 +97,14 @@ def hadamard(x: jax.Array, seed: int) -> jax.Array:
     return rotated.reshape(x.shape)
 
 
-def _runs(x: jax.Array) -> jax.Array:
-    """`x` with a last axis of up to 32 neighbours, the most that XLA on CPU reduces in one pass."""
-    # Reshaping a sharded axis could force a gather.
-    if x.ndim == 0 or is_sharded(x) or jax.default_backend() != "cpu":
-        return x[..., None]
-    run = math.gcd(x.shape[-1], 32)
-    return x.reshape(*x.shape[:-1], x.shape[-1] // run, run)
+def _by_runs(x: jax.Array, within: Callable[..., Any], across: Callable[..., Any]) -> Any:
+    """Reduce `x`. On CPU that takes two stages, as XLA fuses one of up to 32 neighbours only."""
 
+    def staged(x: jax.Array) -> Any:
+        run = math.gcd(x.shape[-1], 32)
+        runs = x.reshape(*x.shape[:-1], x.shape[-1] // run, run)
+        return across(lax.optimization_barrier(within(runs, (x.ndim,))))
 
-def _settled(per_run: jax.Array) -> jax.Array:
-    return lax.optimization_barrier(per_run) if jax.default_backend() == "cpu" else per_run
+    if x.ndim == 0 or is_sharded(x):  # reshaping a sharded axis could force a gather
+        return across(x)
+    return platforms.on_platforms(x, cpu=staged, default=across)

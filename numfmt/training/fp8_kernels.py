@@ -7,10 +7,14 @@ import jax.numpy as jnp
 
 from numfmt.formats import Format
 from numfmt.formats.registry import E4M3, E5M2, native_dtype
-from numfmt.ops.choice import Choice, Implementation, resolve
+from numfmt.ops import backends
+from numfmt.ops.backends import pallas
+from numfmt.ops.choice import Choice, Implementation
 from numfmt.ops.launch import per_device
+from numfmt.quant.sharding import is_sharded
 from numfmt.quant import QArray
 from numfmt.quant.division import divide
+from numfmt.quant.platforms import is_traced, likely_platform
 from numfmt.training import casting, tally
 from numfmt.training.recipes import DotState
 from pallas_kernels.fp8.config import TILE, Config
@@ -32,10 +36,21 @@ def choose(
     elif x.ndim > 2 or any(size % TILE or not size for size in shape):
         obstacle = f"the kernels take unbatched matrices in multiples of {TILE}, not {shape}"
     names = ("fp8_block",) * 2 if block == TILE else ("fp8_two_step", "fp8_forward")
-    two_step, forward_only = (
-        resolve(wanted, name, (x, w), shape, obstacle, Config()) for name in names
-    )
-    return two_step, forward_only
+    if wanted is not None and backends.named(wanted).name not in ("xla", "pallas", "interpret"):
+        obstacle = "it has no training kernels"
+    if wanted is None and not is_traced((x, w)) and likely_platform((x, w)) != "cuda":
+        obstacle = "the operands are not on a GPU"
+
+    def resolved(kernel: str) -> Choice:
+        if wanted == "xla":
+            return Choice("xla", "asked for")
+        problem = kernel, shape, is_sharded((x, w)), Config()
+        answer = obstacle or pallas.consult(wanted or "pallas", wanted is not None, *problem)
+        if isinstance(answer, str) and wanted:
+            raise ValueError(f"implementation={wanted!r} cannot run: {answer}")
+        return Choice("xla", answer) if isinstance(answer, str) else answer
+
+    return resolved(names[0]), resolved(names[1])
 
 
 def cast(

@@ -1,0 +1,121 @@
+// Activations, packed for each form of the product.
+#include "product.h"
+#include "rows.h"
+
+namespace {
+
+// A group with a value this many binades over its row's geometric mean gets 15 more bits.
+constexpr int kOutlierBinades = 7;
+
+int32_t OutlierBits(const float* x, int count) {
+  I32 exponents = {}, nonzero = {};
+  for (int i = 0; i < count; i += kLanes) {
+    const I32 exponent = Load<I32>(x + i) >> 23 & 255;
+    exponents += exponent, nonzero -= exponent != 0;
+  }
+  const float mean = Sum(ToFloat(exponents)) / std::max(Sum(nonzero), 1);
+  return std::min(mean + 0.5f + kOutlierBinades, 255.f) * (1 << 23);
+}
+
+int32_t LargestBits(const float* x, int count) {
+  I32 largest = {};
+  for (int i = 0; i < count; i += kLanes) largest = Max(largest, Load<I32>(x + i) & kMagnitude);
+  return Largest(largest);
+}
+
+bool AreMultiples(const float* x, int count, float power) {
+  I32 differ = {};
+  for (int i = 0; i < count; i += kLanes) {
+    const F32 multiple = Load<F32>(x + i) * (1 / power);
+    differ -= multiple != ToFloat(Round(multiple));
+  }
+  return !Sum(differ);
+}
+
+// Rounds a group to int16, and leaves in `x` what that missed. Steps are `stride` words apart.
+Terms ToPairs(const Product& p, float* x, int count, int32_t largest, uint32_t* words, int stride) {
+  const bool finite = largest < kInfinity;
+  float scale = Load<float>(&largest) * (1.f / INT16_MAX);
+  if (finite && int64_t(p.largest) * INT16_MAX * count > INT32_MAX) {  // the sum could overflow
+    const float share = p.largest / (0.999f * INT32_MAX);
+    F32 least = {};
+    for (int i = 0; i < count; i += kLanes) least += F32(Load<I32>(x + i) & kMagnitude) * share;
+    scale = std::max(scale, Sum(least));
+  }
+  scale = std::max(scale, 0x1p-126f);
+  // Values with few bits, such as whole numbers, lose nothing to a power of two.
+  if (const int32_t power = (Load<int32_t>(&scale) + 0x7FFFFF) & kInfinity; finite && !(largest & 255)) {
+    if (AreMultiples(x, count, Load<float>(&power))) scale = Load<float>(&power);
+  }
+  const float inverse = 1 / scale;
+  I32 sum = {};
+  for (int i = 0; i < count; i += kLanes) {
+    const F32 value = Load<F32>(x + i);
+    // With infinity as the scale, only the signs of the infinite values matter.
+    const I32 whole = finite ? Round(value * inverse) : (value == -INFINITY) - (value == INFINITY);
+    StoreWords(words + i / kStep * stride + i % kStep / 2, whole & 0xFFFF);
+    Store(x + i, value - ToFloat(whole) * scale);
+    sum += whole;
+  }
+  return {scale, float(Sum(sum))};
+}
+
+// For values that came as int8, with their scales.
+Terms ToIntegers(Form form, float* x, int count, float scale, uint32_t* words, int stride) {
+  I32 sum = {};
+  for (int i = 0; i < count; i += kLanes) {
+    const F32 value = Load<F32>(x + i);
+    uint32_t* step = words + i / kStep * stride;
+    if (form == Form::kPairs) {
+      StoreWords(step + i % kStep / 2, Round(value) & 0xFFFF);
+    } else {  // a lane of weights holds its inputs in the order 0, 2, 1, 3
+      const F32 crossed = Swapped<3>(value, std::make_index_sequence<kLanes>());
+      const I32 middle = I32(Repeated("\0\0\0\0\1\1\1\1\1\1\1\1\0\0\0\0"));
+      StoreBytes(step + i % kStep / 4, Round(middle ? crossed : value) & 0xFF);
+    }
+    sum += Round(value);
+  }
+  return {scale, float(Sum(sum))};
+}
+
+float GivenScale(const Product& p, int64_t row, int step) {
+  const int64_t block = std::min<int64_t>(step / p.x_block_steps, p.x_scale.columns() - 1);
+  return p.x_scale.as<float>()[row * p.x_scale.columns() + block];
+}
+
+}  // namespace
+
+void PackRow(const Product& p, Form form, int64_t row, int height, uint32_t* words, Terms* terms,
+             std::vector<Remainder>& remainders, float* scratch) {
+  const int stride = height * WordsPerStep(form), inputs = p.steps * kStep;
+  const bool given = p.x.item_bytes == 1;
+  const Row x(p.x, row);
+  if (form == Form::kFloats || form == Form::kBf16) {
+    for (int i = 0; i < inputs; i += kLanes) {
+      F32 value = x.Load(i);
+      if (given) value *= GivenScale(p, row, i / kStep);
+      uint32_t* step = words + int64_t(i / kStep) * stride;
+      form == Form::kFloats ? Store(step + i % kStep, value)
+                            : StoreWords(step + i % kStep / 2, I32(U32(value) >> 16));
+    }
+    return;
+  }
+  for (int i = 0; i < inputs; i += kLanes) Store(scratch + i, x.Load(i));
+  const int32_t outlier = given ? 0 : OutlierBits(scratch, inputs);
+  for (int step = 0; step < p.steps; step += p.group_steps, terms += height) {
+    const int count = std::min(p.group_steps, p.steps - step) * kStep;
+    float* group = scratch + step * kStep;
+    uint32_t* to = words + int64_t(step) * stride;
+    if (given) {
+      *terms = ToIntegers(form, group, count, GivenScale(p, row, step), to, stride);
+      continue;
+    }
+    int32_t largest = LargestBits(group, count);
+    *terms = ToPairs(p, group, count, largest, to, stride);
+    while (largest > outlier && largest < kInfinity && (largest = LargestBits(group, count))) {
+      Remainder& rest = remainders.emplace_back();
+      rest.step = step;
+      rest.terms = ToPairs(p, group, count, largest, rest.words, WordsPerStep(form));
+    }
+  }
+}

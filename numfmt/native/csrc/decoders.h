@@ -1,0 +1,265 @@
+// From a panel's bytes to vectors that have one column in each lane.
+//
+// `c` picks one of the panel's two vectors. Within a step, a decoder gives input `k` as Floats,
+// inputs `2p` and `2p + 1` as Pairs, or four inputs as Quads. Calls that need the same bytes are
+// inlined side by side, so the compiler does that work once. Start comes before the first step,
+// with room for 32 vectors, and Begin before each one.
+#pragma once
+
+#include "product.h"
+
+INLINE void PrefetchAhead(const uint8_t* at) {
+  __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(at) + 512));
+}
+
+// A plane with `Width` bits for each weight. Each step is shared evenly among its streams.
+template <int Width>
+struct Plane {
+  static constexpr int kVectors = std::max(Width, 2);  // of a step, or for one bit of two steps
+  static constexpr int kStreams = std::min(kVectors, 4);
+  static constexpr int kShare = kVectors / kStreams * kVectorBytes;
+  const uint8_t* data;
+  int64_t stride;
+
+  Plane(const Product&, const Panel& panel, int index = 0)
+      : data(panel.planes[index]), stride(panel.strides[index]) {}
+  static constexpr int bits() { return Width; }
+
+  // Where a step's bytes from `offset` on lie.
+  INLINE const uint8_t* At(int64_t step, int offset) const {
+    return data + (step >> (Width == 1)) * kShare + offset / kShare * stride + offset % kShare;
+  }
+
+  INLINE void Start(int64_t /*step*/, U16* /*room*/) {}
+
+  INLINE void Begin(int64_t step) const {
+    UNROLLED for (int i = 0; i < kStreams * kShare; i += std::min(kShare, 64)) {
+      PrefetchAhead(At(step, i));
+    }
+  }
+
+  INLINE U8 Codes(int64_t step, int quad, int c) const {
+    const int place = Width * quad + (Width == 1 ? step % 2 * 4 : 0);
+    const U16 word = Load<U16>(At(step, (Width * quad / 8 * 2 + c) * kVectorBytes));
+    return U8(word >> place % 8) & uint8_t((1 << Width) - 1);
+  }
+};
+
+// Codes of any width up to 8, as a plane for each of the width's binary digits.
+struct Planes {
+  int width;
+  Plane<8> eight;
+  Plane<4> four;
+  Plane<2> two;
+  Plane<1> one;
+  U8 codes[8];
+
+  Planes(const Product& p, const Panel& panel)
+      : width(p.bits),
+        eight(p, panel),
+        four(p, panel),
+        two(p, panel, width >> 2 & 1),
+        one(p, panel, (width >> 2 & 1) + (width >> 1 & 1)) {}
+  int bits() const { return width; }
+
+  INLINE void Start(int64_t, U16*) {}
+
+  INLINE void Begin(int64_t step) {
+    UNROLLED for (U8& each : codes) each = U8{};
+    if (width & 8) Append(eight, step);
+    if (width & 4) Append(four, step);
+    if (width & 2) Append(two, step);
+    if (width & 1) Append(one, step);
+  }
+
+  template <int Width>
+  INLINE void Append(const Plane<Width>& plane, int64_t step) {
+    plane.Begin(step);
+    UNROLLED for (int i = 0; i < 8; ++i) {
+      codes[i] = U8(U16(codes[i]) << Width) | plane.Codes(step, i / 2, i % 2);
+    }
+  }
+
+  INLINE U8 Codes(int64_t, int quad, int c) const { return codes[2 * quad + c]; }
+};
+
+INLINE I16 PairOfBytes(U8 quads, int pair) { return I16(pair ? U16(quads) >> 8 : U16(quads) & 255); }
+
+// Unsigned integers.
+template <class Source>
+struct Integers : Source {
+  using Source::Source;
+  INLINE U8 Quads(int64_t step, int quad, int c) const { return this->Codes(step, quad, c); }
+  INLINE I16 Pairs(int64_t step, int p, int c) const { return PairOfBytes(Quads(step, p / 2, c), p % 2); }
+};
+
+// 16 values that are small multiples of one unit, such as E2M1's.
+struct ByteTable : Plane<4> {
+  U8 table;
+
+  ByteTable(const Product& p, const Panel& panel) : Plane(p, panel), table(Repeated(panel.table)) {}
+  INLINE U8 Quads(int64_t step, int quad, int c) const { return Shuffle(table, Codes(step, quad, c)); }
+  INLINE I16 Pairs(int64_t step, int p, int c) const { return PairOfBytes(Quads(step, p / 2, c), p % 2); }
+};
+
+// 16 values of 16 bits, as their low and their high bytes.
+struct WordTable : Plane<4> {
+  U8 low, high;
+
+  WordTable(const Product& p, const Panel& panel)
+      : Plane(p, panel), low(Repeated(panel.table)), high(Repeated(panel.table + 16)) {}
+
+  INLINE I16 Pairs(int64_t step, int p, int c) const {
+    const U8 codes = Codes(step, p / 2, c);
+    return I16(Zip(Shuffle(low, codes), Shuffle(high, codes), p % 2));
+  }
+};
+
+// Floats that fit float16 but for their bias. The hardware widens those, subnormals included.
+// It is fastest from memory that was written a while ago, so each step is decoded one step early.
+template <class Source>
+struct SmallFloats {
+  Source source;
+  const int last, shift;
+  const int16_t mask;
+  U16* halves = nullptr;  // two steps of them
+
+  SmallFloats(const Product& p, const Panel& panel)
+      : source(p, panel),
+        last(p.steps - 1),
+        shift(5 - p.exponent_bits),
+        mask(0x8000 | ((1 << (p.bits - 1)) - 1) << (16 - p.bits - shift)) {}
+
+  INLINE void Start(int64_t step, U16* room) { Decode(step, (halves = room) + (step & 1) * 16); }
+  INLINE void Begin(int64_t step) { Decode(std::min<int64_t>(step + 1, last), halves + (~step & 1) * 16); }
+
+  INLINE void Decode(int64_t step, U16* to) {
+    source.Begin(step);
+    UNROLLED for (int i = 0; i < 16; ++i) {
+      const U16 top = U16(source.Codes(step, i / 4, i % 2)) << ((i / 2 % 2 ? 8 : 16) - source.bits());
+      to[i] = U16(I16(top) >> shift & mask);
+    }
+  }
+
+  INLINE F32 Floats(int64_t step, int k, int c) const {
+    const U16* pair = halves + (step & 1) * 16 + k / 2 * 2 + c;
+    return LoadFp16(reinterpret_cast<const char*>(pair) + k % 2 * kVectorBytes / 2);
+  }
+};
+
+// Any format of up to 8 bits.
+struct Table : Planes {
+  const float* table;
+
+  Table(const Product& p, const Panel& panel)
+      : Planes(p, panel), table(reinterpret_cast<const float*>(panel.table)) {}
+
+  INLINE F32 Floats(int64_t step, int k, int c) const {
+    const int byte = k / 2 % 2 + k % 2 * 2;
+    return LookUp(table, I32(U32(Codes(step, k / 4, c)) >> 8 * byte & 255), width <= 4);
+  }
+};
+
+INLINE F32 LoadFp32(const void* from) { return Load<F32>(from); }
+
+template <int Bytes, F32 (*Widen)(const void*)>
+struct Dense : Plane<8 * Bytes> {
+  using Plane<8 * Bytes>::Plane;
+
+  INLINE F32 Floats(int64_t step, int k, int c) const {
+    return Widen(this->At(step, (k * kPanel + c * kLanes) * Bytes));
+  }
+};
+
+// The first tier of the tiered code, joined to the later ones. Steps must come in order.
+struct Ranks {
+  const uint8_t *fields, *&later;
+  U8 codes[8];
+
+  Ranks(const Product&, const Panel& panel, int) : fields(panel.planes[1]), later(panel.later) {}
+
+  INLINE void Begin(int64_t step) {
+    const uint8_t *from = fields + step * 2 * kVectorBytes, *next = later;
+    PrefetchAhead(from);
+    UNROLLED for (int i = 0; i < 8; ++i) {
+      const U8 field = TierFields(from, i * kVectorBytes);
+      codes[i] = field + Expand(next, U8(field == 3));
+    }
+    later = next;
+  }
+
+  INLINE U8 Codes(int64_t, int quad, int c) const { return codes[2 * quad + c]; }
+};
+
+// bf16 as a byte of sign and mantissa, and a code for the exponent's low and high byte.
+template <class Exponents>
+struct Lossless {
+  Plane<8> plain;
+  Exponents exponents;
+  U8 low, high;
+
+  Lossless(const Product& p, const Panel& panel)
+      : plain(p, panel), exponents(p, panel, 1), low(Repeated(panel.table)), high(Repeated(panel.table + 16)) {}
+
+  INLINE void Start(int64_t, U16*) {}
+  INLINE void Begin(int64_t step) { plain.Begin(step), exponents.Begin(step); }
+
+  INLINE F32 Floats(int64_t step, int k, int c) const {
+    const U8 byte = plain.Codes(step, k / 4, c), codes = exponents.Codes(step, k / 4, c);
+    const U32 pair = U32(Zip(Shuffle(low, codes) | (byte & 0x7F),
+                             Shuffle(high, codes) | (byte & 0x80), k / 2 % 2));
+    return F32(k % 2 ? pair & 0xFFFF0000 : pair << 16);
+  }
+};
+
+// The scales and zero points of one group after another.
+class Blocks {
+ public:
+  F32 scale[2], zero[2];
+
+  INLINE Blocks(const Product& p, const Panel& panel, int step)
+      : scales_(panel.scale),
+        zeros_(panel.zero),
+        type_(p.scale_type),
+        groups_(Ceil(p.block_steps, p.group_steps)),
+        at_(step / p.block_steps * kPanel),
+        left_(groups_ - step % p.block_steps / p.group_steps) {
+    scale[0] = scale[1] = Splat<F32>(1.f);
+    zero[0] = zero[1] = Splat<F32>(float(p.offset));
+  }
+
+  INLINE void Next() {
+    if (__builtin_expect(type_ == ScaleType::kE4m3, 1)) {  // its blocks are the shortest
+      Read<1, LoadE4m3>();
+    } else if (type_ == ScaleType::kE8m0) {
+      Read<1, LoadE8m0>();
+    } else if (type_ == ScaleType::kFp32) {
+      Read<4, LoadFp32>();
+    } else if (type_ == ScaleType::kBf16) {
+      Read<2, LoadBf16>();
+    } else if (type_ == ScaleType::kFp16) {
+      Read<2, LoadFp16>();
+    }
+    if (zeros_) {
+      zero[0] = ToFloat(I32(WidenBytes(zeros_ + at_)));
+      zero[1] = ToFloat(I32(WidenBytes(zeros_ + at_ + kLanes)));
+    }
+    if (!--left_) left_ = groups_, at_ += kPanel;
+  }
+
+ private:
+  static INLINE F32 LoadE8m0(const void* from) { return F32(WidenBytes(from) << 23); }
+
+  template <int Bytes, F32 (*Widen)(const void*)>
+  INLINE void Read() {
+    const uint8_t* from = scales_ + at_ * Bytes;
+    scale[0] = Widen(from), scale[1] = Widen(from + kLanes * Bytes);
+    PrefetchAhead(from);
+  }
+
+  const uint8_t *const scales_, *const zeros_;
+  const ScaleType type_;
+  const int groups_;  // of a block
+  int64_t at_;
+  int left_;
+};

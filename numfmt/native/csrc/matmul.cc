@@ -1,0 +1,227 @@
+// x @ w: picks a form, packs the activations, and shares the panels among threads.
+#include "product.h"
+#include "rows.h"
+#include "threads.h"
+
+int TUNE[8] = {1, 192, 100, 128};  // TEMP
+namespace {
+
+constexpr int kTaskRows = 32 * kMostRows, kTaskColumns = 128;  // their sums stay in L2
+constexpr int kTaskWeights = 1 << 15;
+
+bool HasIntegerWeights(const Product& p) { return p.decoder <= Decoder::kWordTable; }
+
+// The most steps whose products of bytes cannot overflow a QuadSum.
+int64_t QuadSteps(const Product& p) { return kQuadSumLimit / (kStep * 128 * p.largest); }
+
+Form FormOf(const Product& p) {
+  const bool integers = HasIntegerWeights(p);
+  if (kHasBf16Dot && p.x.item_bytes == 2 && p.bf16_elements && p.x.rows() > 2 * kMostRows) {
+    return Form::kBf16;
+  }
+  if (!integers) return Form::kFloats;
+  const bool bytes = p.x.item_bytes == 1 && p.decoder != Decoder::kWordTable && QuadSteps(p);
+  return bytes ? Form::kQuads : Form::kPairs;
+}
+
+int SlabSteps(Form form) { return Slab::kVectors / 2 / WordsPerStep(form); }
+
+int GroupSteps(const Product& p, Form form) {
+  int64_t most = SlabSteps(form);
+  if (form == Form::kQuads) most = std::min(most, QuadSteps(p));
+  // A longer group would cost an activation more of its 16 bits.
+  if (form == Form::kPairs && p.x.item_bytes > 1) most = p.decoder == Decoder::kWordTable ? 1 : 4;
+  if (form == Form::kPairs && p.x.item_bytes == 1) most = std::min<int64_t>(most, 16);
+  int steps = 1;
+  const auto divides = [&](int block) { return block >= p.steps || block % (2 * steps) == 0; };
+  while (2 * steps <= most && divides(p.block_steps) && divides(p.x_block_steps)) steps *= 2;
+  return steps;
+}
+
+// Whether weights go from memory straight into the sums, rather than through a slab. Floats take
+// the most memory and the least decoding, so for them a second pass beats waiting for memory.
+bool IsFused(const Product& p, Form form) { return p.x.rows() <= (form == Form::kFloats ? 8 : 4); }
+
+// The kernel for a tile of this many rows, and the height that it pads them to.
+int Variant(int rows) { return rows > 4 ? 3 : rows > 2 ? 2 : rows - 1; }
+int Height(int rows) { return rows > 4 ? kMostRows : 1 << Variant(rows); }
+
+class Activations {
+ public:
+  Activations(const Product& p, Form form, Pool& pool)
+      : rows_(p.x.rows()),
+        tile_rows_(IsFused(p, form) ? kFusedRows : kMostRows),
+        padded_(Ceil(rows_, tile_rows_) * tile_rows_),
+        per_step_(WordsPerStep(form)),
+        steps_(p.steps),
+        group_steps_(p.group_steps),
+        groups_(Ceil(steps_, group_steps_)),
+        words_(padded_ * steps_ * per_step_),
+        terms_(padded_ * groups_),
+        remainders_(padded_) {
+    const int workers = Workers(pool, rows_ * steps_ * kStep / 2);
+    const Scratch<float> scratch(workers * steps_ * kStep);
+    ForEach(pool, workers, Ceil(rows_, tile_rows_), [&](int64_t tile, int worker) {
+      const int64_t first = tile * tile_rows_;
+      const int height = Height(TileRows(first));
+      for (int r = 0; r < height; ++r) {  // the last row fills the last tile
+        PackRow(p, form, std::min(first + r, rows_ - 1), height,
+                words_ + (first * steps_ + r) * per_step_, terms_ + first * groups_ + r,
+                remainders_[first + r], scratch + worker * steps_ * kStep);
+      }
+    });
+  }
+
+  int TileRows(int64_t first) const { return std::min(tile_rows_, rows_ - first); }
+
+  Tile At(int64_t row, int step) const {
+    const int64_t height = Height(TileRows(row));
+    return {words_ + (row * steps_ + step * height) * per_step_,
+            terms_ + row * groups_ + step / group_steps_ * height};
+  }
+
+  const std::vector<Remainder>& Remainders(int64_t row) const { return remainders_[row]; }
+
+ private:
+  const int64_t rows_, tile_rows_, padded_, per_step_, steps_, group_steps_, groups_;
+  const Scratch<uint32_t> words_;
+  const Scratch<Terms> terms_;
+  std::vector<std::vector<Remainder>> remainders_;
+};
+
+// Calls use(input, column, bf16 bits) for the side list's entries in some steps of a panel.
+template <class Use>
+void ForEachListed(const Product& p, int64_t panel, int first, int steps, Use use) {
+  const uint32_t *positions = p.positions.as<uint32_t>(), *end = positions + p.positions.size();
+  const uint32_t start = (panel * p.steps + first) * kStep * kPanel;
+  for (auto* at = std::lower_bound(positions, end, start); at < end; ++at) {
+    const uint32_t place = *at - start;
+    if (place >= uint32_t(steps) * kStep * kPanel) break;
+    use(place / kPanel, place % kPanel, p.values.as<uint16_t>()[at - positions]);
+  }
+}
+
+class Multiplier {
+ public:
+  Multiplier(const Product& p, Form form, Pool& pool)
+      : p_(p),
+        form_(form),
+        kernels_(HasIntegerWeights(p) ? IntegerKernels(p, form) : FloatKernels(p, form)),
+        x_(p, form, pool) {}
+
+  // `ranks` and `scratch` serve the tiered code.
+  Panel PanelAt(int64_t index, uint8_t* ranks, uint8_t* scratch) const {
+    const auto row = [&](const Array& array) { return array.size() ? array.row(index) : nullptr; };
+    Panel panel{{}, {}, row(p_.scale), row(p_.zero), p_.table.as<uint8_t>(), nullptr};
+    const bool tiered = p_.decoder == Decoder::kTiered;
+    for (int i = 0; i < (tiered ? 1 : 3); ++i) {
+      panel.planes[i] = row(p_.planes[i]);
+      panel.strides[i] = p_.planes[i].shape[2] * p_.planes[i].row_bytes();
+    }
+    if (tiered) ExpandTiers(p_, index, panel, ranks, scratch);
+    return panel;
+  }
+
+  void FewRows(int64_t index, Panel panel, int64_t row) const {
+    const int rows = x_.TileRows(row);
+    const Tile tile = x_.At(row, 0);
+    F32 total[2 * kFusedRows] = {};
+    kernels_.fused[Variant(rows)](p_, panel, tile, 0, p_.steps, total);
+    ForEachListed(p_, index, 0, p_.steps, [&](int k, int column, uint32_t bits) {
+      const uint32_t *x = tile.words + k / kStep * Height(rows) * kStep + k % kStep, w = bits << 16;
+      for (int r = 0; r < rows; ++r) {
+        total[2 * r + column / kLanes][column % kLanes] += Load<float>(x + r * kStep) * Load<float>(&w);
+      }
+    });
+    Finish(index, panel, row, rows, total);
+  }
+
+  // Each slab of weights is decoded once, into L1, for all of these rows.
+  void ManyRows(int64_t index, const Panel* panels, int count, int64_t row, int rows,
+                F32* totals) const {
+    const int stride = 2 * Ceil(rows, kMostRows) * kMostRows;
+    std::fill_n(totals, count * stride, F32{});
+    Slab slab;
+    for (int step = 0; step < p_.steps; step += slab.steps) {
+      slab.steps = std::min(SlabSteps(form_), p_.steps - step);
+      for (int i = 0; i < count; ++i) {
+        kernels_.unpack(p_, panels[i], step, slab);
+        ForEachListed(p_, index + i, step, slab.steps, [&](int k, int column, uint16_t bits) {
+          const bool paired = form_ == Form::kBf16;
+          const int word = (paired ? k / 2 : k) * kPanel + column;
+          Store(reinterpret_cast<char*>(slab.words) + 4 * word + (paired ? k % 2 * 2 : 2), bits);
+        });
+        for (int r = 0; r < rows; r += kMostRows) {
+          kernels_.unpacked[Variant(rows - r)](slab, x_.At(row + r, step), totals + i * stride + 2 * r);
+        }
+      }
+    }
+    for (int i = 0; i < count; ++i) Finish(index + i, panels[i], row, rows, totals + i * stride);
+  }
+
+ private:
+  void Finish(int64_t index, const Panel& panel, int64_t row, int rows, F32* total) const {
+    for (int r = 0; r < rows; ++r, total += 2) {
+      for (const Remainder& rest : x_.Remainders(row + r)) {
+        const int last = std::min(rest.step + p_.group_steps, p_.steps);
+        kernels_.fused[0](p_, panel, {rest.words, &rest.terms}, rest.step, last, total);
+      }
+      for (int c = 0; c < 2; ++c) {
+        const int64_t column = index * kPanel + c * kLanes;
+        F32 value = total[c] * p_.factor;
+        if (p_.column_scale.size()) value *= Load<F32>(p_.column_scale.as<float>() + column);
+        Row(p_.out, row + r).Store(column, value);
+      }
+    }
+  }
+
+  const Product& p_;
+  const Form form_;
+  const Kernels kernels_;
+  const Activations x_;
+};
+
+}  // namespace
+
+void kernels::matmul(const Call& call) {
+  Product p{call.Arrays<Operands>(), call.Settings<Settings>(), 0};
+  const Form form = FormOf(p);
+  p.group_steps = GroupSteps(p, form);
+  const Multiplier multiplier(p, form, call.pool);
+
+  const int64_t rows = p.x.rows(), panels = Ceil(p.out.columns(), kPanel);
+  const int64_t weights = int64_t(p.steps) * kStep * kPanel;  // of a panel
+  const int workers = Workers(call.pool, double(panels) * weights * (rows + 3) / 32);
+  const bool fused = IsFused(p, form), tiered = p.decoder == Decoder::kTiered;
+  const int64_t row_tasks = Ceil(rows, kTaskRows);
+  const int64_t task_rows = Ceil(Ceil(rows, row_tasks), kMostRows) * kMostRows;
+  // Panels share a pass over the activations only if those would not stay in cache.
+  const int64_t span = fused                       ? Ceil(kTaskWeights, weights)
+                       : rows * p.steps <= 4096 ? 1
+                       : std::clamp<int64_t>(panels * row_tasks / (8 * workers), 1, kTaskColumns / kPanel);
+  const int64_t column_tasks = Ceil(panels, span), together = fused ? 1 : span;
+  const int64_t sums = fused ? 0 : 2 * task_rows * span;
+  const int64_t tier_bytes = tiered ? RankBytes(p) : 0;
+  const Scratch<F32> totals(workers * sums);
+  const Scratch<uint8_t> tiers(workers * (together + 1) * tier_bytes);
+
+  ForEach(call.pool, workers, row_tasks * column_tasks, [&](int64_t task, int worker) {
+    const int64_t first = task % column_tasks * span, row = task / column_tasks * task_rows;
+    const int count = std::min(span, panels - first);
+    uint8_t* own = tiers + worker * (together + 1) * tier_bytes;
+    const auto panel = [&](int i, int slot) {
+      return multiplier.PanelAt(first + i, own + (slot + 1) * tier_bytes, own);
+    };
+    if (fused) {
+      for (int i = 0; i < count; ++i) {
+        const Panel one = panel(i, 0);
+        for (int r = 0; r < rows; r += kFusedRows) multiplier.FewRows(first + i, one, r);
+      }
+    } else if (row < rows) {
+      Panel each[kTaskColumns / kPanel];
+      for (int i = 0; i < count; ++i) each[i] = panel(i, i);
+      multiplier.ManyRows(first, each, count, row, std::min(task_rows, rows - row),
+                          totals + worker * sums);
+    }
+  });
+}

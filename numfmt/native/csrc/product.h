@@ -1,0 +1,100 @@
+// A product's operands. numfmt/native/panels.py describes the weight's layout.
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "call.h"
+#include "simd.h"
+
+constexpr int kPanel = 2 * kLanes;  // columns
+constexpr int kStep = 16;           // inputs; a block of weights is a whole number of steps
+constexpr int kFusedRows = 4;       // of a tile that decodes its own weights
+
+enum class Decoder : int32_t {
+  kIntegers, kByteTable, kWordTable, kFloats, kTable, kBf16, kFp16, kFp32, kFixed, kTiered
+};
+enum class ScaleType : int32_t { kNone, kE4m3, kE8m0, kBf16, kFp16, kFp32 };
+
+struct Operands {
+  Array x, x_scale, planes[3], scale, zero, column_scale, table, positions, values, starts, out;
+};
+
+struct Settings {
+  Decoder decoder;
+  int32_t bits, exponent_bits;
+  int32_t offset, largest;  // of integer weights: the zero point where none is stored, and the top
+  ScaleType scale_type;
+  int32_t steps, block_steps, x_block_steps;
+  int32_t bf16_elements, bf16_weights;  // whether bf16 holds them exactly, without and with scales
+  float factor;                         // of the whole product
+};
+
+struct Product : Operands, Settings {
+  int group_steps;  // a group shares a weight's scale and an activation's
+};
+
+struct Panel {
+  const uint8_t* planes[3];
+  int64_t strides[3];  // between a plane's streams
+  const uint8_t *scale, *zero, *table;
+  mutable const uint8_t* later;  // the next of the ranks that go on past the first tier
+};
+
+// Activations are `scale` times integers, which add up to `sum`.
+struct Terms {
+  float scale, sum;
+};
+
+// Up to kMostRows rows of packed activations: `[steps][rows][words]` and `[groups][rows]`.
+struct Tile {
+  const uint32_t* words;
+  const Terms* terms;
+};
+
+// What 16 bits left out of a group that holds an outlier.
+struct Remainder {
+  int step;
+  Terms terms;
+  uint32_t words[2 * kStep];
+};
+
+// Decoded weights, `[steps][words][2]`, with a scale and a zero point for each group.
+struct Slab {
+  static constexpr int kVectors = 16384 / kVectorBytes;  // half of the smallest L1 cache
+  U32 words[kVectors];
+  F32 scale[kVectors / 8][2], zero[kVectors / 8][2];
+  int steps, group_steps;
+};
+
+// What an instruction multiplies: float32, or two bf16, two int16 or four int8 in a lane.
+enum class Form { kFloats, kBf16, kPairs, kQuads };
+
+constexpr int WordsPerStep(Form form) {
+  return form == Form::kFloats ? 16 : form == Form::kQuads ? 4 : 8;
+}
+
+// Tiles have 1, 2, 4 or kMostRows rows. Sums are added to `total`, which is `[rows][2]`.
+struct Kernels {
+  void (*fused[3])(const Product&, const Panel&, Tile, int first, int last, F32* total);
+  void (*unpack)(const Product&, const Panel&, int first, Slab&);
+  void (*unpacked[4])(const Slab&, Tile, F32* total);
+};
+
+Kernels FloatKernels(const Settings&, Form);
+Kernels IntegerKernels(const Settings&, Form);
+
+// Writes row `row` of x into a tile of `height` rows. `scratch` has room for a row of floats.
+void PackRow(const Product&, Form, int64_t row, int height, uint32_t* words, Terms* terms,
+             std::vector<Remainder>& remainders, float* scratch);
+
+// Fields `first` and on of a tier, one to a byte. See numfmt/native/tiers.py.
+INLINE U8 TierFields(const uint8_t* tier, int first) {
+  static constexpr uint32_t kShifts[] = {0, 0, 0, 0, 2, 2, 2, 2, 4, 4, 4, 4, 6, 6, 6, 6};
+  return U8(U32(Repeated(tier + first / 64 * 16)) >> Load<U32>(kShifts + first % 64 / 4)) & 3;
+}
+
+// Points `panel` at its first tier, and decodes the later ones into `ranks`. Both buffers have
+// RankBytes.
+int64_t RankBytes(const Product&);
+void ExpandTiers(const Product&, int64_t index, Panel& panel, uint8_t* ranks, uint8_t* scratch);

@@ -1,0 +1,182 @@
+// The one body of every product: a tile of rows times a panel, for any form and decoder.
+#pragma once
+
+#include "decoders.h"
+
+template <Form>
+struct Arithmetic;
+
+template <>
+struct Arithmetic<Form::kFloats> {
+  typedef F32 Sum;
+  static constexpr int kChains = 4;
+  static INLINE Sum Dot(Sum sum, U32 w, U32 x) { return sum + F32(w) * F32(x); }
+  static INLINE F32 Value(Sum sum) { return sum; }
+};
+
+#if defined(NUMFMT_AVX512) && defined(__AVX512BF16__)
+template <>
+struct Arithmetic<Form::kBf16> : Arithmetic<Form::kFloats> {
+  static INLINE Sum Dot(Sum sum, U32 w, U32 x) { return DotBf16(sum, w, x); }
+};
+#endif
+
+template <>
+struct Arithmetic<Form::kPairs> {
+  typedef I32 Sum;
+  static constexpr int kChains = kDotChains;
+  static INLINE Sum Dot(Sum sum, U32 w, U32 x) { return DotPairs(sum, I16(w), I16(x)); }
+  static INLINE F32 Value(Sum sum) { return ToFloat(sum); }
+};
+
+template <>
+struct Arithmetic<Form::kQuads> {
+  typedef QuadSum Sum;
+  static constexpr int kChains = std::min(kDotChains, 2);
+  static INLINE Sum Dot(Sum sum, U32 w, U32 x) { return DotQuads(sum, U8(w), U8(x)); }
+  static INLINE F32 Value(Sum sum) { return ToFloat(Total(sum)); }
+};
+
+constexpr bool IsInteger(Form form) { return form == Form::kPairs || form == Form::kQuads; }
+
+template <Form form, class Weights>
+INLINE U32 Word(const Weights& w, int64_t step, int word, int c) {
+  if constexpr (form == Form::kQuads) {
+    return U32(w.Quads(step, word, c));
+  } else if constexpr (form == Form::kPairs) {
+    return U32(w.Pairs(step, word, c));
+  } else {
+    return U32(w.Floats(step, word, c));
+  }
+}
+
+// Adds `steps` steps to `total`. `word(step, index, c)` gives weights, and `blocks` their scales.
+template <Form form, int Rows, int kWantedChains, bool kZeroPoints, class Words, class Scales>
+INLINE void Accumulate(Words word, Scales blocks, Tile x, int64_t step, int64_t last, int group_steps,
+                       F32* total) {
+  using A = Arithmetic<form>;
+  constexpr int kWords = WordsPerStep(form), kChains = std::max(kWantedChains / Rows, 1);
+  while (step < last) {
+    typename A::Sum sums[kChains][Rows][2] = {};
+    const int64_t end = std::min(step + group_steps, last);
+    do {
+      UNROLLED for (int i = 0; i < kWords; ++i) {
+        const U32 w[2] = {Pinned(word(step, i, 0)), Pinned(word(step, i, 1))};
+        UNROLLED for (int r = 0; r < Rows; ++r) {
+          auto& sum = sums[i % kChains][r];
+          const U32 input = Pinned(Splat<U32>(x.words[r * kWords + i]));
+          UNROLLED for (int c = 0; c < 2; ++c) sum[c] = Pinned(A::Dot(sum[c], w[c], input));
+        }
+      }
+      x.words += Rows * kWords;
+      asm("" : "+r"(step), "+r"(x.words));  // or the compiler works both out again for each group
+    } while (++step < end);
+    blocks.Next();
+    if constexpr (Rows > 2) asm("" : "+r"(total));  // they do not fit in registers as well
+    UNROLLED for (int r = 0; r < Rows; ++r) {
+      UNROLLED for (int c = 0; c < 2; ++c) {
+        UNROLLED for (int i = 1; i < kChains; ++i) sums[0][r][c] += sums[i][r][c];
+        F32 sum = A::Value(sums[0][r][c]);
+        if constexpr (kZeroPoints) sum -= blocks.zero[c] * x.terms[r].sum;
+        if constexpr (IsInteger(form)) sum *= x.terms[r].scale;
+        total[2 * r + c] += sum * blocks.scale[c];
+      }
+    }
+    if constexpr (IsInteger(form)) x.terms += Rows;
+  }
+}
+
+template <Form form, int Rows, class Weights>
+void Fused(const Product& p, const Panel& panel, Tile x, int first, int last, F32* total) {
+  Weights w(p, panel);
+  U16 room[32];
+  w.Start(first, room);
+  const auto word = [&](int64_t step, int i, int c) __attribute__((always_inline)) {
+    if (i + c == 0) w.Begin(step);
+    return Word<form>(w, step, i, c);
+  };
+  constexpr bool kZeroPoints = IsInteger(form) && !std::is_same_v<Weights, WordTable>;
+  constexpr int kChains = std::min(Arithmetic<form>::kChains, kLanes == 16 ? 4 : 2);  // registers
+  Accumulate<form, Rows, kChains, kZeroPoints>(word, Blocks(p, panel, first), x, first, last, p.group_steps,
+                                      total);
+}
+
+struct SlabBlocks {
+  const Slab& slab;
+  int group = 0;
+  const F32 *scale = nullptr, *zero = nullptr;
+  INLINE void Next() { scale = slab.scale[group], zero = slab.zero[group], ++group; }
+};
+
+template <Form form, int Rows>
+void Unpacked(const Slab& slab, Tile x, F32* total) {
+  const auto word = [&](int64_t step, int i, int c) __attribute__((always_inline)) {
+    return (slab.words + step * 2 * WordsPerStep(form))[2 * i + c];
+  };
+  Accumulate<form, Rows, Arithmetic<form>::kChains, form == Form::kQuads>(word, SlabBlocks{slab}, x, 0, slab.steps,
+                                               slab.group_steps, total);
+}
+
+// Takes zero points off pairs, and multiplies floats by their scales wherever that is exact enough.
+template <Form form, Form source, class Weights>
+void Unpack(const Product& p, const Panel& panel, int first, Slab& slab) {
+  constexpr int kWords = WordsPerStep(form);
+  Weights w(p, panel);
+  U16 room[32];
+  w.Start(first, room);
+  const bool fold = form == Form::kFloats || (form == Form::kBf16 && p.bf16_weights);
+  const int64_t last = first + slab.steps, group_steps = p.group_steps;
+  Blocks blocks(p, panel, first);
+  U32* __restrict out = slab.words;
+  slab.group_steps = fold ? slab.steps : group_steps;
+  for (int64_t step = first, group = 0; step < last; ++group) {
+    blocks.Next();
+    F32 scale[2];
+    I16 zero[2];
+    UNROLLED for (int c = 0; c < 2; ++c) {
+      scale[c] = fold ? blocks.scale[c] : Splat<F32>(1.f);
+      zero[c] = I16(Round(blocks.zero[c]) * 0x10001);
+      slab.scale[group][c] = fold ? Splat<F32>(1.f) : blocks.scale[c];
+      slab.zero[group][c] = blocks.zero[c];
+    }
+    const auto word = [&](int i, int c) __attribute__((always_inline)) {
+      const U32 bits = Word<source>(w, step, i, c);
+      if constexpr (source == Form::kFloats) return U32(F32(bits) * scale[c]);
+      return source == Form::kPairs ? U32(I16(bits) - zero[c]) : bits;
+    };
+    for (const int64_t end = std::min(step + group_steps, last); step < end; ++step) {
+      w.Begin(step);
+      UNROLLED for (int i = 0; i < kWords; ++i) {
+        U32 words[2];
+        UNROLLED for (int c = 0; c < 2; ++c) {
+          if constexpr (form == source) {
+            words[c] = word(i, c);
+          } else if constexpr (source == Form::kFloats) {
+            words[c] = word(2 * i, c) >> 16 | (word(2 * i + 1, c) & 0xFFFF0000);
+          } else {
+            const F32 low = ToFloat(I32(word(i, c) << 16) >> 16) * scale[c];
+            words[c] = U32(low) >> 16 | U32(ToFloat(I32(word(i, c)) >> 16) * scale[c]);
+          }
+        }
+        *out++ = words[0], *out++ = words[1];
+      }
+    }
+  }
+}
+
+// `source` is the form that the decoder gives. bf16 is made from it, and only for many rows.
+template <Form source, class Weights>
+Kernels KernelsFor(Form form) {
+  if constexpr (kHasBf16Dot && source != Form::kQuads) {
+    constexpr Form kTo = Form::kBf16;
+    if (form == kTo) {
+      return {{},
+              Unpack<kTo, source, Weights>,
+              {Unpacked<kTo, 1>, Unpacked<kTo, 2>, Unpacked<kTo, 4>, Unpacked<kTo, kMostRows>}};
+    }
+  }
+  return {{Fused<source, 1, Weights>, Fused<source, 2, Weights>, Fused<source, 4, Weights>},
+          Unpack<source, source, Weights>,
+          {Unpacked<source, 1>, Unpacked<source, 2>, Unpacked<source, 4>,
+           Unpacked<source, kMostRows>}};
+}

@@ -1,0 +1,76 @@
+"""Loads the kernels, and calls them from JAX."""
+
+import ctypes
+import functools
+import os
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from numfmt.native import build
+
+_KERNELS = "matmul", "amax", "quantize", "attention"
+_OFF = "NUMFMT_NATIVE is off"
+
+
+class Library(NamedTuple):
+    instruction_set: str
+    lanes: int  # 32-bit values in a vector
+
+
+@functools.cache
+def _load() -> Library | str:
+    wanted = os.environ.get("NUMFMT_NATIVE", "").lower()
+    if wanted == "off":
+        return _OFF
+    if wanted and wanted not in build.INSTRUCTION_SETS:
+        choices = ", ".join(build.INSTRUCTION_SETS)
+        raise ValueError(f"NUMFMT_NATIVE is {wanted!r}; unset it, or use {choices} or off")
+    try:
+        loaded = ctypes.CDLL(str(build.built(wanted or None)))
+    except build.BuildError as error:
+        return f"the native kernels are missing: {error}"
+    except OSError as error:  # such as a folder from which nothing may run
+        return f"the native kernels do not load ({error}); set NUMFMT_CACHE to another folder"
+    for name in (f"numfmt_{kernel}" for kernel in _KERNELS):
+        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(loaded[name]), platform="cpu")
+    loaded.numfmt_instruction_set.restype = ctypes.c_char_p
+    return Library(loaded.numfmt_instruction_set().decode(), loaded.numfmt_lanes())
+
+
+def library() -> Library:
+    if isinstance(loaded := _load(), str):
+        raise ValueError(loaded)
+    return loaded
+
+
+def why_not(warn: bool = False) -> str | None:
+    """Why there are no kernels, if there are none. The first call may build them."""
+    if not isinstance(loaded := _load(), str):
+        return None
+    if warn and loaded != _OFF:
+        _say_once(loaded)
+    return loaded
+
+
+@functools.cache
+def _say_once(obstacle: str) -> None:
+    warnings.warn(f"numfmt runs several times slower on this CPU, as {obstacle}", stacklevel=2)
+
+
+def call(
+    kernel: str,
+    results: Any,
+    operands: Sequence[Any],
+    settings: Sequence[Any],
+    vmap_method: str = "sequential",
+) -> Any:
+    """An operand of None is an empty array. Settings are integers and floats of 32 bits."""
+    library()
+    words = [np.float32(s).view(np.int32) if isinstance(s, float) else s for s in settings]
+    arrays = [np.zeros(0, np.uint8) if each is None else each for each in operands]
+    run = jax.ffi.ffi_call(f"numfmt_{kernel}", results, vmap_method=vmap_method)
+    return run(*arrays, settings=np.array(words, np.int32))

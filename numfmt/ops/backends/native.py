@@ -1,0 +1,99 @@
+"""The CPU kernels of `numfmt.native`."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from numfmt.formats import IntFormat
+from numfmt.lossless import Compressed
+from numfmt.native import library
+from numfmt.native import panels as kernels
+from numfmt.native.panels import STEP
+from numfmt.ops import lossless_panels, panels
+from numfmt.ops.choice import Backend, Choice, Problem
+from numfmt.ops.launch import per_device, vmapped_by_rows
+from numfmt.ops.lossless_panels import LosslessPanels
+from numfmt.ops.panels import Panels
+from numfmt.ops.unpacked import Unpacked, from_compressed, interchanged
+from numfmt.quant import QArray, Scheme, qarray
+from numfmt.quant.platforms import is_traced
+
+_LAYOUTS = Panels, LosslessPanels
+
+
+def _choose(problem: Problem, asked: bool) -> Choice | str:
+    w = problem.w
+    if not asked:
+        if problem.sharded:
+            return "a kernel would gather sharded operands; call it inside shard_map"
+        if not (problem.preparing or isinstance(w, (QArray, *_LAYOUTS))):
+            return "the weight was not prepared for the native kernels; pass prepare(w)"
+        if not all(problem.shape[1:]):
+            return "the weight is empty"
+    if obstacle := library.why_not(warn=problem.likely and not asked):
+        return obstacle
+    if isinstance(w, Compressed) and not lossless_panels.fits(w):
+        return "the padded matrix would have 2^32 weights or more"
+    return Choice("native", f"this CPU runs the {library.library().instruction_set} kernels")
+
+
+def _lay_out(w: Unpacked | Compressed, _: None) -> Panels | LosslessPanels:
+    lanes = library.library().lanes
+    if isinstance(w, Unpacked):
+        return panels.of(w, lanes)
+    return panels.of(from_compressed(w), lanes) if w.layout == "raw" else lossless_panels.of(w, lanes)
+
+
+def _shrink(layout: Any, w: Any) -> Any:
+    tiered = isinstance(w, Compressed) and w.layout == "tiered"
+    return lossless_panels.in_tiers(layout, w) if tiered and not is_traced(layout) else layout
+
+
+def _multiply(x: jax.Array, w: Panels | LosslessPanels, _: None) -> jax.Array:
+    taken = x if x.dtype == jnp.bfloat16 else x.astype(jnp.float32)
+    return _product((taken, None), w, 0).astype(x.dtype)
+
+
+def _takes_quantized(scheme: Scheme, problem: Problem) -> bool:
+    def whole_steps(block: Any) -> bool:
+        return isinstance(block, str) or (isinstance(block, int) and block % STEP == 0)
+
+    if scheme.element != IntFormat(8) or not scheme.symmetric or scheme.two_level:
+        return False
+    weights = getattr(problem.w, "scheme", scheme).block
+    return isinstance(scheme.block, str) or (whole_steps(scheme.block) and whole_steps(weights))
+
+
+def _multiply_quantized(x: QArray, w: Panels | LosslessPanels) -> jax.Array:
+    assert x.scale is not None
+    codes = x.codes
+    scale = x.scale if x.scale.dtype == jnp.float32 else qarray.from_stored(x, qarray.stored_scale(x))
+    scale = jnp.broadcast_to(scale, (*x.shape[:-1], scale.shape[-1]))
+    rows = codes.reshape(-1, codes.shape[-1]), scale.reshape(-1, scale.shape[-1])
+    block = x.scheme.block if isinstance(x.scheme.block, int) else 0
+    product = vmapped_by_rows(functools.partial(_product, x_block=block))
+    return product(rows, w).reshape(*x.shape[:-1], -1)
+
+
+def _product(rows: tuple[jax.Array, Any], w: Panels | LosslessPanels, x_block: int) -> jax.Array:
+    if w.lanes != (lanes := library.library().lanes):  # prepared on another kind of CPU
+        w = _lay_out(interchanged(w, w.outputs), None)
+        assert w.lanes == lanes
+    x, weight, settings = w.operands(rows[0])
+    settings = settings._replace(x_block_steps=x_block // STEP or settings.steps)
+    return per_device(kernels.matmul, x, rows[1], weight, settings=settings, outputs=w.outputs)
+
+
+NATIVE = Backend(
+    "native",
+    ("cpu",),
+    _choose,
+    _lay_out,
+    _multiply,
+    _LAYOUTS,
+    _shrink,
+    _takes_quantized,
+    _multiply_quantized,
+)

@@ -1,0 +1,103 @@
+"""The Hopper kernels of `pallas_kernels`, on a GPU or on the interpreter."""
+
+import functools
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from numfmt.lossless import Compressed
+from numfmt.ops import admission, lossless_tiles, tiles
+from numfmt.ops.choice import Backend, Choice, Problem
+from numfmt.ops.lossless_tiles import LosslessTiles
+from numfmt.ops.tiles import Tiles
+from numfmt.ops.unpacked import LOSSLESS, Unpacked
+from numfmt.quant.platforms import PLATFORMS
+from pallas_kernels.weight_only.config import BLOCK_ROWS, TILE_INPUTS, TILE_OUTPUTS, Config
+
+HOPPER_SMS = 132
+_LAYOUTS = Tiles, LosslessTiles
+
+
+def consult(
+    name: str, asked: bool, kernel: str, shape: tuple[int, ...], sharded: bool, untuned: Any
+) -> Choice | str:
+    """The record's settings for a kernel that takes the operands, or why XLA should run instead."""
+    interpreted = name == "interpret"
+    if obstacle := admission.why_no_interpreter() if interpreted else admission.why_no_kernels():
+        return obstacle
+    if sharded and not asked:
+        return "a kernel would gather sharded operands; call it inside shard_map"
+    record = None if interpreted else admission.load()
+    case = record and admission.nearest_case(record, kernel, *shape)
+    config = type(untuned)(**case["config"]) if case and case["config"] else None
+    if asked:
+        return Choice(name, "asked for", config or untuned)
+    if not case:
+        return _say_once("no kernel is admitted on this GPU yet; run `nfmt tune`")
+    where = f"at {case['rows']} rows of {case['inputs']}x{case['outputs']}, the nearest case tuned"
+    if config is None or not case["xla_us"]:
+        return f"no kernel setting proved right and faster {where}"
+    speed = f"the kernel ran at {case['xla_us'] / case['kernel_us']:.2f}x XLA's speed {where}"
+    return Choice(name, speed, config) if case["admitted"] else speed
+
+
+def untuned_config(rows: int, inputs: int, outputs: int) -> Config:
+    """For few rows, split the inputs until every SM has a block or two."""
+    if rows >= BLOCK_ROWS:
+        return Config(warpgroups=2, tiles=2)
+    blocks, steps = -(-outputs // TILE_OUTPUTS), -(-inputs // TILE_INPUTS)
+    return Config(split=max(1, min(-(-HOPPER_SMS // blocks), steps // 2)))
+
+
+def _choose(name: str, problem: Problem, asked: bool) -> Choice | str:
+    w, shape = problem.w, problem.shape
+    kernel = lossless_tiles.kind_of(w) or tiles.kind_of(getattr(w, "scheme", LOSSLESS))
+    if kernel is None:
+        return f"the kernels take {tiles.SUPPORTED}; or a lossless matrix compressed as [out, in]"
+    if jnp.dtype(problem.dtype) != jnp.bfloat16:
+        return f"the kernels take bfloat16 activations, not {jnp.dtype(problem.dtype)}"
+    if not all(shape):
+        return "an operand is empty"
+
+    def at(rows: int) -> Choice | str:
+        sizes = rows, *shape[1:]
+        return consult(name, asked, kernel, sizes, problem.sharded, untuned_config(*sizes))
+
+    answer = at(shape[0])
+    if asked or problem.preparing:
+        return answer
+    if not isinstance(w, _LAYOUTS):
+        unprepared = "the weight was not prepared for the kernel; pass prepare(w)"
+        return unprepared if isinstance(answer, Choice) else answer
+    # XLA was timed on its own layout, and is far slower on this one, so any proven setting wins.
+    if isinstance(answer, str) and isinstance(at(1), Choice):
+        case = admission.nearest_case(admission.load() or {}, kernel, *shape)
+        if case and case["config"]:
+            return Choice(name, "the weight is laid out for the kernel", Config(**case["config"]))
+    return answer
+
+
+def _lay_out(w: Unpacked | Compressed, config: Config) -> Tiles | LosslessTiles:
+    coded = isinstance(w, Compressed) or w.scheme.scale_format is None
+    return lossless_tiles.of(w) if coded else tiles.of(w, config.lookup)  # type: ignore[arg-type]
+
+
+def _multiply(interpret: bool, x: jax.Array, w: Any, config: Config) -> jax.Array:
+    family = tiles if isinstance(w, Tiles) else lossless_tiles
+    return family.kernel_product(x, w, config, interpret)
+
+
+@functools.cache
+def _say_once(message: str) -> str:
+    warnings.warn(f"numfmt is using XLA: {message}", stacklevel=2)
+    return message
+
+
+def _backend(name: str, platforms: tuple[str, ...]) -> Backend:
+    multiply = functools.partial(_multiply, name == "interpret")
+    return Backend(name, platforms, functools.partial(_choose, name), _lay_out, multiply, _LAYOUTS)
+
+
+PALLAS, INTERPRET = _backend("pallas", ("cuda",)), _backend("interpret", PLATFORMS)

@@ -1,0 +1,68 @@
+"""Pure JAX: the reference, and what runs wherever no kernel does. Its setting is whether on CPU."""
+
+import functools
+from typing import Any
+
+import jax
+from jax import lax
+
+from numfmt.lossless import Compressed
+from numfmt.ops import lossless_xla, scaled, words, xla
+from numfmt.ops.choice import Backend, Choice, Problem
+from numfmt.ops.unpacked import Unpacked
+from numfmt.ops.words import Words
+from numfmt.quant import QArray, Scheme, platforms
+from numfmt.quant.sharding import spec_of
+
+
+def linear(x: jax.Array, w: Any, outputs: int) -> jax.Array:
+    """`x @ w` in float32, for any layout, in a form that JAX can transpose."""
+    forms = (functools.partial(_tiled, outputs=outputs, cpu=cpu) for cpu in (True, False))
+    return platforms.on_platforms(x, w, **dict(zip(("cpu", "default"), forms, strict=True)))
+
+
+def columns_spec(layout: Any) -> Any:
+    """The mesh axes that split a layout's columns. Only this back end's can be split."""
+    return spec_of(layout.column_scale)[-1] if isinstance(layout, Words) else None
+
+
+def _tiled(x: jax.Array, w: Any, outputs: int, cpu: bool) -> jax.Array:
+    if isinstance(w, Compressed):
+        return lossless_xla.tiled_product(x, w, cpu)
+    return xla.tiled_product(x, _lay_out(w, cpu), outputs, cpu)
+
+
+def _choose(problem: Problem, asked: bool) -> Choice:
+    reason = "asked for" if asked else "this platform has no kernels"
+    return Choice("xla", reason, problem.platform == "cpu")
+
+
+def _lay_out(w: Any, _: bool) -> Any:
+    return words.of(w) if isinstance(w, Unpacked) else w
+
+
+def _multiply(x: jax.Array, w: Any, cpu: bool) -> jax.Array:
+    # Tied to x, the decoding cannot be moved out of a loop, which would store every weight.
+    x, w = lax.optimization_barrier((x, _lay_out(w, cpu)))
+    if isinstance(w, Words | Compressed):
+        forms = xla if isinstance(w, Words) else lossless_xla
+        return forms.product(x, w, cpu).astype(x.dtype)
+    return xla.tiled_product(x, w, w.outputs, cpu).astype(x.dtype)
+
+
+def _takes_quantized(scheme: Scheme, problem: Problem) -> bool:
+    w, inputs = problem.w, problem.shape[1]
+    on_gpu = problem.platform == "cuda" and isinstance(w, QArray)
+    return on_gpu and scaled.reach_tensor_cores(scheme, w.scheme, inputs)
+
+
+XLA = Backend(
+    "xla",
+    platforms.PLATFORMS,
+    _choose,
+    _lay_out,
+    _multiply,
+    (object,),
+    takes_quantized=_takes_quantized,
+    multiply_quantized=scaled.tensor_core_product,
+)
