@@ -4,7 +4,7 @@ The first record is the original header. Each tensor follows in pieces, and a pi
 that names its `code`, and then that code's records:
 
 - `raw`: the bytes.
-- `archive`, with a `shape`: the parts that `lossless.archive` gives.
+- `archive` or `huffman`, with a `shape`: the parts that `lossless.archive` gives.
 - `fixed` or `tiered`: each leaf that `Compressed` has in that layout, for the whole tensor.
 """
 
@@ -40,7 +40,8 @@ def is_archived(entry: Entry) -> bool:
 
 def compress_file(source: Path, file: BinaryIO, layout: str, on_bytes: Callable[..., None]) -> None:
     with source.open("rb") as original:
-        header, writer = headers.read_header(source, original), records.Writer(file)
+        header = headers.read_header(source, original)
+        writer = records.Writer(file, 2 if layout == "archive" else 1)  # 2 has the `huffman` code
         writer.put(header)
         on_bytes(original.tell())
         for entry in headers.entries(header):
@@ -53,9 +54,9 @@ def encoded(entry: Entry, data: bytes, layout: Any) -> Iterator[bytes]:
     """One tensor's records."""
     if layout == "archive" and is_archived(entry):
         for piece in archive.pieces(entry.array(data)):
-            parts = archive.encode(piece)
+            code, parts = archive.encode(piece)
             if sum(map(len, parts)) < piece.nbytes:
-                yield from [_described("archive", shape=piece.shape), *parts]
+                yield from [_described(code, shape=piece.shape), *parts]
             else:
                 yield from [_described("raw"), piece.tobytes()]
         return
@@ -123,10 +124,10 @@ def _pieces(reader: records.Reader, entry: Entry) -> Iterator[Piece]:
         piece: Piece
         if code == "raw":
             size = len(piece := reader.take())
-        elif code == "archive" and is_archived(entry):
+        elif code in ("archive", "huffman") and is_archived(entry):
             dtype = np.dtype(headers.DTYPES[entry.dtype])
-            parts = [reader.take() for _ in range(1 if dtype.itemsize == 1 else 3)]
-            size = (piece := archive.decode(parts, tuple(description["shape"]), dtype)).nbytes
+            parts = [reader.take() for _ in range(archive.part_count(code, dtype))]
+            size = (piece := archive.decode(code, parts, tuple(description["shape"]), dtype)).nbytes
         elif code in ("fixed", "tiered") and entry.dtype == "BF16":
             piece, size = _laid_out(reader, code, entry.shape), entry.size
         else:

@@ -42,7 +42,7 @@ def compress(source: Path, target: Path, layout: str, force: bool, on_bytes: Pro
                 listed[name + SUFFIX] = None
             else:
                 listed[name] = _copy(source / name, draft / name, on_bytes)
-        manifest = {"version": records.VERSION, "files": listed}
+        manifest = {"version": 1, "files": listed}
         (draft / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n", encoding="utf-8")
 
 

@@ -6,22 +6,21 @@ before, so records cannot be dropped or reordered either.
 
 import os
 import struct
-import zlib
 from typing import Any, BinaryIO
 
-VERSION = 1
+VERSIONS = 1, 2
 _SIGNATURE = b"\x89numfmt\n"
 _START, _FRAME = struct.Struct("<8sI"), struct.Struct("<QI")
 
 
 class Writer:
-    def __init__(self, file: BinaryIO) -> None:
-        start = _START.pack(_SIGNATURE, VERSION)
+    def __init__(self, file: BinaryIO, version: int = 1) -> None:
+        start = _START.pack(_SIGNATURE, version)
         file.write(start)
-        self._file, self._crc = file, zlib.crc32(start)
+        self._file, self._crc = file, crc32(start)
 
     def put(self, record: bytes) -> None:
-        self._crc = zlib.crc32(record, self._crc)
+        self._crc = crc32(record, self._crc)
         self._file.write(_FRAME.pack(len(record), self._crc))
         self._file.write(record)
 
@@ -36,12 +35,12 @@ class Reader:
         if len(start) < _START.size or not start.startswith(_SIGNATURE):
             raise ValueError("it does not start like a file from nfmt compress")
         check_version(_START.unpack(start)[1])
-        self._crc = zlib.crc32(start)
+        self._crc = crc32(start)
 
     def take(self) -> bytes:
         length, expected = _FRAME.unpack(self._read(_FRAME.size))
         record = self._read(length)
-        self._crc = zlib.crc32(record, self._crc)
+        self._crc = crc32(record, self._crc)
         if self._crc != expected:
             raise ValueError("it is damaged: a checksum is wrong")
         return record
@@ -57,10 +56,18 @@ class Reader:
         return self._file.read(size)
 
 
+def crc32(data: bytes, earlier: int = 0) -> int:
+    from zlib_ng import zlib_ng  # zlib's own takes longer than decoding the data
+
+    return zlib_ng.crc32(data, earlier)
+
+
 def is_signed(file: BinaryIO) -> bool:
     return file.read(len(_SIGNATURE)) == _SIGNATURE
 
 
 def check_version(version: Any) -> None:
-    if version != VERSION:
-        raise ValueError(f"it has format version {version}, and this numfmt reads {VERSION}")
+    if version not in VERSIONS:
+        raise ValueError(
+            f"it has format version {version}, and this numfmt reads up to {VERSIONS[-1]}"
+        )

@@ -2,6 +2,7 @@
 
 import collections
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +11,7 @@ from numfmt.checkpoints import sources
 from numfmt.checkpoints.native import Tensor
 from numfmt.checkpoints.selection import Selection, fused_with
 from numfmt.formats.widening import to_device
-from numfmt.quant import QArray
+from numfmt.quant import QArray, Scheme
 from numfmt.quant.conversion import quantize_with
 
 
@@ -22,14 +23,24 @@ def rounded(
     for name, stored in selection.checkpoint.tensors():
         w = sources.dense(stored)
         if name not in chosen:
-            yield name, w
+            yield name, as_selected(selection, name, w)
             continue
-        amax = shared.get(fused_with(name))
-        q = quantize_with(to_device(w), scheme, selection.axis, "nearest_even", None, amax)
-        if q.scale is not None and np.isnan(q.scale).any():
-            raise ValueError(f"{name} holds NaN or infinity")
+        q = _checked(name, w, scheme, selection.axis, shared.get(fused_with(name)))
         on_weight(name, w, q)
         yield name, q
+
+
+def as_selected(selection: Selection, name: str, w: np.ndarray) -> Tensor:
+    """A tensor that is not a layer's weight: rounded if it is a chosen embedding or head."""
+    scheme = selection.embeddings.get(name)
+    return w if scheme is None else _checked(name, w, scheme, 1, None)
+
+
+def _checked(name: str, w: np.ndarray, scheme: Scheme, axis: int, amax: Any) -> QArray:
+    q = quantize_with(to_device(w), scheme, axis, "nearest_even", None, amax)
+    if q.scale is not None and np.isnan(q.scale).any():
+        raise ValueError(f"{name} holds NaN or infinity")
+    return q
 
 
 def _shared_maxima(selection: Selection) -> dict[str, np.float32]:

@@ -21,13 +21,17 @@ _SPARED = {
     "an embedding": r"(.*\.)?(\w*emb(ed(ding)?s?)?(_\w+)?|wte|wpe|shared|relative_attention_bias)",
     "a router": r".*\.(gate|router|shared_expert_gate)",
 }
+_TABLES = "an output head", "an embedding"
 _HOLDS_TRANSPOSES = "gpt2", "openai-gpt", "imagegpt", "decision_transformer"  # their Conv1D
 _FUSED = re.compile(r"\.(?:([qkv])|gate|up)_proj\.weight$")
 
 
 @dataclasses.dataclass(frozen=True)
 class Selection:
-    """`weights` are to be quantized along `axis`; `left_alone` says why each other one is not."""
+    """`weights` are to be quantized along `axis`; `left_alone` says why each other one is not.
+
+    `embeddings` has the scheme of each embedding and output head that is to be rounded too.
+    """
 
     checkpoint: Checkpoint
     folder: Path | None
@@ -37,10 +41,15 @@ class Selection:
     weights: list[str]
     left_alone: dict[str, str]
     notes: list[str]
+    embeddings: dict[str, Scheme]
 
 
 def select(
-    source: Source, schemes: Sequence[Scheme], activations: Scheme | None, block_is_chosen: bool
+    source: Source,
+    schemes: Sequence[Scheme],
+    activations: Scheme | None,
+    block_is_chosen: bool,
+    embeddings: Scheme | None = None,
 ) -> Selection:
     """`schemes` are all that may be used; they come back with blocks that suit the model."""
     checkpoint = Checkpoint(source)
@@ -60,9 +69,17 @@ def select(
     if lacks:
         tool = native.TOOL
         notes.append(f"compressed-tensors has no place for {lacks[0]}, so only numfmt reads this.")
+    tables = [name for name, reason in reasons.items() if embeddings and reason in _TABLES]
+    if embeddings and not tables:
+        raise ValueError(f"{source} has no embedding or output head for --embeddings to quantize")
+    if tables and not lacks:
+        tool = native.TOOL
+        notes.append(
+            "Quantized embeddings take numfmt's own convention, so only numfmt reads this."
+        )
     schemes = list(schemes)
     for index, scheme in enumerate(schemes):
-        if lacks or not isinstance(scheme.block, int):
+        if tool == native.TOOL or not isinstance(scheme.block, int):
             continue
         block = _dividing_block(scheme, widths, block_is_chosen)
         if block != scheme.block:
@@ -72,12 +89,15 @@ def select(
             )
         schemes[index] = get_scheme(scheme, block=block)
         reasons |= {n: f"{block} does not divide its width" for n, w in widths.items() if w % block}
-    left_alone = {name: reason for name, reason in reasons.items() if reason}
-    weights = [name for name in reasons if name not in left_alone]
+    left_alone = {name: reason for name, reason in reasons.items() if reason and name not in tables}
+    weights = [name for name, reason in reasons.items() if not reason]
     if not weights:
         causes = ", ".join(dict.fromkeys(left_alone.values())) or "it has no tensors"
         raise ValueError(f"{source} has no weight to quantize ({causes})")
-    return Selection(checkpoint, folder, tuple(schemes), tool, axis, weights, left_alone, notes)
+    ends = dict.fromkeys(tables, embeddings) if embeddings else {}
+    return Selection(
+        checkpoint, folder, tuple(schemes), tool, axis, weights, left_alone, notes, ends
+    )
 
 
 def fused_with(name: str) -> str:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from numfmt.cli.output import JsonFile, print_table, write_json
+from numfmt.cli.output import JsonFile, number, print_table, write_json
 from numfmt.cli.progress import progress
 
 _TIMED_SCHEMES = ["fp8", "int8", "mxfp8", "int4", "nvfp4", "mxfp4", "nf4"]
@@ -21,9 +21,15 @@ def ops(
         int, typer.Option(min=128, max=16384, metavar="N", help="Rows and columns of the weight.")
     ] = 4096,
     rounds: Annotated[int, typer.Option(min=1, metavar="N", help="Turns that each form gets.")] = 9,
+    model: Annotated[
+        bool | None,
+        typer.Option(
+            help="Time a whole model against llama.cpp. Default: if no --scheme is given."
+        ),
+    ] = None,
     json_file: JsonFile = None,
 ) -> None:
-    """Time encoding, quantizing and matmul against ml_dtypes, qwix and dense products.
+    """Time encoding, quantizing and matmul against dense products and the peers that are installed.
 
     Example: nfmt bench ops --scheme nvfp4
     """
@@ -33,24 +39,52 @@ def ops(
     if size % 128:
         raise ValueError(f"--size must be a multiple of 128, which qwix needs, not {size}")
     import jax
+    import numpy as np
 
-    from numfmt.bench.ops import compare_ops, has_qwix
+    from numfmt.bench import comparisons, llama_cpp, ops, products
+    from numfmt.llm.sizes import SMOLLM2_360M
+    from numfmt.native import library
 
-    rows = []
+    if model and not comparisons.has("llama_cpp"):
+        raise ValueError("--model needs llama-cpp-python, built for this host")
+    whole = comparisons.has("llama_cpp") and (not scheme if model is None else model)
+    kinds = [*llama_cpp.SCHEMES] * whole
+    w = jax.numpy.asarray(np.random.default_rng(0).standard_normal((size, size), np.float32))
     with progress() as stage:
-        advance = stage("Timing", 2 + 2 * len(schemes))
-        for comparisons in compare_ops(size, schemes, rounds):
-            rows += comparisons
+        advance = stage("Timing", 1 + len(schemes) + len(kinds))
+        rows, matrix = ops.conversions(w, rounds), products.Products(w, rounds)
+        advance()
+        for each in schemes:
+            rows += matrix.of(each)
             advance()
+        for kind in kinds:
+            rows += llama_cpp.against(kind, SMOLLM2_360M, rounds)
+            advance()
+    kernels = library.why_not() or library.library().instruction_set
     setting = {"device": jax.devices()[0].device_kind, "jax": jax.__version__, "size": size}
+    setting |= {"threads": comparisons.threads(), "cpu_kernels": kernels}
     print("{size}x{size} on {device}, jax {jax}; medians of interleaved rounds".format(**setting))
+    print("{threads} threads. CPU kernels: {cpu_kernels}.".format(**setting))
     print_table(
-        ["Work", "Peer, in its fastest form", "Ours ms", "Peer ms", "Speed-up"],
-        ([r.work, r.peer, f"{r.ms:.2f}", f"{r.peer_ms:.2f}", f"{r.speedup:.2f}x"] for r in rows),
+        ["Work", "Peer, in its fastest form", "Ours ms", "Peer ms", "Speed-up", "Bandwidth"],
+        (
+            [
+                r.work,
+                r.peer,
+                f"{r.ms:.2f}",
+                f"{r.peer_ms:.2f}",
+                f"{r.speedup:.2f}x",
+                number(r.bandwidth_share, ".0%"),
+            ]
+            for r in rows
+        ),
         left=2,
     )
-    if not has_qwix():
-        print("qwix is not installed, so its rows are missing.")
+    print("Bandwidth is a share of the rate at which the fastest dense form read memory meanwhile.")
+    if kinds:
+        print("The model has SmolLM2-360M's shapes, and its times are for one token.")
+    if missing := [name for peer, name in comparisons.PEERS.items() if not comparisons.has(peer)]:
+        print(f"Not installed, so their rows are missing: {', '.join(missing)}.")
     results = [dataclasses.asdict(row) | {"speedup": row.speedup} for row in rows]
     write_json(json_file, setting | {"rows": results})
 

@@ -100,7 +100,9 @@ def compare(
         turns = [pool.submit(serving.decode_turn, dense, _TIMED_TOKENS)]
         for small, footprint in map(convert, schemes):
             models.append(packing.with_embeddings(small, shared))
-            footprints.append(dataclasses.replace(footprint, model_bytes=footprint.model_bytes - saved))
+            footprints.append(
+                dataclasses.replace(footprint, model_bytes=footprint.model_bytes - saved)
+            )
             turns.append(pool.submit(serving.decode_turn, models[-1], _TIMED_TOKENS))
         advance = stage("Scoring", windows * len(models))
         scores = nf.llm.evaluate(dense, models[1:], scored.result(), on_window=advance)
@@ -108,8 +110,11 @@ def compare(
 
     choices = [packing.backend_of(each) for each in models]
     baseline, *rows = (
-        _row(each, footprint, score) | {"backend": choice.implementation, "decode_tokens_per_second": rate}
-        for each, footprint, score, choice, rate in zip([None, *schemes], footprints, scores, choices, rates, strict=True)
+        _row(each, footprint, score)
+        | {"backend": choice.implementation, "decode_tokens_per_second": rate}
+        for each, footprint, score, choice, rate in zip(
+            [None, *schemes], footprints, scores, choices, rates, strict=True
+        )
     )
     setting = setting_of(model, text, windows, length, dtype) | {"method": method}
     setting |= {"embeddings": ends and ends.name, "activations": inputs and inputs.name}
@@ -195,7 +200,9 @@ def _print_comparison(setting: dict, layers: int, baseline: dict, rows: list[dic
     headers += ["Tokens/s", "Back end"]
     print_table(headers, map(cells, [baseline, *rows]))
     print(f"Bits and SQNR cover the {layers} quantized layers; size is the whole model's.")
-    print("Tokens/s is decoding at batch 1. Back end {backend}: {backend_reason}.".format(**setting))
+    print(
+        "Tokens/s is decoding at batch 1. Back end {backend}: {backend_reason}.".format(**setting)
+    )
     if setting["method"] == Method.awq:  # it rescales the weights, so they have no SQNR
         return
     print("Worst layers, by SQNR in dB:")

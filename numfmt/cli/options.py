@@ -43,13 +43,17 @@ KvScheme = Annotated[
 ]
 Embeddings = Annotated[
     str | None,
-    typer.Option(metavar="NAME", help="Quantize the embedding and the output head too, as in int8."),
+    typer.Option(
+        metavar="NAME", help="Quantize the embedding and the output head too, as in int8."
+    ),
 ]
 
 
 def embedding_scheme(name: str | None) -> "Scheme | None":
     if name is not None and name.lower().startswith("lossless"):
-        raise ValueError("--embeddings takes a scheme that rounds, such as int8; not a lossless one")
+        raise ValueError(
+            "--embeddings takes a scheme that rounds, such as int8; not a lossless one"
+        )
     return None if name is None else schemes_named([name], None)[0]
 
 

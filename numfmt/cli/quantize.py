@@ -8,7 +8,13 @@ import typer
 
 import numfmt as nf
 from numfmt.cli import verdict
-from numfmt.cli.options import CALIBRATION_WINDOWS, Method, schemes_named
+from numfmt.cli.options import (
+    CALIBRATION_WINDOWS,
+    Embeddings,
+    Method,
+    embedding_scheme,
+    schemes_named,
+)
 from numfmt.cli.output import Force, JsonFile, Output, count, write_json
 from numfmt.cli.progress import progress
 from numfmt.cli.scoring import sampled, text_tokens
@@ -38,6 +44,7 @@ def quantize(
     activations: Annotated[
         str | None, typer.Option(metavar="NAME", help="Round layers' inputs too: int8, fp8, nvfp4.")
     ] = None,
+    embeddings: Embeddings = None,
     static: Annotated[
         bool, typer.Option("--static", help="One calibrated scale for each layer's inputs.")
     ] = False,
@@ -62,7 +69,7 @@ def quantize(
 
     Example: nfmt quantize HuggingFaceTB/SmolLM2-135M --scheme nvfp4 -o ./small
     """
-    schemes = _schemes(scheme or [], block, bits)
+    schemes, ends = _schemes(scheme or [], block, bits), embedding_scheme(embeddings)
     from numfmt.checkpoints.atomic import check_output
     from numfmt.checkpoints.selection import select
     from numfmt.llm import calibration, quantizing
@@ -84,7 +91,7 @@ def quantize(
     if not obstacle:
         needed = windows if calibrates else 1
         tokens = text_tokens(model, text, needed, length, windows + _SCORED_WINDOWS - needed)
-    selection = select(model, schemes, inputs, block is not None)
+    selection = select(model, schemes, inputs, block is not None, ends)
     notes, size = [*selection.notes], sum(e.size for e in selection.checkpoint.entries.values())
     if score is None:
         score = not obstacle and (calibrates or text is not None or size <= _MOST_SCORED_BYTES)
@@ -113,6 +120,7 @@ def quantize(
         "model": model,
         "method": method,
         "activations": inputs and inputs.name + " static" * static,
+        "embeddings": ends and ends.name,
         "calibration": seen_text if calibrates else None,
         "original_bytes": size,
         "notes": notes,

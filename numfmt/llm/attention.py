@@ -1,66 +1,105 @@
-"""Causal attention with grouped queries: a JAX form, and a native kernel for float32 on CPU."""
+"""Causal attention with grouped queries, from the projections' outputs to the mixed values."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from numfmt.llm.cache import KeysValues, joined
+from numfmt.llm.kernels import natively_on_cpu
+from numfmt.llm.rope import rotate
 from numfmt.native import library
-from numfmt.quant import platforms
-from numfmt.quant.sharding import is_sharded
 
+Rotations = tuple[jax.Array, jax.Array] | None
 _NO_WINDOW = 2**31 - 1
 
 
-def attend(q: jax.Array, k: jax.Array, v: jax.Array, start: jax.Array, window: int | None) -> jax.Array:
-    """Mixed values in the shape of `q`, or NaN if its positions run past those of `k`.
+def attend(
+    qkv: jax.Array,
+    rotations: Rotations,
+    past: KeysValues | None,
+    start: jax.Array,
+    *,
+    groups: int,
+    window: int | None,
+) -> tuple[jax.Array, KeysValues | None]:
+    """`[batch, length, heads, head_dim]`, or NaN if the cache is too short; and the longer cache.
 
     Args:
-      q: `[batch, length, heads, head_dim]`, for the positions from `start` on.
-      k: `[batch, groups, positions, head_dim]`.
-      v: like `k`.
+      qkv: `[batch, length, heads + 2 * groups, head_dim]`, for the positions from `start` on.
+      rotations: the cosines and sines of those positions, or None.
+      past: the cache's keys and values, or None to attend within these positions.
       start: an int32.
+      groups: the heads that keys and values have.
       window: how many positions a query sees, its own included; None for all before it.
     """
-    usable = q.dtype == k.dtype == v.dtype == jnp.float32 and not is_sharded((q, k, v))
-    if not usable or library.why_not() or q.shape[-1] % library.library().lanes:
-        return in_jax(q, k, v, start, window)
-    return _fastest(q, k, v, start, window)
+    operands = qkv, rotations, past, start
+    reference = functools.partial(in_jax, groups=groups, window=window)
+    plain = all(isinstance(a, jax.Array) and a.dtype == jnp.float32 for a in (qkv, *(past or ())))
+    if not plain or library.why_not() or qkv.shape[-1] % library.library().lanes:
+        return reference(*operands)
+    return natively_on_cpu(
+        functools.partial(_native, groups=groups, window=window), reference, *operands
+    )
 
 
-def in_jax(q: jax.Array, k: jax.Array, v: jax.Array, start: jax.Array, window: int | None) -> jax.Array:
-    batch, length, _, head_dim = q.shape
+def in_jax(
+    qkv: jax.Array,
+    rotations: Rotations,
+    past: KeysValues | None,
+    start: jax.Array,
+    *,
+    groups: int,
+    window: int | None,
+) -> tuple[jax.Array, KeysValues | None]:
+    batch, length, width, head_dim = qkv.shape
+    q, k, v = lax.split(qkv, (width - 2 * groups, groups, groups), 2)
+    if rotations is not None:
+        q, k = rotate(q, *rotations), rotate(k, *rotations)
+    k, v = k.swapaxes(1, 2), v.swapaxes(1, 2)
+    if past is not None:
+        (k, keys), (v, values) = joined(past[0], k, start), joined(past[1], v, start)
+        past = keys, values
+
     positions = start + jnp.arange(length, dtype=start.dtype)
     age = positions[:, None] - jnp.arange(k.shape[2], dtype=start.dtype)[None]
     visible = age >= 0 if window is None else (age >= 0) & (age < window)
-    grouped = q.swapaxes(1, 2).reshape(batch, k.shape[1], -1, length, head_dim) * head_dim**-0.5
+    grouped = q.swapaxes(1, 2).reshape(batch, groups, -1, length, head_dim) * head_dim**-0.5
     scores = einsum("bgqtd,bgsd->bgqts", grouped, k)
     weights = jax.nn.softmax(jnp.where(visible[None, None, None], scores, -jnp.inf))
     mixed = einsum("bgqts,bgsd->bgqtd", weights.astype(v.dtype), v).astype(v.dtype)
     # A write past the end would have been moved back, over earlier positions.
     mixed = jnp.where(start + length > k.shape[2], jnp.nan, mixed)
-    return mixed.transpose(0, 3, 1, 2, 4).reshape(q.shape)
+    return mixed.transpose(0, 3, 1, 2, 4).reshape(q.shape), past
 
 
 def einsum(pattern: str, a: jax.Array, b: jax.Array) -> jax.Array:
     # The default precision would let a GPU round float32 operands to 10 mantissa bits.
-    options = {"precision": lax.Precision.HIGHEST, "preferred_element_type": jnp.float32}
-    return jnp.einsum(pattern, a, b, **options)  # type: ignore[call-overload]
+    options: Any = {"precision": lax.Precision.HIGHEST, "preferred_element_type": jnp.float32}
+    return jnp.einsum(pattern, a, b, **options)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(4,))
-def _fastest(q: jax.Array, k: jax.Array, v: jax.Array, start: jax.Array, window: int | None) -> jax.Array:
-    def native(q: jax.Array, k: jax.Array, v: jax.Array, start: jax.Array) -> jax.Array:
-        result = jax.ShapeDtypeStruct(q.shape, q.dtype)
-        operands = q, k, v, start.astype(jnp.int32)
-        return library.call("attention", result, operands, [min(window or _NO_WINDOW, _NO_WINDOW)])
-
-    default = functools.partial(in_jax, window=window)
-    return platforms.on_platforms(q, k, v, start, cpu=native, default=default)
-
-
-@_fastest.defjvp
-def _(window: int | None, primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
-    *operands, start = primals
-    return jax.jvp(lambda q, k, v: in_jax(q, k, v, start, window), tuple(operands), tangents[:3])
+def _native(
+    qkv: jax.Array,
+    rotations: Rotations,
+    past: Any,
+    start: jax.Array,
+    *,
+    groups: int,
+    window: int | None,
+) -> tuple[jax.Array, KeysValues | None]:
+    batch, length, width, head_dim = qkv.shape
+    mixed = jax.ShapeDtypeStruct((batch, length, width - 2 * groups, head_dim), jnp.float32)
+    positions = length if past is None else past[0].shape[2]
+    stored = jax.ShapeDtypeStruct((batch, groups, positions, head_dim), jnp.float32)
+    operands = qkv, *(rotations or (None, None)), start.astype(jnp.int32), *(past or (None, None))
+    y, keys, values = library.call(
+        "attention",
+        (mixed, stored, stored),
+        operands,
+        [min(window or _NO_WINDOW, _NO_WINDOW)],
+        input_output_aliases=None if past is None else {4: 1, 5: 2},
+    )
+    return y, None if past is None else (keys, values)

@@ -16,7 +16,6 @@ from numfmt.llm.packing import packed
 from numfmt.quant.scheme import SchemeLike
 
 
-
 class Decoding(NamedTuple):
     """The loop's state. `last` has been chosen, but is not in the cache yet."""
 

@@ -19,7 +19,7 @@ from numfmt.checkpoints.sources import Source, fetch, read_json
 from numfmt.llm.config import Config
 from numfmt.llm.model import Llama, abstract_model, stored_name
 from numfmt.lossless import Compressed
-from numfmt.nn import QuantizedLinear
+from numfmt.nn import QuantizedEmbed, QuantizedLinear
 from numfmt.nn.lossless import sharing_compilations
 from numfmt.nn.swap import replace_layers, with_kernel
 from numfmt.quant import QArray, dequantize
@@ -32,13 +32,14 @@ def load_model(source: Source, *, dtype: DTypeLike = jnp.float32, dense: bool = 
 
     Weights keep their stored type; `dtype` is the type that the model computes in. Linear layers
     that are stored quantized or in a lossless layout stay so, and round their inputs as the
-    checkpoint says. With `dense`, they are decoded instead, and round nothing.
+    checkpoint says; so does a quantized embedding. With `dense`, all are decoded instead.
     """
     config, checkpoint = load_config(source), Checkpoint(source)
     graph, state = nnx.split(abstract_model(config, dtype))
     wanted = {tensor_name(path): (path, variable) for path, variable in nnx.to_flat_state(state)}
     packed: dict[str, Any] = {}
     others: dict[str, Any] = {}
+    embedding = None
     for name, tensor in checkpoint.tensors():
         if name.endswith("rotary_emb.inv_freq") or (
             name == "lm_head.weight" and name not in wanted
@@ -58,6 +59,10 @@ def load_model(source: Source, *, dtype: DTypeLike = jnp.float32, dense: bool = 
         if not isinstance(tensor, np.ndarray) and is_kernel and not dense:
             packed["/".join(map(str, path[:-1]))] = tensor.T
             continue
+        by_row = isinstance(tensor, QArray) and (tensor.axis == -1 or tensor.scheme.transposable)
+        if by_row and path[-1] == "embedding" and not dense:
+            embedding = QuantizedEmbed(tensor)  # type: ignore[arg-type]
+            continue
         array = dequantize(tensor) if isinstance(tensor, QArray) else sources.dense(tensor)
         variable.set_value(jnp.asarray(array).T if is_kernel else jnp.asarray(array))
     inputs = {
@@ -74,6 +79,8 @@ def load_model(source: Source, *, dtype: DTypeLike = jnp.float32, dense: bool = 
         return with_kernel(layer, packed[path], **rounding)
 
     model = nnx.merge(graph, state)
+    if embedding is not None:
+        model.embed_tokens = embedding
     return replace_layers(model, (nnx.Linear,), swap, lambda p, _: p in packed) if packed else model
 
 

@@ -13,9 +13,9 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from numfmt.llm.attention import attend, einsum
-from numfmt.llm.cache import Cache, KeysValues, empty, extended, joined
+from numfmt.llm.cache import Cache, KeysValues, empty, extended
 from numfmt.llm.config import Config
-from numfmt.llm.rope import rotate
+from numfmt.llm.kernels import RMSNorm
 from numfmt.nn.embed import QuantizedEmbed
 from numfmt.quant.scheme import SchemeLike
 from numfmt.training.gradients import dot_states
@@ -37,6 +37,9 @@ class Projections(nnx.Module):
             return [getattr(self, name)(x) for name in self.sharing_an_input]
         return list(lax.split(self.paired(x), self.widths, x.ndim - 1))
 
+    def joined(self, x: jax.Array) -> jax.Array:
+        return jnp.concatenate(self.project(x), -1) if self.paired is None else self.paired(x)
+
 
 class Attention(Projections):
     sharing_an_input = "q_proj", "k_proj", "v_proj"
@@ -51,6 +54,7 @@ class Attention(Projections):
         self.o_proj = linear(queries, width, use_bias=config.output_bias)
         self.q_norm = norm(self.head_dim) if config.qk_norm else None
         self.k_norm = norm(self.head_dim) if config.qk_norm else None
+        self.groups = config.num_key_value_heads
         self.window = config.windows[layer]
         self.rope = config.rope if config.uses_rope[layer] else None
 
@@ -64,19 +68,14 @@ class Attention(Projections):
         self, x: jax.Array, start: jax.Array, past: KeysValues | None
     ) -> tuple[jax.Array, KeysValues | None]:
         batch, length, _ = x.shape
-        q, k, v = (y.reshape(batch, length, -1, self.head_dim) for y in self.project(x))
+        qkv = self.joined(x).reshape(batch, length, -1, self.head_dim)
         if self.q_norm is not None and self.k_norm is not None:
-            q, k = self.q_norm(q), self.k_norm(k)
+            q, k, v = lax.split(qkv, (qkv.shape[2] - 2 * self.groups, self.groups, self.groups), 2)
+            qkv = jnp.concatenate([self.q_norm(q), self.k_norm(k), v], 2)
         positions = start + jnp.arange(length, dtype=start.dtype)
-        if self.rope is not None:
-            cos, sin = self.rope.rotations(positions, self.head_dim)
-            q, k = rotate(q, cos, sin), rotate(k, cos, sin)
-        k, v = k.swapaxes(1, 2), v.swapaxes(1, 2)
-        if past is not None:
-            (k, keys), (v, values) = joined(past[0], k, start), joined(past[1], v, start)
-            past = keys, values
-
-        return attend(q, k, v, start, self.window).reshape(batch, length, -1), past
+        rotations = self.rope.rotations(positions, self.head_dim) if self.rope else None
+        mixed, past = attend(qkv, rotations, past, start, groups=self.groups, window=self.window)
+        return mixed.reshape(batch, length, -1), past
 
 
 class Mlp(Projections):
@@ -129,9 +128,7 @@ class Llama(nnx.Module):
     def __init__(self, config: Config, *, dtype: DTypeLike = jnp.float32, rngs: nnx.Rngs) -> None:
         self.config, self.dtype = config, jnp.dtype(dtype)
         linear = functools.partial(nnx.Linear, dtype=self.dtype, precision=_PRECISION, rngs=rngs)
-        norm = functools.partial(
-            nnx.RMSNorm, epsilon=config.rms_norm_eps, dtype=self.dtype, rngs=rngs
-        )
+        norm = functools.partial(RMSNorm, epsilon=config.rms_norm_eps, dtype=self.dtype, rngs=rngs)
         self.embed_tokens: Any = nnx.Embed(config.vocab_size, config.hidden_size, rngs=rngs)
         self.layers = nnx.List(
             [Block(config, layer, linear, norm) for layer in range(config.num_hidden_layers)]

@@ -28,7 +28,9 @@ def packed(model: Llama) -> Llama:
     XLA on CPU copies a 16-bit matrix to float32 at every use, so those are laid out for `matmul`.
     """
     params = nnx.state(model, nnx.Param)
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if os.name == "posix" else 2**33
+    memory = (
+        os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if os.name == "posix" else 2**33
+    )
     on_cpu = platforms.likely_platform(params) == "cpu" and not is_sharded(params)
     if not on_cpu or leaf_bytes(params) > _MOST_OF_MEMORY * memory:
         return pair_projections(model)

@@ -182,7 +182,7 @@ def _tensors(
     checkpoint = selection.checkpoint
     prefixes = tuple(sites.prefix(index) for index in range(blocks))
     for name, stored in checkpoint.tensors(lambda name: not name.startswith(prefixes)):
-        yield name, sources.dense(stored)
+        yield name, rounding.as_selected(selection, name, sources.dense(stored))
     for index, prefix in enumerate(prefixes):
         results = kept.get(f"block{index}") or {}
         for key, tensor in sorted(results.items()):

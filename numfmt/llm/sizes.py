@@ -8,10 +8,12 @@ from numfmt.llm.config import Config
 from numfmt.llm.model import Llama, abstract_model
 
 
-def _llama(vocabulary: int, width: int, inner: int, layers: int, heads: int, tied: bool) -> Config:
+def _llama(
+    vocabulary: int, width: int, inner: int, layers: int, heads: int, tied: bool, groups: int = 8
+) -> Config:
     sizes = {"vocab_size": vocabulary, "hidden_size": width, "intermediate_size": inner}
     counts = {"num_hidden_layers": layers, "num_attention_heads": heads}
-    options = {"num_key_value_heads": min(heads, 8), "tie_word_embeddings": tied}
+    options = {"num_key_value_heads": min(heads, groups), "tie_word_embeddings": tied}
     return Config.from_dict(
         {"model_type": "llama", "max_position_embeddings": 2**17, **sizes, **counts, **options}
     )
@@ -26,6 +28,7 @@ NAMED_SIZES = {
     "70b": _llama(128256, 8192, 28672, 80, 64, tied=False),
     "405b": _llama(128256, 16384, 53248, 126, 128, tied=False),
 }
+SMOLLM2_360M = _llama(49152, 960, 2560, 32, 15, tied=True, groups=5)
 
 
 def block_shapes(config: Config) -> list[tuple[int, int]]:

@@ -1,8 +1,13 @@
-"""The `archive` code: floats entropy-coded for storage, a piece at a time.
+"""The `archive` layout: floats entropy-coded for storage, a piece at a time.
 
 A 16-bit float's magnitude is nearly its logarithm, so subtracting an offset for its row and one for
-its column divides out their scales. The difference is rotated until the exponent and the top
-mantissa bits fill the low byte, and each plane of bytes gets Huffman codes, as a Zstandard frame.
+its column divides out their scales. What is left has one of two codes:
+
+- `archive`: it is rotated until the exponent and the top mantissa bits fill the low byte, and each
+  plane of bytes is a Zstandard frame. This suits any data.
+- `huffman`, for bf16: bits 6 to 13 get a Huffman code, the sign and the low six are kept raw, and
+  the few values with bit 14 are listed. This decodes several times as fast. A chunk's raw bits take
+  seven eighths of a byte each: the last eighth of its values lie in the top bits of the others.
 """
 
 from collections.abc import Iterator, Sequence
@@ -10,12 +15,17 @@ from typing import Any
 
 import numpy as np
 
+from numfmt.lossless import huffman
+from numfmt.lossless.huffman import CHUNK
+from numfmt.native import library
+
 MOST_VALUES = 2**22  # in a piece
-# For bf16, 5 would save 0.01 bits, but longer codes in the high plane decode a third slower.
 ROTATIONS = {"bfloat16": 4, "float16": 7}
 _IN_CACHE = 2**17
 _FEWEST_SHARING = 32  # values; an offset for fewer costs more than it saves
 _CENTRE = 192  # most of a log-magnitude's spread lies below its mean
+_RAISED = (_CENTRE << 6) - (_CENTRE << 4)  # moves the mean to the same symbol in the `huffman` code
+_WORTH_THE_SPEED = 1.002  # times the size
 
 
 def pieces(w: np.ndarray) -> Iterator[np.ndarray]:
@@ -27,28 +37,44 @@ def pieces(w: np.ndarray) -> Iterator[np.ndarray]:
         yield flat[start : start + step].reshape(-1, columns)
 
 
-def encode(piece: np.ndarray) -> list[bytes]:
-    """For a 16-bit float, its offsets and two planes; for an 8-bit one, its bytes."""
+def part_count(code: str, dtype: np.dtype) -> int:
+    return 4 if code == "huffman" else 1 if dtype.itemsize == 1 else 3
+
+
+def encode(piece: np.ndarray) -> tuple[str, list[bytes]]:
+    """The code that suits a piece, and its parts: for a 16-bit float, the offsets come first."""
     if piece.itemsize == 1:
-        return [_deflated(piece)]
+        return "archive", [_deflated(piece)]
     bits, rotation = piece.view(np.uint16), ROTATIONS[piece.dtype.name]
     offsets = _offsets((bits & 0x7FFF) >> rotation)
     by_row, by_column = _spread(offsets, piece.shape, rotation)
     rest = bits - by_row - by_column
     planes = rest >> rotation, rest >> rotation + 8 | rest << 8 - rotation
-    stored = offsets.view(np.uint8).reshape(-1, 2).T
-    return [_deflated(stored), *(_deflated(plane.astype(np.uint8)) for plane in planes)]
+    general = [_deflated(plane.astype(np.uint8)) for plane in planes]
+    if piece.dtype.name == "bfloat16":
+        shift = _best_shift(rest := rest.reshape(-1) + _RAISED)
+        fast = _huffman_parts(rest - (shift << rotation))
+        if sum(map(len, fast)) <= _WORTH_THE_SPEED * sum(map(len, general)):
+            offsets[0] += shift
+            return "huffman", [_stored(offsets), *fast]
+    return "archive", [_stored(offsets), *general]
 
 
-def decode(parts: Sequence[bytes], shape: tuple[int, int], dtype: np.dtype) -> np.ndarray:
+def decode(
+    code: str, parts: Sequence[bytes], shape: tuple[int, int], dtype: np.dtype
+) -> np.ndarray:
     rows, columns = shape
     if not (min(shape) > 0 and rows * columns <= MOST_VALUES):
         raise ValueError(f"a piece cannot have the shape {shape}")
+    if code == "huffman" and dtype.name != "bfloat16":
+        raise ValueError(f"{dtype} cannot have the code {code!r}")
     if dtype.itemsize == 1:
         return _inflated(parts[0], shape).view(dtype)
     rotation = ROTATIONS[dtype.name]
     stored = _inflated(parts[0], (2, 1 + sum(_offset_counts(shape))))
-    by_row, by_column = _spread(stored.T.copy().view(np.uint16)[:, 0], shape, rotation)
+    if code == "huffman":
+        return _from_huffman(stored, parts[1:], shape).view(dtype)
+    by_row, by_column = _spread(_offsets_in(stored), shape, rotation)
     low, high = (_inflated(part, shape) for part in parts[1:])
     bits, step = np.empty(shape, np.uint16), max(1, _IN_CACHE // columns)
     # NumPy is twice as fast with whole operands as broadcast ones, and multiplying as shifting.
@@ -65,6 +91,70 @@ def decode(parts: Sequence[bytes], shape: tuple[int, int], dtype: np.dtype) -> n
         wide *= 1 << rotation + 8
         out += wide
     return bits.view(dtype)
+
+
+def _stored(offsets: np.ndarray) -> bytes:
+    return _deflated(offsets.view(np.uint8).reshape(-1, 2).T)
+
+
+def _offsets_in(planes: np.ndarray) -> np.ndarray:
+    return planes.T.copy().view(np.uint16)[:, 0]
+
+
+def _best_shift(rest: np.ndarray) -> int:
+    """In quarters of a symbol. Where the symbols' edges fall decides how well whole bits fit them."""
+    counts = np.bincount(rest >> 4 & 1023, minlength=1024)
+    return min(
+        range(4), key=lambda shift: huffman.size(np.roll(counts, -shift).reshape(-1, 4).sum(1))
+    )
+
+
+def _huffman_parts(rest: np.ndarray) -> list[bytes]:
+    sevens = np.pad((rest & 63 | rest >> 9 & 64).astype(np.uint8), (0, -len(rest) % 8))
+    raw = []
+    for chunks in _by_chunk(sevens, 8):
+        top = np.unpackbits(chunks[:, 7:], 1, 7, "little")
+        raw.append((chunks[:, :7] | top << 7).tobytes())
+    listed = np.flatnonzero(rest & 1 << 14).astype("<u4")
+    return [huffman.encode((rest >> 6).astype(np.uint8)), b"".join(raw), listed.tobytes()]
+
+
+def _from_huffman(
+    offsets: np.ndarray, parts: Sequence[bytes], shape: tuple[int, int]
+) -> np.ndarray:
+    (coded, raw, listed), bits = parts, np.empty(shape, np.uint16)
+    huffman.check(coded, bits.size)
+    if len(raw) != 7 * -(-bits.size // 8):
+        raise ValueError(f"{len(raw)} bytes of raw bits cannot have the shape {shape}")
+    if library.why_not(warn=True) is None:
+        settings = _offset_counts(shape)[0], _RAISED
+        library.call_on_host("unarchive", [coded, raw, offsets, bits], settings)
+    else:
+        folded = _by_chunk(np.frombuffer(raw, np.uint8), 7)
+        eighths = (np.hstack([each, np.packbits(each >> 7, 1, "little")]) for each in folded)
+        sevens = np.concatenate([each.reshape(-1) for each in eighths])[: bits.size].astype(
+            np.uint16
+        )
+        rest = (
+            huffman.decode(coded, bits.size).astype(np.uint16) << 6
+            | sevens & 63
+            | (sevens & 64) << 9
+        )
+        bits = sum(
+            _spread(_offsets_in(offsets), shape, ROTATIONS["bfloat16"]),
+            rest.reshape(shape) - _RAISED,
+        )
+    if listed:
+        if (places := np.frombuffer(listed, "<u4")).max() >= bits.size:
+            raise ValueError(f"a listed value lies outside the shape {shape}")
+        bits.reshape(-1)[places] += 1 << 14
+    return bits
+
+
+def _by_chunk(data: np.ndarray, eighths: int) -> list[np.ndarray]:
+    """`[chunks, eighths, length]` for the whole chunks, and for the short last one."""
+    whole, last = np.split(data, [len(data) - len(data) % (eighths * CHUNK // 8)])
+    return [whole.reshape(-1, eighths, CHUNK // 8), last.reshape(1, eighths, len(last) // eighths)]
 
 
 def _offset_counts(shape: tuple[int, ...]) -> tuple[int, int]:

@@ -18,7 +18,7 @@ import jaxlib
 
 SOURCE = Path(__file__).with_name("csrc")
 INSTRUCTION_SETS = "avx512", "avx2", "portable"
-FLAGS = "-std=c++17", "-O2", "-ffp-contract=fast", "-fno-math-errno", "-pthread"
+FLAGS = "-std=c++17", "-O2", "-g0", "-ffp-contract=fast", "-fno-math-errno", "-pthread"
 _HOW_TO_GET_ONE = "install g++ or clang++, or run `pip install ziglang` (numfmt's `compiler` extra)"
 
 
@@ -39,7 +39,6 @@ def built(instruction_set: str | None) -> Path:
     host = "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native"
     flags = [*FLAGS, host, "-fPIC", "-fvisibility=hidden"]
     flags += [f"-DNUMFMT_{instruction_set.upper()}"] if instruction_set else []
-    flags += os.environ.get("XF", "").split()  # TEMP
     sources = [path.read_bytes() for path in sorted(SOURCE.iterdir())]
     key = _digest(repr((sources, flags, _processor(), jaxlib.__version__)).encode())
     folder = cache_folder() / "native"

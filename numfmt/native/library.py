@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import struct
 import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,13 +13,14 @@ import numpy as np
 
 from numfmt.native import build
 
-_KERNELS = "matmul", "amax", "quantize", "attention"
+_KERNELS = "matmul", "amax", "quantize", "attention", "rms_norm"
 _OFF = "NUMFMT_NATIVE is off"
 
 
 class Library(NamedTuple):
     instruction_set: str
     lanes: int  # 32-bit values in a vector
+    handle: ctypes.CDLL
 
 
 @functools.cache
@@ -38,7 +40,7 @@ def _load() -> Library | str:
     for name in (f"numfmt_{kernel}" for kernel in _KERNELS):
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(loaded[name]), platform="cpu")
     loaded.numfmt_instruction_set.restype = ctypes.c_char_p
-    return Library(loaded.numfmt_instruction_set().decode(), loaded.numfmt_lanes())
+    return Library(loaded.numfmt_instruction_set().decode(), loaded.numfmt_lanes(), loaded)
 
 
 def library() -> Library:
@@ -66,11 +68,25 @@ def call(
     results: Any,
     operands: Sequence[Any],
     settings: Sequence[Any],
-    vmap_method: str = "sequential",
+    **options: Any,
 ) -> Any:
     """An operand of None is an empty array. Settings are integers and floats of 32 bits."""
     library()
     words = [np.float32(s).view(np.int32) if isinstance(s, float) else s for s in settings]
     arrays = [np.zeros(0, np.uint8) if each is None else each for each in operands]
-    run = jax.ffi.ffi_call(f"numfmt_{kernel}", results, vmap_method=vmap_method)
+    run = jax.ffi.ffi_call(f"numfmt_{kernel}", results, **{"vmap_method": "sequential"} | options)
     return run(*arrays, settings=np.array(words, np.int32))
+
+
+def call_on_host(
+    kernel: str, arrays: Sequence[bytes | np.ndarray], settings: Sequence[int]
+) -> None:
+    """On this thread. The last of the contiguous `arrays` is the result."""
+    words: list[Any] = []
+    for a in arrays:
+        if isinstance(a, bytes):
+            words += ctypes.cast(a, ctypes.c_void_p).value, 1, 1, 1, 1, len(a)  # type: ignore[arg-type]
+        else:
+            words += a.ctypes.data, a.itemsize, *(1, 1, 1, *a.shape)[-4:]
+    packed = struct.pack(f"{len(words)}Q", *words), struct.pack(f"{len(settings)}i", *settings)
+    getattr(library().handle, f"numfmt_{kernel}_on_host")(*packed)

@@ -2,6 +2,7 @@
 
 from numfmt.nn.calibration import gptq_model
 from numfmt.nn.dot import Scaling
+from numfmt.nn.embed import QuantizedEmbed
 from numfmt.nn.linear import QuantizedLinear
 from numfmt.nn.linen import LinenDot
 from numfmt.nn.swap import quantize_model
@@ -16,6 +17,7 @@ from numfmt.nn.training import (
 __all__ = [
     "LinenDot",
     "LowPrecisionLinear",
+    "QuantizedEmbed",
     "QuantizedLinear",
     "Scaling",
     "advance",

@@ -21,7 +21,10 @@ _SHIPPED = Path(__file__).with_name("records")
 _DECIDING = (
     "pallas_kernels/**/*.py",
     *(f"numfmt/{name}/**/*.py" for name in ("formats", "quant", "lossless", "ops", "training")),
-    *(f"numfmt/bench/{name}.py" for name in ("contests", "fp8", "lossless", "trials", "weight_only")),
+    *(
+        f"numfmt/bench/{name}.py"
+        for name in ("contests", "fp8", "lossless", "trials", "weight_only")
+    ),
 )
 
 

@@ -112,7 +112,9 @@ def in_tiers(w: LosslessPanels, stored: Compressed) -> LosslessPanels:
     each = (np.asarray(_as_bytes(one, w.lanes)) for one in ranks.reshape(-1, *ranks.shape[-3:]))
     streams, starts = zip(*map(tiers.encode, each), strict=True)
     # The usual length follows from the stored one, so that layers padded alike stay alike.
-    padding = (2 * panels * size - w.inputs * w.outputs) // 4 + panels * tiers.TIERS * tiers.UNIT_BYTES
+    padding = (
+        2 * panels * size - w.inputs * w.outputs
+    ) // 4 + panels * tiers.TIERS * tiers.UNIT_BYTES
     length = max(4 * stored._stream.shape[-1] + padding, *map(len, streams))
     if length >= panels * size:
         return w

@@ -74,9 +74,7 @@ def _side_product(x: jax.Array, w: Compressed) -> jax.Array:
     assert w._positions is not None and w._values is not None
     rows, columns = matrix_shape(w._shape)
     row, column = jnp.divmod(w._positions, columns)
-    inputs, outputs, width = (
-        (column, row, rows) if contracts_columns(w) else (row, column, columns)
-    )
+    inputs, outputs, width = (column, row, rows) if contracts_columns(w) else (row, column, columns)
     outputs = jnp.where(row < rows, outputs, width)  # the list's padding is dropped
     values = from_bits(w._values.astype(jnp.uint32) << 16)
     terms = x.T.astype(jnp.float32).at[inputs].get(mode="clip") * values[:, None]

@@ -70,7 +70,9 @@ class Panels:
             zero = packing.by_column(w.zero, lanes) ^ _sign_bit(element)
         ones = jnp.ones(len(codes), jnp.float32)
         column_scale = ones if w.column_scale is None else w.column_scale.reshape(-1)
-        whole = Unpacked(codes[:, : self.inputs], scale, zero, column_scale, self.scheme, self.block)
+        whole = Unpacked(
+            codes[:, : self.inputs], scale, zero, column_scale, self.scheme, self.block
+        )
         return whole.unpacked(0, width)
 
     def operands(self, x: jax.Array) -> tuple[jax.Array, Weight, Settings]:

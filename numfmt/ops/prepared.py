@@ -11,11 +11,10 @@ import jax.numpy as jnp
 from numfmt.lossless import Compressed
 from numfmt.ops import backends, unpacked
 from numfmt.ops.choice import Choice, Implementation, Problem
-from numfmt.quant.sharding import is_sharded
 from numfmt.ops.unpacked import LOSSLESS, interchanged
 from numfmt.quant import QArray, Scheme, platforms, qarray
 from numfmt.quant.qarray import leaf_bytes, static
-from numfmt.quant.sharding import partitioned, spec_of
+from numfmt.quant.sharding import is_sharded, partitioned, spec_of
 
 Weight = QArray | Compressed
 
@@ -155,7 +154,9 @@ def check_weight(w: Any) -> None:
 
 def _choice(wanted: Implementation | None, w: Weight | Prepared, shape: tuple[int, int]) -> Choice:
     where = platforms.likely_platform(w), is_sharded(w)
-    choice = backends.choose(wanted, Problem(stored(w), jnp.bfloat16, (1, *shape), *where, True, True))
+    choice = backends.choose(
+        wanted, Problem(stored(w), jnp.bfloat16, (1, *shape), *where, True, True)
+    )
     # XLA's layout is the only one that an empty matrix has.
     return choice if all(shape) else Choice("xla", "the weight is empty")
 

@@ -12,10 +12,9 @@ from numfmt.ops import backends
 from numfmt.ops.backends import xla
 from numfmt.ops.choice import Choice, Implementation, Problem
 from numfmt.ops.launch import vmapped_by_rows
-from numfmt.quant.sharding import is_sharded
 from numfmt.ops.prepared import Prepared, Weight, as_prepared, check_weight, matrix_shape, stored
 from numfmt.quant import QArray, Scheme, dequantize, platforms
-from numfmt.quant.sharding import partitioned, spec_of
+from numfmt.quant.sharding import is_sharded, partitioned, spec_of
 
 Choices = tuple[tuple[str, Choice], ...]  # by platform
 

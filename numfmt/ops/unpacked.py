@@ -69,7 +69,9 @@ class Unpacked:
     def with_nan_columns(self, codes: jax.Array, fmt: Any) -> "Unpacked":
         """NaN as the scale of each column where `codes` has one, for decoders that miss it."""
         has_nan = jnp.isnan(decode(codes, fmt)).any(1)
-        return dataclasses.replace(self, column_scale=jnp.where(has_nan, jnp.nan, self.column_scale))
+        return dataclasses.replace(
+            self, column_scale=jnp.where(has_nan, jnp.nan, self.column_scale)
+        )
 
 
 def from_qarray(q: QArray) -> Unpacked:

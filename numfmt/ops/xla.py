@@ -13,9 +13,9 @@ from numfmt.formats import TableFormat
 from numfmt.formats.packing import pad_axis
 from numfmt.ops import words
 from numfmt.ops.launch import per_device
-from numfmt.quant.sharding import is_sharded
 from numfmt.ops.unpacked import Layout
 from numfmt.ops.words import RUN, Words
+from numfmt.quant.sharding import is_sharded
 
 _TILE_WEIGHTS = 2**20  # 4 MiB once decoded, which stays in cache
 _MANY_ROWS = 64

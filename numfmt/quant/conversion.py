@@ -181,7 +181,9 @@ def _quantize(
         codes = lax.optimization_barrier(encode_elements(blocks, grid, scheme, rounding, key))
         return with_scales(from_blocks(codes, scheme.block, x.shape), scales, scheme, order)
 
-    natively = functools.partial(native.quantized, scheme=scheme, order=order, amax=amax, given=given)
+    natively = functools.partial(
+        native.quantized, scheme=scheme, order=order, amax=amax, given=given
+    )
     forms: dict[str, Any] = {"cpu": natively, "default": in_jax}
     q = platforms.on_platforms(x, **{platform: forms[platform] for platform in where})
     return qarray.as_scalar(q, w.ndim == 0)

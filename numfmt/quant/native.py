@@ -42,7 +42,11 @@ def why_not(scheme: Scheme, rounding: Rounding, size: int) -> str | None:
 
 
 def quantized(
-    x: jax.Array, scheme: Scheme, order: tuple[int, ...], amax: jax.Array | None, given: jax.Array | None
+    x: jax.Array,
+    scheme: Scheme,
+    order: tuple[int, ...],
+    amax: jax.Array | None,
+    given: jax.Array | None,
 ) -> QArray:
     """With blocks along the last axis. `amax` and `given` are as `choose_scales` takes them."""
     assert scheme.scale_format is not None

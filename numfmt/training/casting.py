@@ -14,11 +14,11 @@ from numfmt.formats.bits import INFINITY, MAGNITUDE, from_bits, to_bits
 from numfmt.formats.packing import pad_axis
 from numfmt.formats.widening import widen
 from numfmt.ops.launch import in_mesh_order, varying
-from numfmt.quant.sharding import is_sharded
 from numfmt.quant import QArray, Scheme, platforms, qarray
 from numfmt.quant.conversion import quantize_with
 from numfmt.quant.division import divide
 from numfmt.quant.report import error_report, limits
+from numfmt.quant.sharding import is_sharded
 from numfmt.training import tally
 from numfmt.training.state import usable_amax
 

@@ -11,10 +11,10 @@ from numfmt.ops import backends
 from numfmt.ops.backends import pallas
 from numfmt.ops.choice import Choice, Implementation
 from numfmt.ops.launch import per_device
-from numfmt.quant.sharding import is_sharded
 from numfmt.quant import QArray
 from numfmt.quant.division import divide
 from numfmt.quant.platforms import is_traced, likely_platform
+from numfmt.quant.sharding import is_sharded
 from numfmt.training import casting, tally
 from numfmt.training.recipes import DotState
 from pallas_kernels.fp8.config import TILE, Config

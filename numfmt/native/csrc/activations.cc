@@ -37,14 +37,15 @@ Terms ToPairs(const Product& p, float* x, int count, int32_t largest, uint32_t* 
   const bool finite = largest < kInfinity;
   float scale = Load<float>(&largest) * (1.f / INT16_MAX);
   if (finite && int64_t(p.largest) * INT16_MAX * count > INT32_MAX) {  // the sum could overflow
-    const float share = p.largest / (0.999f * INT32_MAX);
+    const float share = p.largest / (0.999f * 0x1p31f);
     F32 least = {};
     for (int i = 0; i < count; i += kLanes) least += F32(Load<I32>(x + i) & kMagnitude) * share;
     scale = std::max(scale, Sum(least));
   }
   scale = std::max(scale, 0x1p-126f);
   // Values with few bits, such as whole numbers, lose nothing to a power of two.
-  if (const int32_t power = (Load<int32_t>(&scale) + 0x7FFFFF) & kInfinity; finite && !(largest & 255)) {
+  if (const int32_t power = (Load<int32_t>(&scale) + 0x7FFFFF) & kInfinity;
+      finite && !(largest & 255)) {
     if (AreMultiples(x, count, Load<float>(&power))) scale = Load<float>(&power);
   }
   const float inverse = 1 / scale;

@@ -1,4 +1,4 @@
-// Causal attention with grouped queries, in float32. It reads only the positions that are visible.
+// RoPE, the write to the cache, and causal attention with grouped queries, in float32.
 #include <algorithm>
 
 #include "simd.h"
@@ -9,9 +9,27 @@ namespace {
 constexpr int kRows = 24;  // queries that share each block of keys while it is in L1
 constexpr int kKeys = 32;  // in such a block
 
+// qkv is [batch, length, heads + 2 * groups, width]. The new cache takes the place of the old.
 struct Operands {
-  Array q, keys, values, start, out;  // q and out are [batch, length, heads, width]
+  Array qkv, cos, sin, start, old_keys, old_values, out, keys, values;
 };
+
+// A head at a position, turned by RoPE if there are angles.
+void Rotate(const Operands& a, int64_t position, const float* from, float* to) {
+  const int64_t half = a.qkv.columns() / 2;
+  if (!a.cos.size()) return void(std::copy_n(from, a.qkv.columns(), to));
+  const float *cos = a.cos.as<float>() + position * half,
+              *sin = a.sin.as<float>() + position * half;
+  const auto turn = [&](auto type, int64_t i) {
+    using T = decltype(type);
+    const T first = Load<T>(from + i), second = Load<T>(from + half + i);
+    Store(to + i, first * Load<T>(cos + i) - second * Load<T>(sin + i));
+    Store(to + half + i, second * Load<T>(cos + i) + first * Load<T>(sin + i));
+  };
+  int64_t i = 0;
+  for (; i + kLanes <= half; i += kLanes) turn(F32{}, i);
+  for (; i < half; ++i) turn(float{}, i);
+}
 
 // For x <= 0, to about one unit in the last place.
 INLINE F32 Exp(F32 x) {
@@ -50,11 +68,13 @@ float Softmax(float* scores, int64_t first, int64_t end, float scale) {
 }
 
 template <int Vectors>
-INLINE void Mix(const float* weights, const float* values, int64_t count, int64_t width, float* out) {
+INLINE void Mix(const float* weights, const float* values, int64_t count, int64_t width,
+                float* out) {
   F32 sums[Vectors];
   UNROLLED for (int i = 0; i < Vectors; ++i) sums[i] = Load<F32>(out + i * kLanes);
   for (int64_t key = 0; key < count; ++key, values += width) {
-    UNROLLED for (int i = 0; i < Vectors; ++i) sums[i] += weights[key] * Load<F32>(values + i * kLanes);
+    UNROLLED for (int i = 0; i < Vectors; ++i) sums[i] +=
+        weights[key] * Load<F32>(values + i * kLanes);
   }
   UNROLLED for (int i = 0; i < Vectors; ++i) Store(out + i * kLanes, sums[i]);
 }
@@ -64,35 +84,54 @@ INLINE void Mix(const float* weights, const float* values, int64_t count, int64_
 void kernels::attention(const Call& call) {
   const Operands a = call.Arrays<Operands>();
   const int64_t window = call.Settings<int32_t>(), start = *a.start.as<int32_t>();
-  const int64_t length = a.q.shape[1], heads = a.q.shape[2], width = a.q.shape[3];
+  const int64_t length = a.out.shape[1], heads = a.out.shape[2], width = a.out.shape[3];
   const int64_t groups = a.keys.shape[1], capacity = a.keys.shape[2], shared = heads / groups;
   if (start < 0 || start + length > capacity) {
     std::fill_n(a.out.as<float>(), a.out.size(), __builtin_nanf(""));
     return;
   }
-  const int64_t rows = length * shared, parts = Ceil(rows, kRows), room = Ceil(start + length, kKeys) * kKeys;
-  const int workers = Workers(call.pool, double(a.q.size()) * room / 4);
-  const Scratch<float> scratch(workers * kRows * room);
+  const int64_t rows = length * shared, parts = Ceil(rows, kRows),
+                room = Ceil(start + length, kKeys) * kKeys;
+  const int workers = Workers(call.pool, double(a.out.size()) * room / 4);
+  const Scratch<float> scratch(workers * kRows * (room + width));
   const float scale = 1 / __builtin_sqrtf(width);
+  const auto given = [&](int64_t batch, int64_t position, int64_t head) {
+    return a.qkv.as<float>() + ((batch * length + position) * (heads + 2 * groups) + head) * width;
+  };
+  const auto append = [&](int64_t group, int) {
+    for (int64_t position = 0; position < length; ++position) {
+      const float* key = given(group / groups, position, heads + group % groups);
+      const int64_t place = (group * capacity + start + position) * width;
+      Rotate(a, position, key, a.keys.as<float>() + place);
+      std::copy_n(key + groups * width, width, a.values.as<float>() + place);
+    }
+  };
+  if (parts > 1) ForEach(call.pool, workers, a.out.shape[0] * groups, append);
 
-  ForEach(call.pool, workers, a.q.shape[0] * groups * parts, [&](int64_t task, int worker) {
+  ForEach(call.pool, workers, a.out.shape[0] * groups * parts, [&](int64_t task, int worker) {
     const int64_t group = task / parts, first_row = task % parts * kRows;
+    if (parts == 1) append(group, worker);
     const int count = std::min<int64_t>(kRows, rows - first_row);
     const float* keys = a.keys.as<float>() + group * capacity * width;
     const float* values = a.values.as<float>() + group * capacity * width;
-    float* scores = scratch + worker * kRows * room;
-    int64_t place[kRows], first[kRows], end[kRows];
+    float *scores = scratch + worker * kRows * (room + width), *queries = scores + kRows * room;
+    int64_t place[kRows], first[kRows] = {}, end[kRows] = {};
     for (int r = 0; r < count; ++r) {
-      const int64_t position = (first_row + r) / shared, head = group % groups * shared + (first_row + r) % shared;
+      const int64_t position = (first_row + r) / shared,
+                    head = group % groups * shared + (first_row + r) % shared;
       place[r] = ((group / groups * length + position) * heads + head) * width;
+      Rotate(a, position, given(group / groups, position, head), queries + r * width);
       end[r] = start + position + 1, first[r] = std::max<int64_t>(end[r] - window, 0);
     }
     const int64_t earliest = first[0] / kKeys * kKeys, latest = end[count - 1];
     for (int64_t key = earliest; key < latest; key += kLanes) {
-      for (int64_t i = 0; i < kLanes * width; i += 16) __builtin_prefetch(values + std::min(key * width + i, latest * width), 0, 2);
+      for (int64_t i = 0; i < kLanes * width; i += 16)
+        __builtin_prefetch(values + std::min(key * width + i, latest * width), 0, 2);
       for (int r = 0; r < count; ++r) {
-        const float *q = a.q.as<float>() + place[r], *block = keys + key * width;
-        Store(scores + r * room + key, key + kLanes <= latest ? Scores(q, block, width, kLanes) : Scores(q, block, width, latest - 1 - key));
+        const float *q = queries + r * width, *block = keys + key * width;
+        Store(scores + r * room + key, key + kLanes <= latest
+                                           ? Scores(q, block, width, kLanes)
+                                           : Scores(q, block, width, latest - 1 - key));
       }
     }
     float sums[kRows];
@@ -102,12 +141,14 @@ void kernels::attention(const Call& call) {
     }
     for (int64_t key = earliest; key < latest; key += kKeys) {
       for (int r = 0; r < count; ++r) {
-        const int64_t from = std::max(key, first[r]), keys_here = std::min(key + kKeys, end[r]) - from;
+        const int64_t from = std::max(key, first[r]),
+                      keys_here = std::min(key + kKeys, end[r]) - from;
         if (keys_here <= 0) continue;
         const float *weights = scores + r * room + from, *block = values + from * width;
         float* out = a.out.as<float>() + place[r];
         int64_t i = 0;
-        for (; i + 64 <= width; i += 64) Mix<64 / kLanes>(weights, block + i, keys_here, width, out + i);
+        for (; i + 64 <= width; i += 64)
+          Mix<64 / kLanes>(weights, block + i, keys_here, width, out + i);
         for (; i < width; i += kLanes) Mix<1>(weights, block + i, keys_here, width, out + i);
       }
     }

@@ -23,7 +23,6 @@ struct Array {
   }
 };
 
-extern "C" __attribute__((visibility("default"))) int TUNE[8];  // TEMP
 class Pool {
  public:
   virtual int size() const = 0;
@@ -31,6 +30,12 @@ class Pool {
 
  protected:
   ~Pool() = default;
+};
+
+class NoPool final : public Pool {
+ public:
+  int size() const override { return 1; }
+  void Schedule(void (*task)(void*), void* argument) override { task(argument); }
 };
 
 struct Call {
@@ -58,7 +63,8 @@ struct Call {
   }
 };
 
-#define NUMFMT_KERNELS(each) each(matmul) each(amax) each(quantize) each(attention)
+#define NUMFMT_KERNELS(each) \
+  each(matmul) each(amax) each(quantize) each(attention) each(rms_norm) each(unarchive)
 
 #define NUMFMT_DECLARE(name) void name(const Call& call);
 namespace kernels {

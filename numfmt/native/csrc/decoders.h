@@ -83,14 +83,18 @@ struct Planes {
   INLINE U8 Codes(int64_t, int quad, int c) const { return codes[2 * quad + c]; }
 };
 
-INLINE I16 PairOfBytes(U8 quads, int pair) { return I16(pair ? U16(quads) >> 8 : U16(quads) & 255); }
+INLINE I16 PairOfBytes(U8 quads, int pair) {
+  return I16(pair ? U16(quads) >> 8 : U16(quads) & 255);
+}
 
 // Unsigned integers.
 template <class Source>
 struct Integers : Source {
   using Source::Source;
   INLINE U8 Quads(int64_t step, int quad, int c) const { return this->Codes(step, quad, c); }
-  INLINE I16 Pairs(int64_t step, int p, int c) const { return PairOfBytes(Quads(step, p / 2, c), p % 2); }
+  INLINE I16 Pairs(int64_t step, int p, int c) const {
+    return PairOfBytes(Quads(step, p / 2, c), p % 2);
+  }
 };
 
 // 16 values that are small multiples of one unit, such as E2M1's.
@@ -98,8 +102,12 @@ struct ByteTable : Plane<4> {
   U8 table;
 
   ByteTable(const Product& p, const Panel& panel) : Plane(p, panel), table(Repeated(panel.table)) {}
-  INLINE U8 Quads(int64_t step, int quad, int c) const { return Shuffle(table, Codes(step, quad, c)); }
-  INLINE I16 Pairs(int64_t step, int p, int c) const { return PairOfBytes(Quads(step, p / 2, c), p % 2); }
+  INLINE U8 Quads(int64_t step, int quad, int c) const {
+    return Shuffle(table, Codes(step, quad, c));
+  }
+  INLINE I16 Pairs(int64_t step, int p, int c) const {
+    return PairOfBytes(Quads(step, p / 2, c), p % 2);
+  }
 };
 
 // 16 values of 16 bits, as their low and their high bytes.
@@ -131,12 +139,15 @@ struct SmallFloats {
         mask(0x8000 | ((1 << (p.bits - 1)) - 1) << (16 - p.bits - shift)) {}
 
   INLINE void Start(int64_t step, U16* room) { Decode(step, (halves = room) + (step & 1) * 16); }
-  INLINE void Begin(int64_t step) { Decode(std::min<int64_t>(step + 1, last), halves + (~step & 1) * 16); }
+  INLINE void Begin(int64_t step) {
+    Decode(std::min<int64_t>(step + 1, last), halves + (~step & 1) * 16);
+  }
 
   INLINE void Decode(int64_t step, U16* to) {
     source.Begin(step);
     UNROLLED for (int i = 0; i < 16; ++i) {
-      const U16 top = U16(source.Codes(step, i / 4, i % 2)) << ((i / 2 % 2 ? 8 : 16) - source.bits());
+      const U16 top = U16(source.Codes(step, i / 4, i % 2))
+                      << ((i / 2 % 2 ? 8 : 16) - source.bits());
       to[i] = U16(I16(top) >> shift & mask);
     }
   }
@@ -199,15 +210,18 @@ struct Lossless {
   U8 low, high;
 
   Lossless(const Product& p, const Panel& panel)
-      : plain(p, panel), exponents(p, panel, 1), low(Repeated(panel.table)), high(Repeated(panel.table + 16)) {}
+      : plain(p, panel),
+        exponents(p, panel, 1),
+        low(Repeated(panel.table)),
+        high(Repeated(panel.table + 16)) {}
 
   INLINE void Start(int64_t, U16*) {}
   INLINE void Begin(int64_t step) { plain.Begin(step), exponents.Begin(step); }
 
   INLINE F32 Floats(int64_t step, int k, int c) const {
     const U8 byte = plain.Codes(step, k / 4, c), codes = exponents.Codes(step, k / 4, c);
-    const U32 pair = U32(Zip(Shuffle(low, codes) | (byte & 0x7F),
-                             Shuffle(high, codes) | (byte & 0x80), k / 2 % 2));
+    const U32 pair = U32(
+        Zip(Shuffle(low, codes) | (byte & 0x7F), Shuffle(high, codes) | (byte & 0x80), k / 2 % 2));
     return F32(k % 2 ? pair & 0xFFFF0000 : pair << 16);
   }
 };

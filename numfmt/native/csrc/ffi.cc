@@ -35,7 +35,8 @@ using Kernel = void (*)(const Call&);
 ffi::Error Run(Kernel kernel, ffi::ThreadPool threads, ffi::Span<const int32_t> settings,
                ffi::RemainingArgs operands, ffi::RemainingRets results) {
   Array arrays[kMostArrays], *next = arrays;
-  for (size_t i = 0; i < operands.size(); ++i) *next++ = Described(*operands.get<ffi::AnyBuffer>(i));
+  for (size_t i = 0; i < operands.size(); ++i)
+    *next++ = Described(*operands.get<ffi::AnyBuffer>(i));
   for (size_t i = 0; i < results.size(); ++i) *next++ = Described(**results.get<ffi::AnyBuffer>(i));
   XlaPool pool(threads);
   try {
@@ -60,12 +61,18 @@ auto* Handler(Kernel kernel) {
 }  // namespace
 
 #define EXPORTED extern "C" __attribute__((visibility("default")))
-#define NUMFMT_HANDLER(name)                                       \
+#define NUMFMT_HANDLER(name)                                        \
   EXPORTED XLA_FFI_Error* numfmt_##name(XLA_FFI_CallFrame* frame) { \
-    static auto* handler = Handler(kernels::name);                 \
-    return handler->Call(frame);                                   \
+    static auto* handler = Handler(kernels::name);                  \
+    return handler->Call(frame);                                    \
   }
 NUMFMT_KERNELS(NUMFMT_HANDLER)
+
+// Files are decoded outside XLA, which would compile for each shape and copy each array.
+EXPORTED void numfmt_unarchive_on_host(const Array* arrays, const int32_t* settings) {
+  NoPool pool;
+  kernels::unarchive({arrays, settings, pool});
+}
 
 EXPORTED int numfmt_lanes() { return kLanes; }
 EXPORTED const char* numfmt_instruction_set() { return kInstructionSet; }

@@ -3,7 +3,6 @@
 #include "rows.h"
 #include "threads.h"
 
-int TUNE[8] = {1, 192, 100, 128};  // TEMP
 namespace {
 
 constexpr int kTaskRows = 32 * kMostRows, kTaskColumns = 128;  // their sums stay in L2
@@ -113,6 +112,7 @@ class Multiplier {
   Panel PanelAt(int64_t index, uint8_t* ranks, uint8_t* scratch) const {
     const auto row = [&](const Array& array) { return array.size() ? array.row(index) : nullptr; };
     Panel panel{{}, {}, row(p_.scale), row(p_.zero), p_.table.as<uint8_t>(), nullptr};
+    __builtin_prefetch(row(p_.column_scale));
     const bool tiered = p_.decoder == Decoder::kTiered;
     for (int i = 0; i < (tiered ? 1 : 3); ++i) {
       panel.planes[i] = row(p_.planes[i]);
@@ -122,17 +122,20 @@ class Multiplier {
     return panel;
   }
 
-  void FewRows(int64_t index, Panel panel, int64_t row) const {
+  void FewRows(int64_t index, const Panel& panel, int64_t row) const {
     const int rows = x_.TileRows(row);
     const Tile tile = x_.At(row, 0);
     F32 total[2 * kFusedRows] = {};
     kernels_.fused[Variant(rows)](p_, panel, tile, 0, p_.steps, total);
-    ForEachListed(p_, index, 0, p_.steps, [&](int k, int column, uint32_t bits) {
-      const uint32_t *x = tile.words + k / kStep * Height(rows) * kStep + k % kStep, w = bits << 16;
-      for (int r = 0; r < rows; ++r) {
-        total[2 * r + column / kLanes][column % kLanes] += Load<float>(x + r * kStep) * Load<float>(&w);
-      }
-    });
+    if (p_.positions.size())
+      ForEachListed(p_, index, 0, p_.steps, [&](int k, int column, uint32_t bits) {
+        const uint32_t *x = tile.words + k / kStep * Height(rows) * kStep + k % kStep,
+                       w = bits << 16;
+        for (int r = 0; r < rows; ++r) {
+          total[2 * r + column / kLanes][column % kLanes] +=
+              Load<float>(x + r * kStep) * Load<float>(&w);
+        }
+      });
     Finish(index, panel, row, rows, total);
   }
 
@@ -152,7 +155,8 @@ class Multiplier {
           Store(reinterpret_cast<char*>(slab.words) + 4 * word + (paired ? k % 2 * 2 : 2), bits);
         });
         for (int r = 0; r < rows; r += kMostRows) {
-          kernels_.unpacked[Variant(rows - r)](slab, x_.At(row + r, step), totals + i * stride + 2 * r);
+          kernels_.unpacked[Variant(rows - r)](slab, x_.At(row + r, step),
+                                               totals + i * stride + 2 * r);
         }
       }
     }
@@ -196,9 +200,11 @@ void kernels::matmul(const Call& call) {
   const int64_t row_tasks = Ceil(rows, kTaskRows);
   const int64_t task_rows = Ceil(Ceil(rows, row_tasks), kMostRows) * kMostRows;
   // Panels share a pass over the activations only if those would not stay in cache.
-  const int64_t span = fused                       ? Ceil(kTaskWeights, weights)
-                       : rows * p.steps <= 4096 ? 1
-                       : std::clamp<int64_t>(panels * row_tasks / (8 * workers), 1, kTaskColumns / kPanel);
+  const int64_t span =
+      fused ? Ceil(kTaskWeights, weights)
+      : rows * p.steps <= 4096
+          ? 1
+          : std::clamp<int64_t>(panels * row_tasks / (8 * workers), 1, kTaskColumns / kPanel);
   const int64_t column_tasks = Ceil(panels, span), together = fused ? 1 : span;
   const int64_t sums = fused ? 0 : 2 * task_rows * span;
   const int64_t tier_bytes = tiered ? RankBytes(p) : 0;
@@ -215,7 +221,9 @@ void kernels::matmul(const Call& call) {
     if (fused) {
       for (int i = 0; i < count; ++i) {
         const Panel one = panel(i, 0);
-        for (int r = 0; r < rows; r += kFusedRows) multiplier.FewRows(first + i, one, r);
+        const uint8_t* later = one.later;
+        for (int r = 0; r < rows; r += kFusedRows, one.later = later)
+          multiplier.FewRows(first + i, one, r);
       }
     } else if (row < rows) {
       Panel each[kTaskColumns / kPanel];

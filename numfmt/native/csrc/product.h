@@ -12,7 +12,16 @@ constexpr int kStep = 16;           // inputs; a block of weights is a whole num
 constexpr int kFusedRows = 4;       // of a tile that decodes its own weights
 
 enum class Decoder : int32_t {
-  kIntegers, kByteTable, kWordTable, kFloats, kTable, kBf16, kFp16, kFp32, kFixed, kTiered
+  kIntegers,
+  kByteTable,
+  kWordTable,
+  kFloats,
+  kTable,
+  kBf16,
+  kFp16,
+  kFp32,
+  kFixed,
+  kTiered
 };
 enum class ScaleType : int32_t { kNone, kE4m3, kE8m0, kBf16, kFp16, kFp32 };
 

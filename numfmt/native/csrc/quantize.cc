@@ -50,21 +50,26 @@ bool ChooseScales(const Encoding& e, Bounds bounds, bool symmetric, int count, B
     if (shift == 23) {  // E8M0, by the floor rule
       code = Max((I32(reach) >> 23) - e.levels_exponent, I32{});
     } else {
-      code = I32(e.has_zero ? (I32(reach) == 0 ? 1 : reach / bounds.divisor) : reach / bounds.divisor);
+      code =
+          I32(e.has_zero ? (I32(reach) == 0 ? 1 : reach / bounds.divisor) : reach / bounds.divisor);
       if (shift) {
         const I32 normal = (code - rebias + (1 << (shift - 1)) - 1 + (code >> shift & 1)) >> shift;
-        code = code < lowest << 23 && lowest > 1 ? I32(F32(code) + Load<float>(&magic)) - magic : normal;
+        code = code < lowest << 23 && lowest > 1 ? I32(F32(code) + Load<float>(&magic)) - magic
+                                                 : normal;
       }
     }
     code = Min(Max(code, Splat<I32>(bounds.least_code)), Splat<I32>(bounds.largest_code));
     F32 step = F32((code << shift) + rebias);
-    if (lowest > 1) step = code < 1 << (23 - shift) ? F32(code + magic) - Load<float>(&magic) : step;
+    if (lowest > 1)
+      step = code < 1 << (23 - shift) ? F32(code + magic) - Load<float>(&magic) : step;
     step *= bounds.tensor_scale;
     I32 zero = Splat<I32>(e.zero);
     F32 most = Splat<F32>(512.f);
     if (!symmetric) {
       const F32 steps_below = F32(below) / step;
-      zero = steps_below == steps_below ? Min(Round(Min(steps_below, most)) + e.least, Splat<I32>(e.largest)) : 0;
+      zero = steps_below == steps_below
+                 ? Min(Round(Min(steps_below, most)) + e.least, Splat<I32>(e.largest))
+                 : 0;
       // Its grid may run past float32 on one side.
       most = ToFloat(__builtin_convertvector(Min(0x1.fffff6p127f / step, most), I32));
     }
@@ -83,7 +88,8 @@ template <Kind kind, bool reciprocal>
 void Encode(const Encoding& e, Blocks b, const float* x, int64_t length, uint8_t* codes,
             uintptr_t ahead, int item_bytes) {
   const int shift = 23 - e.mantissa_bits, bits = e.bits;
-  const I32 least = Splat<I32>(e.least), largest = Splat<I32>(e.largest), shifts = Splat<I32>(shift);
+  const I32 least = Splat<I32>(e.least), largest = Splat<I32>(e.largest),
+            shifts = Splat<I32>(shift);
   const I32 lowest = Splat<I32>(e.lowest_exponent << 23), sign = Splat<I32>(1 << (bits - 1));
   // Adding a float whose last place is the element's rounds to a multiple of that. Its own last
   // places take the bias off the code.
@@ -91,16 +97,19 @@ void Encode(const Encoding& e, Blocks b, const float* x, int64_t length, uint8_t
   for (int64_t at = 0; at < length; at += 4 * kLanes) {
     I32 code[4] = {};
     UNROLLED for (int i = 0; i < 4; ++i) {
-      if (i * kLanes % 16 == 0) __builtin_prefetch(reinterpret_cast<const void*>(ahead += 16 * item_bytes));
+      if (i * kLanes % 16 == 0)
+        __builtin_prefetch(reinterpret_cast<const void*>(ahead += 16 * item_bytes));
       const int64_t run = (at >> 4) + i * kLanes / 16;
       const F32 given = Load<F32>(x + at + i * kLanes);
       const I32 value = I32(reciprocal ? given * b.step[run] : given / b.step[run]);
       const I32 magnitude = value & kMagnitude, negative = value >> 31;
       if constexpr (kind == Kind::kFloat) {
         const I32 clamped = Min(magnitude, largest), binade = Max(clamped & kInfinity, lowest);
-        code[i] = (I32(F32(clamped) + F32(binade + to_magic)) + (binade >> shifts)) | (negative & sign);
+        code[i] =
+            (I32(F32(clamped) + F32(binade + to_magic)) + (binade >> shifts)) | (negative & sign);
       } else if constexpr (kind == Kind::kInteger) {
-        const I32 whole = Round(F32(Min(magnitude, I32(Splat<F32>(b.most[run]))) | (value & ~kMagnitude)));
+        const I32 whole =
+            Round(F32(Min(magnitude, I32(Splat<F32>(b.most[run]))) | (value & ~kMagnitude)));
         code[i] = Min(Max(whole + b.zero[run], least), largest);
       } else {
         const I32 ordered = (magnitude ^ negative) - negative;
@@ -115,7 +124,8 @@ void Encode(const Encoding& e, Blocks b, const float* x, int64_t length, uint8_t
 template <bool reciprocal>
 auto EncoderOf(Kind kind) {
   if (kind == Kind::kFloat) return Encode<Kind::kFloat, reciprocal>;
-  return kind == Kind::kInteger ? Encode<Kind::kInteger, reciprocal> : Encode<Kind::kTable, reciprocal>;
+  return kind == Kind::kInteger ? Encode<Kind::kInteger, reciprocal>
+                                : Encode<Kind::kTable, reciprocal>;
 }
 
 // Of `count` blocks, the largest of each one's bits, once they are masked and flipped.
@@ -141,7 +151,8 @@ void Maxima(const float* x, int64_t stride, int count, int32_t mask, int32_t fli
   }
 }
 
-void Keep(const Array& to, int64_t row, int64_t first, const int32_t* from, int count, uint8_t* scratch) {
+void Keep(const Array& to, int64_t row, int64_t first, const int32_t* from, int count,
+          uint8_t* scratch) {
   const int64_t bytes = to.item_bytes;
   for (int i = 0; i < count; i += kLanes) {
     const I32 v = Load<I32>(from + i);
@@ -155,7 +166,8 @@ void Keep(const Array& to, int64_t row, int64_t first, const int32_t* from, int 
 void QuantizeBlocks(const Operands& a, const Encoding& e, int64_t row, int64_t first, int count,
                     float* widened, Blocks b, uint8_t* codes) {
   const int64_t stride = Ceil(e.block, 16) * 16, start = first * e.block;
-  const int64_t length = std::min(count * stride, a.x.columns() - start), padded = Ceil(count * stride, 64) * 64;
+  const int64_t length = std::min(count * stride, a.x.columns() - start),
+                padded = Ceil(count * stride, 64) * 64;
   const bool symmetric = !a.zeros.size(), reciprocal = e.scale_mantissa_bits == 0;
   const uint8_t* stored = a.x.row(row) + start * a.x.item_bytes;
   const float* values = reinterpret_cast<const float*>(stored);
@@ -176,7 +188,8 @@ void QuantizeBlocks(const Operands& a, const Encoding& e, int64_t row, int64_t f
   for (int64_t i = count - 1; runs > 1 && i >= 0; --i) {
     const float step = b.step[i], most = b.most[i];
     const int32_t zero = b.zero[i];
-    for (int64_t j = i * runs; j < (i + 1) * runs; ++j) b.step[j] = step, b.most[j] = most, b.zero[j] = zero;
+    for (int64_t j = i * runs; j < (i + 1) * runs; ++j)
+      b.step[j] = step, b.most[j] = most, b.zero[j] = zero;
   }
   for (int64_t j = count * runs; j < padded / 16; ++j) b.step[j] = b.most[j] = 1, b.zero[j] = 0;
   const auto encode = reciprocal ? EncoderOf<true>(e.kind) : EncoderOf<false>(e.kind);
@@ -203,12 +216,14 @@ int32_t LargestMagnitude(uint8_t* data, int64_t count, int64_t bytes) {
   I32 largest = {};
   const auto scan = [&](auto load) {
     for (int64_t i = 0; i < quarter; i += kLanes) {
-      UNROLLED for (int j = 0; j < 4; ++j) largest = Max(largest, I32(load(i + j * quarter)) & kMagnitude);
+      UNROLLED for (int j = 0; j < 4; ++j) largest =
+          Max(largest, I32(load(i + j * quarter)) & kMagnitude);
     }
   };
   if (bytes == 4) scan([&](int64_t i) { return Load<F32>(data + 4 * i); });
   if (bytes == 2) scan([&](int64_t i) { return LoadBf16(data + 2 * i); });
-  for (int64_t i = 4 * quarter; i < count; i += kLanes) largest = Max(largest, I32(x.Load(i)) & kMagnitude);
+  for (int64_t i = 4 * quarter; i < count; i += kLanes)
+    largest = Max(largest, I32(x.Load(i)) & kMagnitude);
   return Largest(largest);
 }
 
@@ -244,7 +259,8 @@ void kernels::amax(const Call& call) {
 void kernels::quantize(const Call& call) {
   const Operands a = call.Arrays<Operands>();
   const Encoding e = call.Settings<Encoding>();
-  const int64_t blocks = a.scales.columns(), together = std::clamp<int64_t>(kBatch / e.block, 1, blocks);
+  const int64_t blocks = a.scales.columns(),
+                together = std::clamp<int64_t>(kBatch / e.block, 1, blocks);
   const int64_t across = Ceil(blocks, together), batches = a.x.rows() * across;
   const int64_t room = Ceil(together * e.block, 64) * 64 + 64, each = Ceil(kTaskValues, room);
   const int workers = Workers(call.pool, a.x.size());

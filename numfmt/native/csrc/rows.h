@@ -22,7 +22,8 @@ class Row {
 
   // For float32 and bf16. Places past the end are dropped.
   INLINE void Store(int64_t at, F32 v) const {
-    if (__builtin_expect(at + kLanes <= length_, 1)) return Narrowed(data_ + at * bytes_, bytes_, v);
+    if (__builtin_expect(at + kLanes <= length_, 1))
+      return Narrowed(data_ + at * bytes_, bytes_, v);
     if (at < length_) StorePart(data_ + at * bytes_, length_ - at, bytes_, v);
   }
 

@@ -8,7 +8,9 @@ constexpr int kMostRows = 6;
 constexpr int kDotChains = 1;
 constexpr bool kHasBf16Dot = false;
 
-INLINE U8 Repeated(const void* from) { return U8(_mm256_broadcastsi128_si256(Load<__m128i>(from))); }
+INLINE U8 Repeated(const void* from) {
+  return U8(_mm256_broadcastsi128_si256(Load<__m128i>(from)));
+}
 
 INLINE U8 Shuffle(U8 table, U8 index) {
   return U8(_mm256_shuffle_epi8(__m256i(table), __m256i(index)));
@@ -29,6 +31,7 @@ INLINE F32 LookUp(const float* table, I32 index, bool short_table) {
 INLINE __m128i LoadEightBytes(const void* from) { return _mm_cvtsi64_si128(Load<int64_t>(from)); }
 INLINE U32 WidenBytes(const void* from) { return U32(_mm256_cvtepu8_epi32(LoadEightBytes(from))); }
 INLINE U32 WidenWords(const void* from) { return U32(_mm256_cvtepu16_epi32(Load<__m128i>(from))); }
+INLINE U16 BytesToWords(const void* from) { return U16(_mm256_cvtepu8_epi16(Load<__m128i>(from))); }
 
 INLINE __m128i Words(I32 v) {
   return _mm_packus_epi32(_mm256_castsi256_si128(__m256i(v)),
@@ -42,7 +45,8 @@ INLINE void StoreBytes(void* to, I32 v) {
 INLINE void StoreWords(void* to, I32 v) { Store(to, Words(v)); }
 
 INLINE U8 Narrowed(const I32 (&v)[4]) {
-  const __m256i bytes = _mm256_packus_epi16(_mm256_packus_epi32(__m256i(v[0]), __m256i(v[1])), _mm256_packus_epi32(__m256i(v[2]), __m256i(v[3])));
+  const __m256i bytes = _mm256_packus_epi16(_mm256_packus_epi32(__m256i(v[0]), __m256i(v[1])),
+                                            _mm256_packus_epi32(__m256i(v[2]), __m256i(v[3])));
   return U8(_mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
 }
 
@@ -75,7 +79,8 @@ INLINE U8 Expand(const uint8_t*& from, U8 mask) {
   from += __builtin_popcount(bits);
   // Running counts: within a lane by one product, as 255 times this is 0x01010101, then across.
   U8 count = U8(U32(mask) * 0xFBFCFDFFu);
-  count += Shuffle(count, U8(_mm256_setr_epi32(-1, 0x03030303, -1, 0x0B0B0B0B, -1, 0x03030303, -1, 0x0B0B0B0B)));
+  count += Shuffle(
+      count, U8(_mm256_setr_epi32(-1, 0x03030303, -1, 0x0B0B0B0B, -1, 0x03030303, -1, 0x0B0B0B0B)));
   count += Shuffle(count, U8(_mm256_setr_epi64x(-1, 0x0707070707070707, -1, 0x0707070707070707)));
   return Shuffle(U8(bytes), count + mask) & mask;
 }

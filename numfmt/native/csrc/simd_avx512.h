@@ -1,6 +1,10 @@
 // AVX-512 with BW and VNNI, and with BF16 and VBMI2 where present. See simd_portable.h.
 #pragma once
 
+#if !defined(__clang__)  // GCC 12 warns of its own intrinsics' undefined operands
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
 #include <immintrin.h>
 
 constexpr char kInstructionSet[] = "avx512";
@@ -25,11 +29,13 @@ INLINE F32 LookUp(const float* table, I32 index, bool short_table) {
 
 INLINE U32 WidenBytes(const void* from) { return U32(_mm512_cvtepu8_epi32(Load<__m128i>(from))); }
 INLINE U32 WidenWords(const void* from) { return U32(_mm512_cvtepu16_epi32(Load<__m256i>(from))); }
+INLINE U16 BytesToWords(const void* from) { return U16(_mm512_cvtepu8_epi16(Load<__m256i>(from))); }
 INLINE void StoreBytes(void* to, I32 v) { Store(to, _mm512_cvtepi32_epi8(__m512i(v))); }
 INLINE void StoreWords(void* to, I32 v) { Store(to, _mm512_cvtepi32_epi16(__m512i(v))); }
 
 INLINE U8 Narrowed(const I32 (&v)[4]) {
-  const __m512i bytes = _mm512_packus_epi16(_mm512_packus_epi32(__m512i(v[0]), __m512i(v[1])), _mm512_packus_epi32(__m512i(v[2]), __m512i(v[3])));
+  const __m512i bytes = _mm512_packus_epi16(_mm512_packus_epi32(__m512i(v[0]), __m512i(v[1])),
+                                            _mm512_packus_epi32(__m512i(v[2]), __m512i(v[3])));
   const I32 order = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
   return U8(_mm512_permutexvar_epi32(__m512i(order), bytes));
 }

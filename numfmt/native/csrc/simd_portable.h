@@ -2,7 +2,7 @@
 #pragma once
 
 constexpr char kInstructionSet[] = "portable";
-constexpr int kMostRows = 6;  // of a tile, whose sums stay in registers
+constexpr int kMostRows = 6;   // of a tile, whose sums stay in registers
 constexpr int kDotChains = 1;  // sums that hide the latency of an integer dot
 constexpr bool kHasBf16Dot = false;
 
@@ -44,6 +44,10 @@ INLINE U32 WidenWords(const void* from) {
   return Each<U32>([&](int i) { return Load<uint16_t>(static_cast<const char*>(from) + 2 * i); });
 }
 
+INLINE U16 BytesToWords(const void* from) {
+  return Each<U16>([&](int i) { return static_cast<const uint8_t*>(from)[i]; });
+}
+
 INLINE void StoreBytes(void* to, I32 v) {
   for (int i = 0; i < kLanes; ++i) static_cast<uint8_t*>(to)[i] = v[i];
 }
@@ -60,7 +64,8 @@ INLINE U8 Narrowed(const I32 (&v)[4]) {
 INLINE F32 FromFp16(U32 half) {
   const I32 magnitude = I32(half & 0x7FFF), normal = (magnitude << 13) + (112 << 23);
   const I32 large = magnitude >= 0x7C00 ? normal | 0x7F800000 : normal;
-  return F32(U32(magnitude < 0x400 ? I32(ToFloat(magnitude) * 0x1p-24f) : large) | half >> 15 << 31);
+  return F32(U32(magnitude < 0x400 ? I32(ToFloat(magnitude) * 0x1p-24f) : large) |
+             half >> 15 << 31);
 }
 
 INLINE F32 LoadFp16(const void* from) { return FromFp16(WidenWords(from)); }
@@ -76,7 +81,8 @@ INLINE I32 Round(F32 x) { return I32(x + 0x1.8p23f) - 0x4B400000; }
 
 // sum + w0 * x0 + w1 * x1 in each lane, for int16.
 INLINE I32 DotPairs(I32 sum, I16 w, I16 x) {
-  return sum + (I32(U32(w) << 16) >> 16) * (I32(U32(x) << 16) >> 16) + (I32(w) >> 16) * (I32(x) >> 16);
+  return sum + (I32(U32(w) << 16) >> 16) * (I32(U32(x) << 16) >> 16) +
+         (I32(w) >> 16) * (I32(x) >> 16);
 }
 
 // The same for four unsigned and four signed bytes. A QuadSum holds magnitudes up to the limit.
@@ -84,7 +90,8 @@ typedef I32 QuadSum;
 constexpr int64_t kQuadSumLimit = INT32_MAX;
 
 INLINE QuadSum DotQuads(QuadSum sum, U8 w, U8 x) {
-  UNROLLED for (int i = 0; i < 32; i += 8) sum += I32(U32(w) >> i & 255) * (I32(U32(x) << (24 - i)) >> 24);
+  UNROLLED for (int i = 0; i < 32; i += 8) sum +=
+      I32(U32(w) >> i & 255) * (I32(U32(x) << (24 - i)) >> 24);
   return sum;
 }
 

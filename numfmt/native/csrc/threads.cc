@@ -13,15 +13,12 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 constexpr double kCyclesWorthAThread = 10'000;
-#ifndef PAT
-#define PAT 100
-#endif
-constexpr std::chrono::microseconds kPatience(PAT);  // about what sleeping and waking would cost
+constexpr std::chrono::microseconds kPatience(100);  // about what sleeping and waking would cost
 
 // Whether `ready` comes true soon. Any other thread that wants this core gets it meanwhile.
 template <class Ready>
 bool Soon(Ready ready) {
-  const auto deadline = Clock::now() + std::chrono::microseconds(TUNE[2]);
+  const auto deadline = Clock::now() + kPatience;
   while (!ready()) {
     if (Clock::now() > deadline) return false;
     std::this_thread::yield();
@@ -29,7 +26,8 @@ bool Soon(Ready ready) {
   return true;
 }
 
-// Each worker starts on a range of its own, which keeps its reads sequential, and then helps others.
+// Each worker starts on a range of its own, which keeps its reads sequential, and then helps
+// others.
 class Loop {
  public:
   Loop(int workers, int64_t count, void (*body)(const void*, int64_t, int), const void* context)
@@ -60,7 +58,8 @@ class Loop {
     int64_t done = 0;
     for (size_t i = 0; i < ranges_.size(); ++i) {
       Range& range = ranges_[(worker + i) % ranges_.size()];
-      for (int64_t index; (index = range.next++) < range.end; ++done) body_(context_, index, worker);
+      for (int64_t index; (index = range.next++) < range.end; ++done)
+        body_(context_, index, worker);
     }
     return done && !(left_ -= done);
   }
@@ -87,7 +86,8 @@ struct Latest {
 Latest& latest = *new Latest;  // never destroyed, as a helper may outlive main
 
 void Help(void* first) {
-  std::shared_ptr<Loop> loop = *std::unique_ptr<std::shared_ptr<Loop>>(static_cast<std::shared_ptr<Loop>*>(first));
+  std::shared_ptr<Loop> loop =
+      *std::unique_ptr<std::shared_ptr<Loop>>(static_cast<std::shared_ptr<Loop>*>(first));
   for (bool more = true; more;) {
     const uint64_t seen = latest.number;
     loop->Help();

@@ -52,8 +52,8 @@ INLINE U32 Word(const Weights& w, int64_t step, int word, int c) {
 
 // Adds `steps` steps to `total`. `word(step, index, c)` gives weights, and `blocks` their scales.
 template <Form form, int Rows, int kWantedChains, bool kZeroPoints, class Words, class Scales>
-INLINE void Accumulate(Words word, Scales blocks, Tile x, int64_t step, int64_t last, int group_steps,
-                       F32* total) {
+INLINE void Accumulate(Words word, Scales blocks, Tile x, int64_t step, int64_t last,
+                       int group_steps, F32* total) {
   using A = Arithmetic<form>;
   constexpr int kWords = WordsPerStep(form), kChains = std::max(kWantedChains / Rows, 1);
   while (step < last) {
@@ -97,8 +97,8 @@ void Fused(const Product& p, const Panel& panel, Tile x, int first, int last, F3
   };
   constexpr bool kZeroPoints = IsInteger(form) && !std::is_same_v<Weights, WordTable>;
   constexpr int kChains = std::min(Arithmetic<form>::kChains, kLanes == 16 ? 4 : 2);  // registers
-  Accumulate<form, Rows, kChains, kZeroPoints>(word, Blocks(p, panel, first), x, first, last, p.group_steps,
-                                      total);
+  Accumulate<form, Rows, kChains, kZeroPoints>(word, Blocks(p, panel, first), x, first, last,
+                                               p.group_steps, total);
 }
 
 struct SlabBlocks {
@@ -113,8 +113,8 @@ void Unpacked(const Slab& slab, Tile x, F32* total) {
   const auto word = [&](int64_t step, int i, int c) __attribute__((always_inline)) {
     return (slab.words + step * 2 * WordsPerStep(form))[2 * i + c];
   };
-  Accumulate<form, Rows, Arithmetic<form>::kChains, form == Form::kQuads>(word, SlabBlocks{slab}, x, 0, slab.steps,
-                                               slab.group_steps, total);
+  Accumulate<form, Rows, Arithmetic<form>::kChains, form == Form::kQuads>(
+      word, SlabBlocks{slab}, x, 0, slab.steps, slab.group_steps, total);
 }
 
 // Takes zero points off pairs, and multiplies floats by their scales wherever that is exact enough.
@@ -175,8 +175,8 @@ Kernels KernelsFor(Form form) {
               {Unpacked<kTo, 1>, Unpacked<kTo, 2>, Unpacked<kTo, 4>, Unpacked<kTo, kMostRows>}};
     }
   }
-  return {{Fused<source, 1, Weights>, Fused<source, 2, Weights>, Fused<source, 4, Weights>},
-          Unpack<source, source, Weights>,
-          {Unpacked<source, 1>, Unpacked<source, 2>, Unpacked<source, 4>,
-           Unpacked<source, kMostRows>}};
+  return {
+      {Fused<source, 1, Weights>, Fused<source, 2, Weights>, Fused<source, 4, Weights>},
+      Unpack<source, source, Weights>,
+      {Unpacked<source, 1>, Unpacked<source, 2>, Unpacked<source, 4>, Unpacked<source, kMostRows>}};
 }

@@ -49,4 +49,6 @@ def laid_out(w: Any, choice: Choice, outputs: int) -> Any:
     backend = BACKENDS[choice.implementation]
     if isinstance(w, backend.layouts):
         return w
-    return backend.lay_out(w if isinstance(w, Compressed) else interchanged(w, outputs), choice._config)
+    return backend.lay_out(
+        w if isinstance(w, Compressed) else interchanged(w, outputs), choice._config
+    )

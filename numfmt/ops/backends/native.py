@@ -43,7 +43,9 @@ def _lay_out(w: Unpacked | Compressed, _: None) -> Panels | LosslessPanels:
     lanes = library.library().lanes
     if isinstance(w, Unpacked):
         return panels.of(w, lanes)
-    return panels.of(from_compressed(w), lanes) if w.layout == "raw" else lossless_panels.of(w, lanes)
+    return (
+        panels.of(from_compressed(w), lanes) if w.layout == "raw" else lossless_panels.of(w, lanes)
+    )
 
 
 def _shrink(layout: Any, w: Any) -> Any:
@@ -69,7 +71,9 @@ def _takes_quantized(scheme: Scheme, problem: Problem) -> bool:
 def _multiply_quantized(x: QArray, w: Panels | LosslessPanels) -> jax.Array:
     assert x.scale is not None
     codes = x.codes
-    scale = x.scale if x.scale.dtype == jnp.float32 else qarray.from_stored(x, qarray.stored_scale(x))
+    scale = (
+        x.scale if x.scale.dtype == jnp.float32 else qarray.from_stored(x, qarray.stored_scale(x))
+    )
     scale = jnp.broadcast_to(scale, (*x.shape[:-1], scale.shape[-1]))
     rows = codes.reshape(-1, codes.shape[-1]), scale.reshape(-1, scale.shape[-1])
     block = x.scheme.block if isinstance(x.scheme.block, int) else 0

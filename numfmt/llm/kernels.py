@@ -1,0 +1,43 @@
+"""Native kernels for the steps between a block's products, where XLA spends many small calls."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from numfmt.native import library
+from numfmt.quant import platforms
+from numfmt.quant.sharding import is_sharded
+
+
+class RMSNorm(nnx.RMSNorm):
+    def __call__(self, x: jax.Array, mask: jax.Array | None = None) -> jax.Array:
+        assert self.scale is not None
+        scale, epsilon = self.scale[...], float(self.epsilon)
+        plain = x.dtype == self.dtype == jnp.float32 and scale.dtype in (jnp.float32, jnp.bfloat16)
+        if mask is not None or not plain or library.why_not():
+            return super().__call__(x, mask)
+
+        def native(x: jax.Array, scale: jax.Array) -> jax.Array:
+            return library.call(
+                "rms_norm", jax.ShapeDtypeStruct(x.shape, x.dtype), [x, scale], [epsilon]
+            )
+
+        def in_jax(x: jax.Array, scale: jax.Array) -> jax.Array:
+            factor = jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + epsilon)
+            return x * (factor * jnp.broadcast_to(scale.astype(x.dtype), x.shape))
+
+        return natively_on_cpu(native, in_jax, x, scale)
+
+
+def natively_on_cpu(
+    kernel: Callable[..., Any], reference: Callable[..., Any], *operands: Any
+) -> Any:
+    """`reference` serves other platforms, sharded operands and derivatives."""
+    if is_sharded(operands):
+        return reference(*operands)
+    fastest = jax.custom_jvp(lambda *a: platforms.on_platforms(*a, cpu=kernel, default=reference))
+    fastest.defjvp(lambda primals, tangents: jax.jvp(reference, primals, tangents))
+    return fastest(*operands)
