@@ -1,19 +1,55 @@
+import gc
 import os
+from pathlib import Path
 
 import jax
 import pytest
 from hypothesis import settings
 
+from numfmt.native import library
 from numfmt.ops import blackwell
+from numfmt.quant import platforms
 
 # The scripts here hold no test, and import peers that may be absent.
-collect_ignore = ["interop.py", "llm/write_golden.py", "lossless/against_zipnn.py"]
-
-# XLA's CPU threads. The interpreter needs more than a kernel has warpgroups, whatever the cores.
-os.environ.setdefault("PJRT_NPROC", "8")
+collect_ignore = ["interop.py", "llm/write_golden.py"]
+CACHE = Path(__file__).parents[1] / ".cache"
+# Tests spend most of their time compiling small programs, and these make that three times as fast.
+QUICK_COMPILER = (
+    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
+    "--xla_cpu_parallel_codegen_split_count=1 "
+    "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true"
+)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--optimized", action="store_true", help="compile as users' programs are")
+
+
+def pytest_configure(config):
+    """Workers and other child processes inherit all this."""
+    gc.set_threshold(100_000)
+    if hasattr(config, "workerinput"):
+        return
+    # XLA's CPU threads. The interpreter needs more than a kernel has warpgroups, whatever the cores.
+    os.environ.setdefault("PJRT_NPROC", "8")
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    if os.environ.get("JAX_PLATFORMS") == "cpu" and not config.getoption("optimized"):
+        os.environ.setdefault("XLA_FLAGS", QUICK_COMPILER)
+    for name, value in {
+        "jax_compilation_cache_dir": str(CACHE / "jax"),
+        "jax_persistent_cache_min_compile_time_secs": 0.02,
+    }.items():
+        jax.config.update(name, value)
+        os.environ[name.upper()] = str(value)
+    os.environ["NUMFMT_CACHE"] = str(CACHE)
+    library.why_not()  # builds the kernels once, for all
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.get_closest_marker("slow"))  # so that workers end together
 
 
 def pytest_runtest_setup(item):
@@ -26,16 +62,25 @@ def pytest_runtest_setup(item):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    required = os.environ.get("NUMFMT_REQUIRE_KERNELS") and item.get_closest_marker("kernel")
-    if required and report.skipped:
+    of_kernels = item.get_closest_marker("kernel") or "native" in getattr(item, "fixturenames", ())
+    if os.environ.get("NUMFMT_REQUIRE_KERNELS") and of_kernels and report.skipped:
         report.outcome, report.longrepr = "failed", f"a kernel test was skipped: {report.longrepr}"
     return report
 
 
 @pytest.fixture(autouse=True)
-def private_cache(tmp_path, monkeypatch):
-    """Keep admission records out of the user's cache."""
-    monkeypatch.setenv("NUMFMT_CACHE", str(tmp_path / "cache"))
+def private_cache(tmp_path_factory, monkeypatch):
+    """Each test has its own admission records. All share the native kernels."""
+    folder = tmp_path_factory.mktemp("cache")
+    (folder / "native").symlink_to(CACHE / "native")
+    monkeypatch.setenv("NUMFMT_CACHE", str(folder))
+    return folder
+
+
+@pytest.fixture
+def native():
+    if obstacle := library.why_not():
+        pytest.skip(obstacle)
 
 
 @pytest.fixture
@@ -46,9 +91,18 @@ def no_race(capfd):
 
 
 @pytest.fixture
-def accelerator(monkeypatch):
-    """Take the paths of a Blackwell, on whatever is here."""
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+def blackwell_here(monkeypatch):
     monkeypatch.setattr(blackwell, "is_here", lambda: True)
+
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    """Take a GPU's paths, on whatever is here."""
+
+    def on_platforms(*operands, **branches):
+        return (branches.get("cuda") or branches["default"])(*operands)
+
+    monkeypatch.setattr(platforms, "likely_platform", lambda _: "cuda")
+    monkeypatch.setattr(platforms, "on_platforms", on_platforms)
     yield
     jax.clear_caches()

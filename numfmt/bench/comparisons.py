@@ -31,10 +31,10 @@ class Comparison:
 
 
 class Form(NamedTuple):
-    """`run` does the work `count` times, and each time reads `nbytes` from memory."""
+    """`run` does the work `times` times, and each time reads `nbytes` from memory."""
 
     run: Callable[[], Any]
-    count: int = 1
+    times: int = 1
     nbytes: int = 0
 
 
@@ -56,9 +56,9 @@ def compared(
 ) -> list[Comparison]:
     """One for each peer that has a form."""
     named = {(peer, name): form for peer in peers for name, form in peers[peer].items()}
-    forms: dict[Any, Form] = {None: ours, **named}  # type: ignore[dict-item]
+    forms: dict[Any, Form] = {None: ours, **named}
     times = interleaved({key: form.run for key, form in forms.items()}, rounds)
-    ms = {key: 1e3 * times[key].median / form.count for key, form in forms.items()}
+    ms = {key: 1e3 * times[key].median / form.times for key, form in forms.items()}
     rates = {key: form.nbytes / ms[key] for key, form in forms.items()}
     others = max((rates[key] for key in named), default=0)
     share = rates[None] / others if ours.nbytes and others else None

@@ -1,4 +1,4 @@
-"""A whole model against llama.cpp, by way of `llama-cpp-python`, with random weights of equal size."""
+"""A whole model against llama.cpp (`llama-cpp-python`), with random weights of equal size."""
 
 import tempfile
 import time
@@ -35,7 +35,7 @@ def against(kind: str, config: Config, rounds: int) -> list[Comparison]:
         size = _write(path := Path(folder) / "model.gguf", config, kind)
         turns = [_turn(path, flash_attention) for flash_attention in (False, True)]
         turns += [
-            lambda v=v: [seconds for seconds, _ in serving.turn_of(v, prompt, setup)]  # type: ignore[misc]
+            lambda v=v: [seconds for seconds, _ in serving.turn_of(v, prompt, setup)]
             for v in ours.values()
         ]
         seconds = [[turn() for turn in turns] for _ in range(1 + rounds)][1:]  # the first compiles

@@ -19,6 +19,11 @@ import jax
 from jax.experimental import topologies
 
 _INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)(.*)")
+# Whatever XLA_FLAGS says, as counts from a quicker compiler would mean nothing.
+_AS_USERS_COMPILE = {
+    "xla_backend_optimization_level": 3,
+    "xla_llvm_disable_expensive_passes": False,
+}
 # XLA's cost model alone reads the rates. Without a CUDA version it would widen FP8 products.
 _H100 = """
   platform_name: "CUDA" device_description_str: "NVIDIA H100 80GB HBM3"
@@ -77,7 +82,7 @@ def _compile(device: Any, function: Callable[..., Any], arguments: tuple, option
         lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=where), arguments
     )
     with jax.default_device(device):  # Mosaic takes its target from here, not from the operands
-        return jax.jit(function).lower(*shapes).compile(options or None)
+        return jax.jit(function).lower(*shapes).compile(_AS_USERS_COMPILE | options)
 
 
 def machine_code(function: Callable[..., Any], *arguments: Any) -> MachineCode:

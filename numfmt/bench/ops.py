@@ -1,6 +1,7 @@
 """Encoding, quantizing and decoding archives, each against its peers."""
 
 from typing import Any
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -50,8 +51,8 @@ def _archives(w: np.ndarray, rounds: int) -> list[Comparison]:
     """In memory, on one thread each, and in the same pieces."""
     import torch
 
-    torch.jit.script = lambda function: function  # ZipNN's scripts serve only its lossy mode
-    from zipnn import ZipNN
+    with mock.patch.object(torch.jit, "script"):  # ZipNN's scripts serve only its lossy mode
+        from zipnn import ZipNN
 
     zipnn = ZipNN(input_format="byte", bytearray_dtype="bfloat16", threads=1)
     theirs = [zipnn.compress(bytearray(piece.tobytes())) for piece in archive.pieces(w)]

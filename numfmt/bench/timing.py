@@ -16,6 +16,7 @@ import jax
 _PRODUCT = re.compile(
     r"%(\S+) = .*(?: dot\(|(?:custom-call\(|kind=kCustom).*op_name=\"[^\"]*(?:dot_general|matmul))"
 )
+_SETTLING_SECONDS = 0.02  # OpenMP's threads spin for a while after their work, and slow the next
 
 
 class Timing(NamedTuple):
@@ -52,6 +53,7 @@ def interleaved(
     seconds: dict[str, list[float]] = {name: [] for name in functions}
     for _ in range(rounds):
         for name, function in functions.items():
+            time.sleep(_SETTLING_SECONDS)
             seconds[name] += [seconds_per_call(function) for _ in range(calls[name])]
     return {name: Timing.of(each) for name, each in seconds.items()}
 

@@ -100,6 +100,6 @@ def _native(
         (mixed, stored, stored),
         operands,
         [min(window or _NO_WINDOW, _NO_WINDOW)],
-        input_output_aliases=None if past is None else {4: 1, 5: 2},
+        aliases=None if past is None else {4: 1, 5: 2},
     )
     return y, None if past is None else (keys, values)

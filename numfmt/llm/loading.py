@@ -61,7 +61,7 @@ def load_model(source: Source, *, dtype: DTypeLike = jnp.float32, dense: bool = 
             continue
         by_row = isinstance(tensor, QArray) and (tensor.axis == -1 or tensor.scheme.transposable)
         if by_row and path[-1] == "embedding" and not dense:
-            embedding = QuantizedEmbed(tensor)  # type: ignore[arg-type]
+            embedding = QuantizedEmbed(tensor)
             continue
         array = dequantize(tensor) if isinstance(tensor, QArray) else sources.dense(tensor)
         variable.set_value(jnp.asarray(array).T if is_kernel else jnp.asarray(array))

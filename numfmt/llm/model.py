@@ -235,7 +235,7 @@ def _run_head(head: Any, norm: Any, hidden: jax.Array) -> jax.Array:
 
 
 def likeliest(scores: jax.Array) -> jax.Array:
-    """`argmax` over the last axis. XLA on CPU vectorizes only a plain maximum, so that comes first."""
+    """`argmax` over the last axis. XLA on CPU vectorizes only plain maxima, so those go first."""
     widths = [(0, 0)] * (scores.ndim - 1) + [(0, -scores.shape[-1] % _RUN)]
     padded = lax.optimization_barrier(jnp.pad(scores, widths, constant_values=-jnp.inf))
     runs = padded.reshape(*scores.shape[:-1], -1, _RUN)

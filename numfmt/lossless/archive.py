@@ -102,7 +102,7 @@ def _offsets_in(planes: np.ndarray) -> np.ndarray:
 
 
 def _best_shift(rest: np.ndarray) -> int:
-    """In quarters of a symbol. Where the symbols' edges fall decides how well whole bits fit them."""
+    """In quarters of a symbol: where their edges fall decides how well whole bits fit them."""
     counts = np.bincount(rest >> 4 & 1023, minlength=1024)
     return min(
         range(4), key=lambda shift: huffman.size(np.roll(counts, -shift).reshape(-1, 4).sum(1))
@@ -164,7 +164,7 @@ def _offset_counts(shape: tuple[int, ...]) -> tuple[int, int]:
 
 def _offsets(logs: np.ndarray) -> np.ndarray:
     """uint16: one for the piece, then those for rows, then those for columns."""
-    nonzero = np.count_nonzero(logs)
+    nonzero = int(np.count_nonzero(logs))
     mean = logs.sum(dtype=np.uint64) / max(nonzero, 1)
     offsets: list[Any] = [[mean - _CENTRE]]
     for axis, count in zip((1, 0), _offset_counts(logs.shape), strict=True):

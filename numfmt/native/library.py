@@ -68,14 +68,16 @@ def call(
     results: Any,
     operands: Sequence[Any],
     settings: Sequence[Any],
-    **options: Any,
+    vmap_method: str = "sequential",
+    aliases: dict[int, int] | None = None,
 ) -> Any:
     """An operand of None is an empty array. Settings are integers and floats of 32 bits."""
     library()
-    words = [np.float32(s).view(np.int32) if isinstance(s, float) else s for s in settings]
     arrays = [np.zeros(0, np.uint8) if each is None else each for each in operands]
-    run = jax.ffi.ffi_call(f"numfmt_{kernel}", results, **{"vmap_method": "sequential"} | options)
-    return run(*arrays, settings=np.array(words, np.int32))
+    run = jax.ffi.ffi_call(
+        f"numfmt_{kernel}", results, vmap_method=vmap_method, input_output_aliases=aliases
+    )
+    return run(*arrays, settings=packed_settings(settings))
 
 
 def call_on_host(
@@ -88,5 +90,10 @@ def call_on_host(
             words += ctypes.cast(a, ctypes.c_void_p).value, 1, 1, 1, 1, len(a)  # type: ignore[arg-type]
         else:
             words += a.ctypes.data, a.itemsize, *(1, 1, 1, *a.shape)[-4:]
-    packed = struct.pack(f"{len(words)}Q", *words), struct.pack(f"{len(settings)}i", *settings)
+    packed = struct.pack(f"{len(words)}Q", *words), packed_settings(settings).tobytes()
     getattr(library().handle, f"numfmt_{kernel}_on_host")(*packed)
+
+
+def packed_settings(settings: Sequence[Any]) -> np.ndarray:
+    words = [np.float32(s).view(np.int32) if isinstance(s, float) else s for s in settings]
+    return np.array(words, np.int32)

@@ -1,8 +1,8 @@
 """The product's operand layout, and its call.
 
-A `[K, N]` weight is cut into panels of two vectors' worth of columns, and K is padded to a multiple of
-32. A core reads memory half again as fast in four sequential streams as in one, so each plane is
-`[streams, panels, bytes]`, where the streams share the vectors of each step evenly.
+A `[K, N]` weight is cut into panels of two vectors' worth of columns, and K is padded to a
+multiple of 32. A core reads memory half again as fast in four sequential streams as in one, so each
+plane is `[streams, panels, bytes]`, where the streams share the vectors of each step evenly.
 
 - Codes of up to 8 bits have a plane for each binary digit of their width, highest bits first. A
   vector of a plane holds four inputs of each column, a byte each, in the order that its decoder
@@ -18,7 +18,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from numfmt.native.library import call
+from numfmt.native import library
 
 STEP = 16  # inputs; a block is a whole number of steps
 RUN = 32
@@ -29,7 +29,7 @@ class Decoder(enum.IntEnum):
 
     INTEGERS = 0
     BYTE_TABLE = 1
-    WORD_TABLE = 2
+    FLOAT_TABLE = 2
     FLOATS = 3
     TABLE = 4
     BF16 = 5
@@ -60,8 +60,6 @@ class Settings(NamedTuple):
     steps: int = 0
     block_steps: int = 0
     x_block_steps: int = 0
-    bf16_elements: bool = False
-    bf16_weights: bool = False
     factor: float = 1.0
 
 
@@ -82,7 +80,9 @@ def matmul(
 ) -> jax.Array:
     """For `[rows, K]` of float32 or bf16, or of int8 codes with float32 scales `[rows, blocks]`."""
     result = jax.ShapeDtypeStruct((len(x), outputs), x.dtype if x_scale is None else jnp.float32)
-    return call("matmul", result, [x, x_scale, *(*w.planes, None, None)[:3], *w[1:]], settings)
+    return library.call(
+        "matmul", result, [x, x_scale, *(*w.planes, None, None)[:3], *w[1:]], settings
+    )
 
 
 def by_panel(array: jax.Array, lanes: int) -> jax.Array:
@@ -148,6 +148,6 @@ def _byte_order(decoder: Decoder, lanes: int) -> tuple[int, tuple[int, ...]]:
     """The columns in a span, and the order of: panel, span, column, word, pair, input of a pair."""
     if decoder == Decoder.FLOATS:  # half a vector of float16 is one input
         return lanes, (0, 3, 1, 5, 2, 4)
-    if decoder in (Decoder.WORD_TABLE, Decoder.FIXED, Decoder.TIERED):  # 8 bytes zip into pairs
+    if decoder in (Decoder.FIXED, Decoder.TIERED):  # 8 bytes zip into pairs
         return 4, (0, 3, 1, 4, 2, 5)
     return 1, (0, 3, 1, 2, 5, 4)  # the low and the high bytes of a lane's halves are pairs

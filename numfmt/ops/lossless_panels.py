@@ -66,14 +66,13 @@ class LosslessPanels:
     def operands(self, x: jax.Array) -> tuple[jax.Array, Weight, Settings]:
         steps = self._panel_weights // (self.granule * STEP)
         decoder = Decoder.FIXED if self.weight.starts is None else Decoder.TIERED
-        settings = Settings(decoder, 12, steps=steps, block_steps=steps)
-        return x, self.weight, settings._replace(bf16_elements=True, bf16_weights=True)
+        return x, self.weight, Settings(decoder, 12, steps=steps, block_steps=steps)
 
 
 def fits(c: Compressed) -> bool:
     """Whether positions still fit 32 bits once the matrix is padded."""
     rows, columns = matrix_shape(c._shape)
-    return (rows + RUN) * (columns + RUN) < _UNUSED
+    return (rows + RUN) * (columns + RUN) < int(_UNUSED)
 
 
 def of(c: Compressed, lanes: int) -> LosslessPanels:
@@ -105,7 +104,7 @@ def of(c: Compressed, lanes: int) -> LosslessPanels:
 
 
 def in_tiers(w: LosslessPanels, stored: Compressed) -> LosslessPanels:
-    """`w`, or a stack of such, in the bits that `stored` takes. Their number depends on the data."""
+    """`w`, or a stack of such, in as few bits as `stored`. That size depends on the data."""
     assert stored._stream is not None
     plain, ranks = w.weight.planes
     batch, panels, size = ranks.shape[:-3], ranks.shape[-2], 4 * ranks.shape[-1]

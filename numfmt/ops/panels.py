@@ -27,8 +27,6 @@ _SCALES = {
     FP16: ScaleType.FP16,
     FP32: ScaleType.FP32,
 }
-_LARGEST_WORD = 2**14  # so that 16 products with activations of 14 bits or more fit int32
-_TABLE_TOLERANCE = 2.0**-14
 
 
 @jax.tree_util.register_dataclass
@@ -84,14 +82,10 @@ class Panels:
             blocks = pad_axis(x, self.block).reshape(len(x), -1, self.block)
             x = pad_axis(blocks, STEP).reshape(len(x), -1)
         steps = -(-x.shape[1] // RUN) * RUN // STEP
-        scale_bits = 0 if fmt is None else fmt.mantissa_bits + (fmt.mantissa_bits > 0)
-        significant = _significant_bits(self.scheme.element)
         settings = settings._replace(
             scale_type=ScaleType.NONE if fmt is None else _SCALES[_scale_format(fmt)],
             steps=steps,
             block_steps=steps if self.block >= self.inputs else padded // STEP,
-            bf16_elements=significant <= 8,
-            bf16_weights=significant + scale_bits <= 8,
             factor=settings.factor * (256 if fmt == E4M3 else 1),
         )
         return x, self.weight._replace(table=table), settings
@@ -165,13 +159,6 @@ def _recoded(codes: jax.Array, old: Format, new: Format) -> jax.Array:
     return codes_of(values, FP32) if new == FP32 else encode(values, new, saturate=False)
 
 
-def _significant_bits(fmt: Format) -> int:
-    """Of an element less its zero point."""
-    if isinstance(fmt, FloatFormat):
-        return fmt.mantissa_bits + 1
-    return fmt.bits if isinstance(fmt, IntFormat) else 24
-
-
 @functools.cache
 def _decoding(fmt: Format) -> tuple[Settings, np.ndarray | None]:
     """The fastest decoder for a format, and its table."""
@@ -181,31 +168,17 @@ def _decoding(fmt: Format) -> tuple[Settings, np.ndarray | None]:
         middle = 1 << fmt.bits - 1
         return Settings(Decoder.INTEGERS, fmt.bits, offset=middle, largest=2 * middle - 1), None
     with jax.ensure_compile_time_eval():
-        values = np.asarray(decode(np.arange(max(2**fmt.bits, 16)), fmt))
-    if fmt.bits == 4 and (unit := _unit(values.astype(float))):
-        whole = np.rint(values.astype(float) / unit).astype(np.int16)
-        least, largest = min(int(whole.min()), 0), int(abs(whole).max())
-        if (span := int(whole.max()) - least) < 256:
-            settings = Settings(Decoder.BYTE_TABLE, 4, offset=-least, largest=span, factor=unit)
-            return settings, (whole - least).astype(np.uint8)
-        settings = Settings(Decoder.WORD_TABLE, 4, largest=largest, factor=unit)
-        return settings, whole.view(np.uint8).reshape(16, 2).T.copy()
+        values = np.asarray(decode(np.arange(2**fmt.bits), fmt))
+    if fmt.bits == 4:
+        unit = float(np.nanmin(abs(values[values != 0])))
+        multiples = values.astype(float) / unit
+        least, span = multiples.min(initial=0), np.ptp([0, *multiples])
+        if span < 256 and (multiples == np.rint(multiples)).all():
+            settings = Settings(Decoder.BYTE_TABLE, 4, 0, int(-least), int(span), factor=unit)
+            return settings, (multiples - least).astype(np.uint8)
+        by_byte = values.view(np.uint8).reshape(16, 4)
+        return Settings(Decoder.FLOAT_TABLE, 4), np.append(by_byte, by_byte.T)
     if isinstance(fmt, FloatFormat) and fits_half(fmt):
         factor = 2.0 ** (15 - fmt.bias)
         return Settings(Decoder.FLOATS, fmt.bits, fmt.exponent_bits, factor=factor), None
     return Settings(Decoder.TABLE, fmt.bits), values
-
-
-def _unit(values: np.ndarray) -> float | None:
-    """A number of which each value is a small multiple: exactly if possible, or else nearly."""
-    if not np.isfinite(values).all():
-        return None
-    values = abs(values[values != 0])
-    finest = values.max() / _LARGEST_WORD
-    powers = 2.0 ** (np.ceil(np.log2(finest)) + np.arange(14, -1, -1))
-    for units, tolerance in (powers, 0), (finest * np.linspace(1, 2, 2**17), _TABLE_TOLERANCE):
-        multiples = values / units[:, None]
-        errors = abs(np.rint(multiples) / multiples - 1).max(1)
-        if errors.min() <= tolerance:
-            return float(units[errors.argmin()])
-    return None

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -58,7 +59,9 @@ def matmul(
     return partitioned(lambda x, w: _matmul(x, w, choices, undecoded), spec, x, w)
 
 
-def choose_implementation(x: ArrayLike | QArray, w: Weight | Prepared) -> Choice:
+def choose_implementation(
+    x: ArrayLike | QArray | jax.ShapeDtypeStruct, w: Weight | Prepared
+) -> Choice:
     """What `matmul(x, w)` would run, and why. `x` needs only a shape and a dtype."""
     if not isinstance(x, QArray | jax.Array):
         x = jax.eval_shape(jnp.asarray, x)
@@ -78,7 +81,7 @@ def takes_quantized(scheme: Scheme, w: Weight | Prepared) -> bool:
     return backend.takes_quantized(scheme, problem)
 
 
-def _problem(x: jax.Array | QArray, w: Weight | Prepared) -> Problem:
+def _problem(x: Any, w: Weight | Prepared) -> Problem:
     dtype: DTypeLike = jnp.float32 if isinstance(x, QArray) else x.dtype
     if not jnp.issubdtype(dtype, jnp.floating):
         raise TypeError(f"activations must be floats or a QArray, not {dtype}")
@@ -98,9 +101,7 @@ def _choices(wanted: Implementation | None, problem: Problem, possible: tuple[st
     return tuple((on.platform, backends.choose(wanted, on)) for on in each)
 
 
-def _takes_quantized(
-    x: jax.Array | QArray, w: Weight | Prepared, choice: Choice, problem: Problem
-) -> bool:
+def _takes_quantized(x: Any, w: Weight | Prepared, choice: Choice, problem: Problem) -> bool:
     if not isinstance(x, QArray) or len(w.shape) != 2:
         return False
     permutations = x.permutation, w._permutation if isinstance(w, Prepared) else None

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -96,7 +97,7 @@ def _encoding(scheme: Scheme, block: int) -> list[int | float]:
     element, fmt = scheme.element, scheme.scale_format
     assert fmt is not None
     steps: list[int] = []
-    own: list[int | float]
+    own: Sequence[int | float]
     if isinstance(element, IntFormat):
         ends = (end & (1 << element.bits) - 1 for end in (element.max, element.min))
         kind, own = _INTEGER, [element.min, element.max, scheme.implied_zero, 0, 0, *ends]

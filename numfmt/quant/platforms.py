@@ -1,4 +1,4 @@
-"""The platform that a computation runs on. Its operands decide, and under `jit` only lowering can."""
+"""Where a computation runs. Its operands decide; under `jit`, only lowering can tell."""
 
 from collections.abc import Callable
 from typing import Any
@@ -21,7 +21,7 @@ def likely_device(operands: Any) -> Any:
     """For what cannot wait until lowering. Traced operands count as on the default device."""
     arrays = [leaf for leaf in jax.tree.leaves(operands) if isinstance(leaf, jax.Array)]
     placed = [array for array in arrays if not is_traced(array) and array.committed]
-    device = next(iter(placed[0].devices())) if placed else jax.config.jax_default_device
+    device = next(iter(placed[0].devices())) if placed else jax.default_device.value
     return jax.devices(device)[0] if device is None or isinstance(device, str) else device
 
 

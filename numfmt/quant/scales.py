@@ -168,7 +168,7 @@ def _storable(
 
 
 def storable_codes(tensor: jax.Array | None, scheme: Scheme) -> tuple[jax.Array, jax.Array]:
-    """The least and the greatest scale with which no step flushes to zero and no value overflows."""
+    """The least and greatest scale with which no step flushes to zero and no value overflows."""
     fmt = _scale_format(scheme)
     # An E8M0 scale is applied as its reciprocal, which must not be subnormal.
     widest = max(-scheme.range[0], scheme.range[1], 2.0 if fmt == E8M0 else 1.0)

@@ -8,7 +8,7 @@ from numfmt.bench.gpu_report import write_report
 
 
 @pytest.mark.kernel
-def test_rehearsal_runs_every_part(tmp_path, pytestconfig, monkeypatch):
+def test_rehearsal_runs_every_part(tmp_path, pytestconfig, monkeypatch, private_cache):
     monkeypatch.delenv("PJRT_NPROC")
     monkeypatch.setenv("NPROC", "1")  # as on one core, where XLA's own pool is too small
     path = tmp_path / "report.json"
@@ -20,7 +20,7 @@ def test_rehearsal_runs_every_part(tmp_path, pytestconfig, monkeypatch):
     assert all(case["config"] and case["xla_us"] for case in report["tuning"]["cases"])
     assert all(case["speedup"]["cuBLAS bf16"] is not None for case in report["benchmarks"]["cases"])
     assert report["serving"]["verdicts"]
-    assert not (tmp_path / "cache").exists()
+    assert not [*private_cache.glob("*.json")]
 
 
 def test_one_failure_does_not_stop_the_rest(tmp_path):

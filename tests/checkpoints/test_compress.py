@@ -62,7 +62,7 @@ def test_every_type_and_pattern_comes_back(layout, tmp_path, monkeypatch):
 )
 def test_the_archive_divides_out_row_scales(dtype, bits):
     w = (normal(512, 1024) * 2 ** normal(512, 1, seed=1)).astype(dtype)
-    assert 8 * sum(map(len, nf.lossless.archive.encode(w))) / w.size < bits
+    assert 8 * sum(map(len, nf.lossless.archive.encode(w)[1])) / w.size < bits
 
 
 @LAYOUTS

@@ -1,6 +1,8 @@
 """Choosing an implementation, and reaching the kernel through `matmul`."""
 
 import functools
+import shutil
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +10,10 @@ import numpy as np
 import pytest
 
 import numfmt as nf
-from numfmt.ops import admission, choice, tiles
+from numfmt.ops import admission, backends, tiles
+from numfmt.ops.backends import pallas
+from numfmt.ops.prepared import columns
+from tests.native.test_kernels import INPUTS, stored
 from tests.ops.test_matmul import exact
 from tests.support import normal, relative_error
 
@@ -21,9 +26,9 @@ def operands():
 
 
 @pytest.fixture
-def pretend_hopper(monkeypatch):
+def pretend_hopper(monkeypatch, as_on_a_gpu):
     monkeypatch.setattr(admission, "why_no_kernels", lambda: None)
-    choice._say_once.cache_clear()
+    pallas._say_once.cache_clear()
 
 
 def save_case(**case):
@@ -38,9 +43,69 @@ def save_case(**case):
     return admission.save({"cases": [known | case]})
 
 
-def test_without_a_hopper_gpu(operands):
+@pytest.mark.usefixtures("native")
+def test_a_cpu_runs_the_native_kernels_on_weights_that_suit_them(operands):
+    x, q = operands
+    lossless = nf.lossless.compress(normal(70, 300).astype(jnp.bfloat16)).T
+    for w in q, nf.prepare(q), nf.prepare(lossless):
+        assert nf.choose_implementation(x, w).implementation == "native"
+    for w in lossless, nf.prepare(q, "xla"):
+        chosen = nf.choose_implementation(x, w)
+        assert chosen.implementation == "xla" and "prepare(w)" in chosen.reason
+
+
+@pytest.mark.compiler
+@pytest.mark.usefixtures("native")
+def test_the_platform_that_is_lowered_for_decides(operands, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")  # as for CPU arrays on a GPU host
+    x, q = operands
+    fp8 = nf.quantize(normal(70, 300), "fp8").T
+
+    def products(x, w, fp8):
+        return nf.matmul(x, w), nf.matmul(nf.quantize(x, "fp8"), fp8)
+
+    traced = jax.jit(products).trace(x, nf.prepare(q), fp8)
+    for platform in "cpu", "cuda", "tpu":
+        text = traced.lower(lowering_platforms=(platform,)).as_text()
+        assert ("numfmt_matmul" in text) == ("numfmt_quantize" in text) == (platform == "cpu")
+        assert ("f8E4M3FN>) -> tensor<2x70xf32>" in text) == (platform == "cuda")
+
+
+def test_a_back_end_is_one_entry_in_the_table(operands, monkeypatch):
+    def multiply(x, w, factor):
+        return (factor * x.astype("f4") @ w.values(w.column_scale[:, None]).T).astype(x.dtype)
+
+    twice = backends.Backend(
+        "twice", ("cpu",), lambda *_: nf.Choice("twice", "", 2), lambda w, _: w, multiply, ()
+    )
+    monkeypatch.setitem(backends.BACKENDS, "twice", twice)
+    x, q = operands
+    assert relative_error(nf.matmul(x, nf.prepare(q), "twice"), 2 * exact(x, q)) < 2**-8
+
+
+@pytest.mark.usefixtures("native")
+@pytest.mark.parametrize("name", ["int7", "mxfp6", "e5m6", "nf4", "fixed", "tiered"])
+def test_each_back_end_reads_the_others_layout(name):
+    (w, values), x = stored(name), normal(9, INPUTS)
+    for layout, implementation in ("native", "xla"), ("xla", "native"):
+        y = nf.matmul(x, nf.prepare(w, layout), implementation)
+        assert relative_error(y, x @ values) < (1e-6 if implementation == "xla" else 1e-4)
+
+
+@pytest.mark.parametrize("implementation", [None, "xla"])
+@pytest.mark.parametrize("scheme", ["nvfp4", "int4", "fp8-block", "bf16"])
+def test_columns_are_looked_up_exactly(scheme, implementation):
+    q = nf.quantize(normal(150, 140), scheme)
+    found = jax.jit(columns)(nf.prepare(q.T, implementation), jnp.array([[149, 0], [-20, 150]]))
+    expected = np.vstack([nf.dequantize(q), np.full((1, 140), np.nan)])[[[149, 0], [130, 150]], :]
+    np.testing.assert_array_equal(found, expected)
+
+
+def test_without_a_hopper_gpu(operands, as_on_a_gpu):
     chosen = nf.choose_implementation(*operands)
     assert chosen.implementation == "xla" and "Hopper" in chosen.reason
+    with pytest.raises(ValueError, match=r"'native' cannot run"):
+        nf.matmul(*operands, implementation="native")
     with pytest.raises(ValueError, match=r"'pallas' cannot run.*Hopper"):
         nf.matmul(*operands, implementation="pallas")
     with pytest.raises(ValueError, match="unknown implementation"):
@@ -65,6 +130,33 @@ def test_the_record_decides(operands, pretend_hopper):
     assert relative_error(nf.matmul(x, w, "xla"), exact(x, q)) < 2**-8
     save_case(admitted=False, kernel_us=16)
     assert nf.choose_implementation(x, w).implementation == "xla"
+
+
+def test_a_weight_laid_out_for_the_kernel_keeps_it_at_any_row_count(operands, pretend_hopper):
+    case = {"kernel": "nvfp4", "inputs": 512, "outputs": 64, "config": CONFIG, "xla_us": 8}
+    won, lost = (
+        {"rows": 1, "admitted": True, "kernel_us": 2},
+        {"rows": 64, "admitted": False, "kernel_us": 9},
+    )
+    admission.save({"cases": [case | won, case | lost]})
+    x = jnp.ones((64, 300), jnp.bfloat16)
+    assert nf.choose_implementation(x, nf.prepare(operands[1])).implementation == "pallas"
+
+
+def test_a_records_key_follows_the_code_and_not_its_comments(tmp_path):
+    root = Path(nf.__file__).parents[1]
+    for package in "numfmt", "pallas_kernels":
+        shutil.copytree(root / package, tmp_path / package, ignore=shutil.ignore_patterns("*.pyc"))
+
+    def key_after(path, text):
+        (tmp_path / path).write_text((tmp_path / path).read_text() + text)
+        return admission.source_hash.__wrapped__(tmp_path)
+
+    keys = [key_after("pallas_kernels/common.py", '\n# A comment.\n"""And a docstring."""\n')]
+    assert keys == [admission.source_hash()]
+    for path in "numfmt/ops/tiles.py", "numfmt/training/fp8_kernels.py", "numfmt/bench/trials.py":
+        assert (key := key_after(path, "CHANGED = 1\n")) not in keys
+        keys.append(key)
 
 
 def test_a_record_for_other_kernel_source_is_not_used(monkeypatch):
@@ -106,14 +198,15 @@ def test_the_kernel_through_matmul(operands, implementation):
         nf.get_scheme("int4", block=256),
     ],
 )
-@pytest.mark.parametrize("lookup", [False, True])
-def test_the_kernels_layouts_keep_the_weights(scheme, lookup, pretend_hopper):
+def test_the_kernels_layouts_keep_the_weights(scheme, pretend_hopper):
     w = normal(100, 200)
     w[7, 150] = np.nan if scheme != "fp8-tensor" else 1
     parts = [nf.quantize(part, scheme).T for part in (w[:70], 3 * w[70:])]
     kind = tiles.kind_of(parts[0].scheme)
-    save_case(kernel=kind, admitted=True, kernel_us=2, config={"lookup": lookup and "fp" in kind})
-    paired = nf.prepare(parts)
-    assert paired._layout.layout.lookup == (lookup and "fp" in kind)
     expected = np.eye(200) @ np.hstack([nf.dequantize(part) for part in parts])
-    np.testing.assert_allclose(nf.matmul(jnp.eye(200), paired), expected, rtol=3e-7)
+    for lookup in {False, "fp" in kind}:
+        save_case(kernel=kind, admitted=True, kernel_us=2, config={"lookup": lookup})
+        paired = nf.prepare(parts)
+        assert paired._layout.layout.lookup == lookup
+        np.testing.assert_allclose(nf.matmul(jnp.eye(200), paired), expected, rtol=3e-7)
+    np.testing.assert_allclose(columns(paired, jnp.array([3, 99])), expected.T[[3, 99]], rtol=3e-7)

@@ -16,7 +16,7 @@ def operands(scheme, *batch):
 
 @pytest.mark.parametrize("scheme", ["fp8", "fp8-tensor", "int8", "mxfp4", "mxfp8", "nvfp4"])
 @pytest.mark.parametrize("batch", [(), (2, 3)])
-def test_native_products_match_float64(scheme, batch, accelerator, monkeypatch):
+def test_native_products_match_float64(scheme, batch, as_on_a_gpu, blackwell_here, monkeypatch):
     # JAX has this product only for GPUs, so stand in for it.
     monkeypatch.setattr(
         jax.nn,
@@ -37,7 +37,7 @@ def test_native_products_match_float64(scheme, batch, accelerator, monkeypatch):
     ("scheme", "call"),
     [("fp8", r"__cublas\$lt\$matmul\$f8"), ("int8", r"s32\[256,256\].*__cublas")],
 )
-def test_w8a8_reaches_the_8_bit_tensor_cores(scheme, call, accelerator):
+def test_w8a8_reaches_the_8_bit_tensor_cores(scheme, call):
     pytest.importorskip("jax_cuda13_plugin")
     from numfmt.bench.offline import compile_for_hopper
 
@@ -48,7 +48,7 @@ def test_w8a8_reaches_the_8_bit_tensor_cores(scheme, call, accelerator):
 
 @pytest.mark.kernel
 @pytest.mark.parametrize("scheme", ["mxfp4", "nvfp4"])
-def test_block_scaled_products_compile_for_blackwell(scheme, accelerator, tmp_path):
+def test_block_scaled_products_compile_for_blackwell(scheme, blackwell_here, tmp_path):
     pytest.importorskip("jax_cuda13_plugin")
     from numfmt.bench.offline import compile_for_blackwell
 

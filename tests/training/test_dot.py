@@ -149,11 +149,9 @@ def test_the_kernels_agree_with_xla(name, implementation):
 
 
 @pytest.mark.kernel
-def test_the_xla_form_reaches_the_fp8_cublaslt_call(monkeypatch):
+def test_the_xla_form_reaches_the_fp8_cublaslt_call():
     pytest.importorskip("jax_cuda13_plugin")
     from numfmt.bench.offline import compile_for_hopper
-
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
 
     def products(x, w, dy, state):
         multiply = functools.partial(

@@ -5,7 +5,7 @@
 namespace {
 
 // A group with a value this many binades over its row's geometric mean gets 15 more bits.
-constexpr int kOutlierBinades = 7;
+constexpr int kOutlierBinades = 6;
 
 int32_t OutlierBits(const float* x, int count) {
   I32 exponents = {}, nonzero = {};
@@ -33,19 +33,12 @@ bool AreMultiples(const float* x, int count, float power) {
 }
 
 // Rounds a group to int16, and leaves in `x` what that missed. Steps are `stride` words apart.
-Terms ToPairs(const Product& p, float* x, int count, int32_t largest, uint32_t* words, int stride) {
+Terms ToPairs(float* x, int count, int32_t largest, uint32_t* words, int stride) {
   const bool finite = largest < kInfinity;
-  float scale = Load<float>(&largest) * (1.f / INT16_MAX);
-  if (finite && int64_t(p.largest) * INT16_MAX * count > INT32_MAX) {  // the sum could overflow
-    const float share = p.largest / (0.999f * 0x1p31f);
-    F32 least = {};
-    for (int i = 0; i < count; i += kLanes) least += F32(Load<I32>(x + i) & kMagnitude) * share;
-    scale = std::max(scale, Sum(least));
-  }
-  scale = std::max(scale, 0x1p-126f);
+  float scale = std::max(Load<float>(&largest) * (1.f / INT16_MAX), 0x1p-126f);
   // Values with few bits, such as whole numbers, lose nothing to a power of two.
-  if (const int32_t power = (Load<int32_t>(&scale) + 0x7FFFFF) & kInfinity;
-      finite && !(largest & 255)) {
+  if (finite && !(largest & 255)) {
+    const int32_t power = (Load<int32_t>(&scale) + 0x7FFFFF) & kInfinity;
     if (AreMultiples(x, count, Load<float>(&power))) scale = Load<float>(&power);
   }
   const float inverse = 1 / scale;
@@ -112,11 +105,11 @@ void PackRow(const Product& p, Form form, int64_t row, int height, uint32_t* wor
       continue;
     }
     int32_t largest = LargestBits(group, count);
-    *terms = ToPairs(p, group, count, largest, to, stride);
+    *terms = ToPairs(group, count, largest, to, stride);
     while (largest > outlier && largest < kInfinity && (largest = LargestBits(group, count))) {
       Remainder& rest = remainders.emplace_back();
       rest.step = step;
-      rest.terms = ToPairs(p, group, count, largest, rest.words, WordsPerStep(form));
+      rest.terms = ToPairs(group, count, largest, rest.words, WordsPerStep(form));
     }
   }
 }

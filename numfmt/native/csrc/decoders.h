@@ -87,6 +87,9 @@ INLINE I16 PairOfBytes(U8 quads, int pair) {
   return I16(pair ? U16(quads) >> 8 : U16(quads) & 255);
 }
 
+// Which byte of its lane holds input `k`.
+constexpr int ByteOf(int k) { return k / 2 % 2 + k % 2 * 2; }
+
 // Unsigned integers.
 template <class Source>
 struct Integers : Source {
@@ -110,17 +113,31 @@ struct ByteTable : Plane<4> {
   }
 };
 
-// 16 values of 16 bits, as their low and their high bytes.
-struct WordTable : Plane<4> {
-  U8 low, high;
+// Any 16 floats. Without an instruction for that, each of their four bytes is looked up in turn.
+struct FloatTable : Plane<4> {
+  const uint8_t* table;  // the floats, and then the same by byte
 
-  WordTable(const Product& p, const Panel& panel)
-      : Plane(p, panel), low(Repeated(panel.table)), high(Repeated(panel.table + 16)) {}
+  FloatTable(const Product& p, const Panel& panel) : Plane(p, panel), table(panel.table) {}
 
-  INLINE I16 Pairs(int64_t step, int p, int c) const {
-    const U8 codes = Codes(step, p / 2, c);
-    return I16(Zip(Shuffle(low, codes), Shuffle(high, codes), p % 2));
+#if defined(NUMFMT_AVX512)
+  INLINE F32 Floats(int64_t step, int k, int c) const {
+    const U32 word = Load<U32>(At(step, (k / 8 * 2 + c) * kVectorBytes));
+    return LookUpLowBits(floats, word >> (8 * ByteOf(k) + k / 4 % 2 * 4));
   }
+
+  const F32 floats = Load<F32>(table);
+#else
+  INLINE F32 Floats(int64_t step, int k, int c) const {
+    static constexpr uint8_t kByInput[] = {0, 4, 8, 12, 2, 6, 10, 14, 1, 5, 9, 13, 3, 7, 11, 15};
+    const U8 word = Shuffle(Load<U8>(At(step, (k / 8 * 2 + c) * kVectorBytes)), Repeated(kByInput));
+    const U8 codes = U8(U16(word) >> k / 4 % 2 * 4) & 15;
+    const auto byte = [&](int i) { return Shuffle(bytes[i], codes); };
+    return F32(Zip(Zip(byte(0), byte(1), k / 2 % 2), Zip(byte(2), byte(3), k / 2 % 2), k % 2));
+  }
+
+  const U8 bytes[4] = {Repeated(table + 64), Repeated(table + 80), Repeated(table + 96),
+                       Repeated(table + 112)};
+#endif
 };
 
 // Floats that fit float16 but for their bias. The hardware widens those, subnormals included.
@@ -166,8 +183,7 @@ struct Table : Planes {
       : Planes(p, panel), table(reinterpret_cast<const float*>(panel.table)) {}
 
   INLINE F32 Floats(int64_t step, int k, int c) const {
-    const int byte = k / 2 % 2 + k % 2 * 2;
-    return LookUp(table, I32(U32(Codes(step, k / 4, c)) >> 8 * byte & 255), width <= 4);
+    return LookUp(table, I32(U32(Codes(step, k / 4, c)) >> 8 * ByteOf(k) & 255));
   }
 };
 

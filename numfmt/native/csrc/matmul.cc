@@ -8,18 +8,18 @@ namespace {
 constexpr int kTaskRows = 32 * kMostRows, kTaskColumns = 128;  // their sums stay in L2
 constexpr int kTaskWeights = 1 << 15;
 
-bool HasIntegerWeights(const Product& p) { return p.decoder <= Decoder::kWordTable; }
+bool HasIntegerWeights(const Product& p) { return p.decoder <= Decoder::kByteTable; }
 
 // The most steps whose products of bytes cannot overflow a QuadSum.
 int64_t QuadSteps(const Product& p) { return kQuadSumLimit / (kStep * 128 * p.largest); }
 
 Form FormOf(const Product& p) {
   const bool integers = HasIntegerWeights(p);
-  if (kHasBf16Dot && p.x.item_bytes == 2 && p.bf16_elements && p.x.rows() > 2 * kMostRows) {
+  if (kHasBf16Dot && p.x.item_bytes == 2 && p.x.rows() > 2 * kMostRows) {
     return Form::kBf16;
   }
   if (!integers) return Form::kFloats;
-  const bool bytes = p.x.item_bytes == 1 && p.decoder != Decoder::kWordTable && QuadSteps(p);
+  const bool bytes = p.x.item_bytes == 1 && QuadSteps(p);
   return bytes ? Form::kQuads : Form::kPairs;
 }
 
@@ -29,17 +29,18 @@ int GroupSteps(const Product& p, Form form) {
   int64_t most = SlabSteps(form);
   if (form == Form::kQuads) most = std::min(most, QuadSteps(p));
   // A longer group would cost an activation more of its 16 bits.
-  if (form == Form::kPairs && p.x.item_bytes > 1) most = p.decoder == Decoder::kWordTable ? 1 : 4;
-  if (form == Form::kPairs && p.x.item_bytes == 1) most = std::min<int64_t>(most, 16);
+  if (form == Form::kPairs && p.x.item_bytes > 1) most = 4;
   int steps = 1;
   const auto divides = [&](int block) { return block >= p.steps || block % (2 * steps) == 0; };
   while (2 * steps <= most && divides(p.block_steps) && divides(p.x_block_steps)) steps *= 2;
   return steps;
 }
 
-// Whether weights go from memory straight into the sums, rather than through a slab. Floats take
-// the most memory and the least decoding, so for them a second pass beats waiting for memory.
-bool IsFused(const Product& p, Form form) { return p.x.rows() <= (form == Form::kFloats ? 8 : 4); }
+// Whether weights go from memory straight into the sums, rather than through a slab. For those that
+// take much memory and little decoding, a second pass beats waiting for memory.
+bool IsFused(const Product& p) {
+  return p.x.rows() <= (p.decoder >= Decoder::kBf16 && p.decoder != Decoder::kTiered ? 8 : 4);
+}
 
 // The kernel for a tile of this many rows, and the height that it pads them to.
 int Variant(int rows) { return rows > 4 ? 3 : rows > 2 ? 2 : rows - 1; }
@@ -49,7 +50,7 @@ class Activations {
  public:
   Activations(const Product& p, Form form, Pool& pool)
       : rows_(p.x.rows()),
-        tile_rows_(IsFused(p, form) ? kFusedRows : kMostRows),
+        tile_rows_(IsFused(p) ? kFusedRows : kMostRows),
         padded_(Ceil(rows_, tile_rows_) * tile_rows_),
         per_step_(WordsPerStep(form)),
         steps_(p.steps),
@@ -196,7 +197,7 @@ void kernels::matmul(const Call& call) {
   const int64_t rows = p.x.rows(), panels = Ceil(p.out.columns(), kPanel);
   const int64_t weights = int64_t(p.steps) * kStep * kPanel;  // of a panel
   const int workers = Workers(call.pool, double(panels) * weights * (rows + 3) / 32);
-  const bool fused = IsFused(p, form), tiered = p.decoder == Decoder::kTiered;
+  const bool fused = IsFused(p), tiered = p.decoder == Decoder::kTiered;
   const int64_t row_tasks = Ceil(rows, kTaskRows);
   const int64_t task_rows = Ceil(Ceil(rows, row_tasks), kMostRows) * kMostRows;
   // Panels share a pass over the activations only if those would not stay in cache.
@@ -221,9 +222,7 @@ void kernels::matmul(const Call& call) {
     if (fused) {
       for (int i = 0; i < count; ++i) {
         const Panel one = panel(i, 0);
-        const uint8_t* later = one.later;
-        for (int r = 0; r < rows; r += kFusedRows, one.later = later)
-          multiplier.FewRows(first + i, one, r);
+        for (int r = 0; r < rows; r += kFusedRows) multiplier.FewRows(first + i, one, r);
       }
     } else if (row < rows) {
       Panel each[kTaskColumns / kPanel];

@@ -14,7 +14,7 @@ constexpr int kFusedRows = 4;       // of a tile that decodes its own weights
 enum class Decoder : int32_t {
   kIntegers,
   kByteTable,
-  kWordTable,
+  kFloatTable,
   kFloats,
   kTable,
   kBf16,
@@ -35,8 +35,7 @@ struct Settings {
   int32_t offset, largest;  // of integer weights: the zero point where none is stored, and the top
   ScaleType scale_type;
   int32_t steps, block_steps, x_block_steps;
-  int32_t bf16_elements, bf16_weights;  // whether bf16 holds them exactly, without and with scales
-  float factor;                         // of the whole product
+  float factor;  // of the whole product
 };
 
 struct Product : Operands, Settings {

@@ -8,12 +8,20 @@
 #define INLINE inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
 
-#if !defined(NUMFMT_AVX512) && !defined(NUMFMT_AVX2) && !defined(NUMFMT_PORTABLE)
 #if defined(__AVX512BW__) && defined(__AVX512VNNI__)
+#if !defined(NUMFMT_AVX2) && !defined(NUMFMT_PORTABLE) && !defined(NUMFMT_AVX512)
 #define NUMFMT_AVX512
-#elif defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
+#endif
+#elif defined(NUMFMT_AVX512)
+#error "this processor lacks AVX-512 with VNNI"
+#endif
+
+#if defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
+#if !defined(NUMFMT_AVX2) && !defined(NUMFMT_PORTABLE) && !defined(NUMFMT_AVX512)
 #define NUMFMT_AVX2
 #endif
+#elif defined(NUMFMT_AVX2)
+#error "this processor lacks AVX2"
 #endif
 
 #if defined(NUMFMT_AVX512)
@@ -57,7 +65,7 @@ template <class V>
 INLINE V Pinned(V v) {
 #if defined(__aarch64__)
   asm volatile("" : "+w"(v));
-#elif defined(__x86_64__) && !defined(NUMFMT_EMULATED)
+#elif defined(__x86_64__) && (defined(__AVX512F__) || !defined(NUMFMT_AVX512))
   asm volatile("" : "+v"(v));
 #endif
   return v;

@@ -21,11 +21,13 @@ INLINE U16 Zip(U8 low, U8 high, int half) {
                   : _mm256_unpacklo_epi8(__m256i(low), __m256i(high)));
 }
 
-INLINE F32 LookUp(const float* table, I32 index, bool short_table) {
-  if (!short_table) return _mm256_i32gather_ps(table, __m256i(index), 4);
-  return _mm256_blendv_ps(_mm256_permutevar8x32_ps(Load<__m256>(table), __m256i(index)),
-                          _mm256_permutevar8x32_ps(Load<__m256>(table + 8), __m256i(index)),
-                          __m256(U32(index) << 28));
+INLINE U32 Zip(U16 low, U16 high, int half) {
+  return U32(half ? _mm256_unpackhi_epi16(__m256i(low), __m256i(high))
+                  : _mm256_unpacklo_epi16(__m256i(low), __m256i(high)));
+}
+
+INLINE F32 LookUp(const float* table, I32 index) {
+  return _mm256_i32gather_ps(table, __m256i(index), 4);
 }
 
 INLINE __m128i LoadEightBytes(const void* from) { return _mm_cvtsi64_si128(Load<int64_t>(from)); }

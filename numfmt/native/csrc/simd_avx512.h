@@ -22,9 +22,11 @@ INLINE U16 Zip(U8 low, U8 high, int half) {
                   : _mm512_unpacklo_epi8(__m512i(low), __m512i(high)));
 }
 
-INLINE F32 LookUp(const float* table, I32 index, bool short_table) {
-  return short_table ? _mm512_permutexvar_ps(__m512i(index), Load<__m512>(table))
-                     : _mm512_i32gather_ps(__m512i(index), table, 4);
+INLINE F32 LookUp(const float* table, I32 index) {
+  return _mm512_i32gather_ps(__m512i(index), table, 4);
+}
+INLINE F32 LookUpLowBits(F32 table, U32 index) {
+  return _mm512_permutexvar_ps(__m512i(index), table);
 }
 
 INLINE U32 WidenBytes(const void* from) { return U32(_mm512_cvtepu8_epi32(Load<__m128i>(from))); }

@@ -25,13 +25,18 @@ INLINE U8 Shuffle(U8 table, U8 index) {
 #endif
 }
 
-// Within each 16 bytes: words of one byte from each operand, for the first or the last eight.
+// Within each 16 bytes: the first or the second half of each operand, interleaved.
 INLINE U16 Zip(U8 low, U8 high, int half) {
-  return U16(Each<U8>([&](int i) { return (i % 2 ? high : low)[8 * half + i / 2]; }));
+  return U16(
+      Each<U8>([&](int i) { return i % 2 ? high[8 * half + i / 2] : low[8 * half + i / 2]; }));
 }
 
-// table[index]; `short_table` promises that it has 16 entries.
-INLINE F32 LookUp(const float* table, I32 index, bool /*short_table*/) {
+INLINE U32 Zip(U16 low, U16 high, int half) {
+  return U32(
+      Each<U16>([&](int i) { return i % 2 ? high[4 * half + i / 2] : low[4 * half + i / 2]; }));
+}
+
+INLINE F32 LookUp(const float* table, I32 index) {
   return Each<F32>([&](int i) { return table[index[i]]; });
 }
 

@@ -95,10 +95,9 @@ void Fused(const Product& p, const Panel& panel, Tile x, int first, int last, F3
     if (i + c == 0) w.Begin(step);
     return Word<form>(w, step, i, c);
   };
-  constexpr bool kZeroPoints = IsInteger(form) && !std::is_same_v<Weights, WordTable>;
   constexpr int kChains = std::min(Arithmetic<form>::kChains, kLanes == 16 ? 4 : 2);  // registers
-  Accumulate<form, Rows, kChains, kZeroPoints>(word, Blocks(p, panel, first), x, first, last,
-                                               p.group_steps, total);
+  Accumulate<form, Rows, kChains, IsInteger(form)>(word, Blocks(p, panel, first), x, first, last,
+                                                   p.group_steps, total);
 }
 
 struct SlabBlocks {
@@ -117,14 +116,16 @@ void Unpacked(const Slab& slab, Tile x, F32* total) {
       word, SlabBlocks{slab}, x, 0, slab.steps, slab.group_steps, total);
 }
 
-// Takes zero points off pairs, and multiplies floats by their scales wherever that is exact enough.
+INLINE U32 Bf16Pair(F32 low, F32 high) { return U32(ToBf16(low)) | U32(ToBf16(high)) << 16; }
+
+// Takes zero points off pairs, and multiplies floats by their scales.
 template <Form form, Form source, class Weights>
 void Unpack(const Product& p, const Panel& panel, int first, Slab& slab) {
   constexpr int kWords = WordsPerStep(form);
   Weights w(p, panel);
   U16 room[32];
   w.Start(first, room);
-  const bool fold = form == Form::kFloats || (form == Form::kBf16 && p.bf16_weights);
+  constexpr bool fold = !IsInteger(form);
   const int64_t last = first + slab.steps, group_steps = p.group_steps;
   Blocks blocks(p, panel, first);
   U32* __restrict out = slab.words;
@@ -152,10 +153,11 @@ void Unpack(const Product& p, const Panel& panel, int first, Slab& slab) {
           if constexpr (form == source) {
             words[c] = word(i, c);
           } else if constexpr (source == Form::kFloats) {
-            words[c] = word(2 * i, c) >> 16 | (word(2 * i + 1, c) & 0xFFFF0000);
+            words[c] = Bf16Pair(F32(word(2 * i, c)), F32(word(2 * i + 1, c)));
           } else {
-            const F32 low = ToFloat(I32(word(i, c) << 16) >> 16) * scale[c];
-            words[c] = U32(low) >> 16 | U32(ToFloat(I32(word(i, c)) >> 16) * scale[c]);
+            const F32 low = ToFloat(I32(word(i, c) << 16) >> 16),
+                      high = ToFloat(I32(word(i, c)) >> 16);
+            words[c] = Bf16Pair(low * scale[c], high * scale[c]);
           }
         }
         *out++ = words[0], *out++ = words[1];

@@ -6,6 +6,8 @@ Kernels FloatKernels(const Settings& s, Form form) {
     case Decoder::kFloats:
       return s.bits == 8 ? KernelsFor<Form::kFloats, SmallFloats<Plane<8>>>(form)
                          : KernelsFor<Form::kFloats, SmallFloats<Planes>>(form);
+    case Decoder::kFloatTable:
+      return KernelsFor<Form::kFloats, FloatTable>(form);
     case Decoder::kTable:
       return KernelsFor<Form::kFloats, Table>(form);
     case Decoder::kBf16:

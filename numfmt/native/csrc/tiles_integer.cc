@@ -12,7 +12,6 @@ Kernels OfBytes(Form form) {
 }  // namespace
 
 Kernels IntegerKernels(const Settings& s, Form form) {
-  if (s.decoder == Decoder::kWordTable) return KernelsFor<Form::kPairs, WordTable>(form);
   if (s.decoder == Decoder::kByteTable) return OfBytes<ByteTable>(form);
   if (s.bits == 4) return OfBytes<Integers<Plane<4>>>(form);
   return s.bits == 8 ? OfBytes<Integers<Plane<8>>>(form) : OfBytes<Integers<Planes>>(form);

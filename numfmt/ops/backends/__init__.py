@@ -35,7 +35,7 @@ def choose(wanted: Implementation | None, problem: Problem) -> Choice:
         if isinstance(answer, str):
             raise ValueError(f"implementation={wanted!r} cannot run: {answer}")
         return answer
-    obstacles = []
+    obstacles: list[str] = []
     for backend in (each for each in BACKENDS.values() if problem.platform in each.platforms):
         if isinstance(answer := backend.choose(problem, False), Choice):
             reason = "; ".join(obstacles) or answer.reason

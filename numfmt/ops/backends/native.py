@@ -25,15 +25,12 @@ _LAYOUTS = Panels, LosslessPanels
 
 def _choose(problem: Problem, asked: bool) -> Choice | str:
     w = problem.w
-    if not asked:
-        if problem.sharded:
-            return "a kernel would gather sharded operands; call it inside shard_map"
-        if not (problem.preparing or isinstance(w, (QArray, *_LAYOUTS))):
-            return "the weight was not prepared for the native kernels; pass prepare(w)"
-        if not all(problem.shape[1:]):
-            return "the weight is empty"
+    if problem.sharded and not asked:
+        return "a kernel would gather sharded operands; call it inside shard_map"
     if obstacle := library.why_not(warn=problem.likely and not asked):
         return obstacle
+    if not (asked or problem.preparing or isinstance(w, (QArray, *_LAYOUTS))):
+        return "the weight was not prepared for the native kernels; pass prepare(w)"
     if isinstance(w, Compressed) and not lossless_panels.fits(w):
         return "the padded matrix would have 2^32 weights or more"
     return Choice("native", f"this CPU runs the {library.library().instruction_set} kernels")

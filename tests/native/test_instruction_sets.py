@@ -1,0 +1,56 @@
+"""Each instruction set passes the kernels' tests: sanitized, and emulated where it must be."""
+
+import os
+import platform
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.native import harness, test_kernels
+
+# `make native` compiles as users' machines do, which takes several times as long.
+LEVEL = os.environ.get("NUMFMT_TEST_OPTIMIZATION", "-O0")
+SANITIZED = "-fsanitize=address,undefined", "-fno-sanitize-recover=all"
+CPUINFO = Path("/proc/cpuinfo")
+FEATURES = CPUINFO.read_text().split() if CPUINFO.exists() else []
+on_x86 = pytest.mark.skipif("avx2" not in FEATURES, reason="needs an x86-64 with AVX2")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("native")]
+
+
+def check(name, command):
+    with harness.running(command) as found:
+        assert found == name
+        test_kernels.run_all()
+
+
+def avx512_flags(*extensions):
+    """Real instructions if this processor has them all."""
+    needed = "avx512bw", "avx512vl", "avx512vnni", *extensions
+    if {*needed} <= {feature.replace("_", "") for feature in FEATURES}:
+        return [f"-m{each}" for each in (*needed, "fma")]
+    return ["-I", harness.HERE / "emulated", *(f"-D__{each.upper()}__" for each in needed)]
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        pytest.param(
+            "avx512", avx512_flags("avx512bf16", "avx512vbmi2"), marks=on_x86, id="avx512"
+        ),
+        pytest.param("avx2", ["-mavx2", "-mfma", "-mf16c"], marks=on_x86, id="avx2"),
+        pytest.param("portable", [], id="portable"),
+        *[pytest.param("avx512", avx512_flags(), marks=on_x86, id="avx512-least")]
+        * (LEVEL != "-O0"),
+    ],
+)
+def test_under_the_sanitizers(name, flags, tmp_path):
+    check(name, [harness.compiled("g++", [LEVEL, *SANITIZED, *flags], tmp_path)])
+
+
+@pytest.mark.skipif(platform.machine() == "aarch64", reason="the portable test covers this")
+def test_aarch64_under_qemu(tmp_path):
+    if not all(map(shutil.which, ("aarch64-linux-gnu-g++", "qemu-aarch64"))):
+        pytest.skip("needs g++-aarch64-linux-gnu and qemu-user")
+    program = harness.compiled("aarch64-linux-gnu-g++", [LEVEL, "-static"], tmp_path)
+    check("portable", ["qemu-aarch64", program])
