@@ -5,9 +5,11 @@ EXTRAS ?= dev,docs
 BIN := $(VENV)/bin
 NEW_JAX := $(shell $(PYTHON) -c 'import sys; print(sys.version_info >= (3, 12))')
 CONSTRAINTS ?= constraints/$(if $(filter True,$(NEW_JAX)),python312,python311).txt
+PIP := $(BIN)/python -m pip install -q --no-compile --disable-pip-version-check
+WANTED := -c $(CONSTRAINTS) -e '.[$(EXTRAS)]'
 REPORT ?= reports/gpu.json
 
-.PHONY: compare test lint docs research bench scaling exhaustive interop gpu
+.PHONY: compare test native latest lint docs research bench scaling exhaustive interop gpu
 
 compare: $(VENV)/.installed
 	$(BIN)/nfmt compare $(ARGS)
@@ -15,9 +17,19 @@ compare: $(VENV)/.installed
 test: $(VENV)/.installed
 	JAX_PLATFORMS=cpu $(BIN)/pytest -q -n auto --maxprocesses 4 $(ARGS)
 
+# Each instruction set as users compile it: under the sanitizers, and then forced through XLA.
+native: $(VENV)/.installed
+	NUMFMT_TEST_OPTIMIZATION=-O2 $(MAKE) test ARGS=tests/native/test_instruction_sets.py
+	for set in portable avx2 avx512; do \
+	  NUMFMT_NATIVE=$$set $(MAKE) test ARGS="--optimized tests/native/test_kernels.py" || exit; done
+
+latest:
+	.ci/latest $(PYTHON)
+
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror numfmt/native/csrc/* tests/native/*.cc tests/native/*/*.h
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo --no-cache
 
@@ -45,8 +57,10 @@ interop:
 gpu:
 	$(PYTHON) -m numfmt.bench.gpu_report $(REPORT) $(ARGS)
 
+# uv takes seconds where pip takes minutes, but only pip reads its own settings for a mirror.
 $(VENV)/.installed: pyproject.toml $(CONSTRAINTS)
 	@$(PYTHON) -c 'import sys; sys.exit("numfmt needs Python 3.11 or later" if sys.version_info < (3, 11) else 0)'
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install -q --no-compile --disable-pip-version-check -c $(CONSTRAINTS) -e '.[$(EXTRAS)]'
+	$(PIP) uv
+	$(BIN)/uv pip install -q -p $(VENV) $(WANTED) || $(PIP) $(WANTED)
 	touch $@

@@ -33,7 +33,7 @@ def pytest_configure(config):
     gc.set_threshold(100_000)
     if hasattr(config, "workerinput"):
         return
-    # XLA's CPU threads. The interpreter needs more than a kernel has warpgroups, whatever the cores.
+    # XLA's CPU threads. The interpreter needs more than a kernel has warpgroups, on any machine.
     os.environ.setdefault("PJRT_NPROC", "8")
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     if os.environ.get("JAX_PLATFORMS") == "cpu" and not config.getoption("optimized"):

@@ -21,6 +21,11 @@ def shared(relative):
     return SHARED / relative
 
 
+def on_every_jax(cases, *chosen):
+    """`cases` as parameters, of which the chosen ones are marked `compiler`."""
+    return [pytest.param(case, marks=[pytest.mark.compiler] * (case in chosen)) for case in cases]
+
+
 def normal(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
 

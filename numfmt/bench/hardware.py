@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from numfmt.bench.timing import interleaved
+from numfmt.llm.packing import host_memory
 
 POWERCAP = Path("/sys/class/powercap")
 
@@ -22,7 +23,7 @@ class Meter(NamedTuple):
 
 def memory_bytes() -> int:
     limit = (jax.devices()[0].memory_stats() or {}).get("bytes_limit")
-    return limit or os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return limit or host_memory()
 
 
 def bandwidth() -> float:

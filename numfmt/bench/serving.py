@@ -13,7 +13,7 @@ from flax import nnx
 
 from numfmt.bench.hardware import Meter
 from numfmt.bench.timing import Timing, seconds_per_call
-from numfmt.llm import Llama, compression, generation
+from numfmt.llm import Llama, compression, generation, pair_projections
 from numfmt.llm.model import hidden_states, likeliest, logits
 from numfmt.llm.packing import backend_of, packed, quantize_embeddings, with_embeddings
 from numfmt.quant import Scheme
@@ -72,7 +72,7 @@ def stored_variant(model: Llama, kv: Scheme | None) -> Variant:
     """A model that was loaded quantized."""
     layers = [each for _, each in nnx.iter_modules(model.layers) if hasattr(each, "kernel")]
     linear = leaf_bytes([layer.kernel for layer in layers])
-    return Variant(STORED, _on_host(packed(model)), kv, leaf_bytes(model), linear)
+    return Variant(STORED, _on_host(packed(pair_projections(model))), kv, leaf_bytes(model), linear)
 
 
 def _on_host(model: Llama) -> Llama:

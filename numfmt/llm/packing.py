@@ -28,12 +28,10 @@ def packed(model: Llama) -> Llama:
     XLA on CPU copies a 16-bit matrix to float32 at every use, so those are laid out for `matmul`.
     """
     params = nnx.state(model, nnx.Param)
-    memory = (
-        os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if os.name == "posix" else 2**33
-    )
+    memory = host_memory()
     on_cpu = platforms.likely_platform(params) == "cpu" and not is_sharded(params)
     if not on_cpu or leaf_bytes(params) > _MOST_OF_MEMORY * memory:
-        return pair_projections(model)
+        return model
 
     def is_exact(weight: Any) -> bool:
         return weight.dtype in _EXACT and model.dtype in (weight.dtype, jnp.float32)
@@ -46,7 +44,12 @@ def packed(model: Llama) -> Llama:
             return QuantizedEmbed(_as_stored(node.embedding[...], 1))
         return node
 
-    return pair_projections(nnx.recursive_map(visit, model))
+    model = nnx.recursive_map(visit, model)
+    return model if leaf_bytes(model) > _MOST_OF_MEMORY * memory else pair_projections(model)
+
+
+def host_memory() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if os.name == "posix" else 2**33
 
 
 def with_embeddings(model: Llama, source: Llama) -> Llama:

@@ -29,7 +29,7 @@ def _input_scale(layer: QuantizedLinear) -> float | None:
 
 def _pair(module: Projections) -> None:
     layers: list[Any] = [getattr(module, name) for name in module.sharing_an_input]
-    if not all(isinstance(layer, QuantizedLinear) for layer in layers):
+    if not all(type(layer) is QuantizedLinear for layer in layers):
         return
     first, kernels = layers[0], [layer.kernel.get_value() for layer in layers]
     alike = len({(each.activations, _input_scale(each), each.bias is None) for each in layers}) == 1

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from numfmt.native import build
+from numfmt.native.launch import per_device, varying_like
 
 _KERNELS = "matmul", "amax", "quantize", "attention", "rms_norm"
 _OFF = "NUMFMT_NATIVE is off"
@@ -77,7 +78,7 @@ def call(
     run = jax.ffi.ffi_call(
         f"numfmt_{kernel}", results, vmap_method=vmap_method, input_output_aliases=aliases
     )
-    return run(*arrays, settings=packed_settings(settings))
+    return per_device(run, *varying_like(arrays, arrays), settings=packed_settings(settings))
 
 
 def call_on_host(

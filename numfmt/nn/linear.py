@@ -11,9 +11,8 @@ from numfmt.formats.encoding import straight_through
 from numfmt.ops import Prepared, matmul, prepare
 from numfmt.ops.prepared import Weight
 from numfmt.ops.product import takes_quantized
-from numfmt.quant import QArray, Scheme, dequantize, get_scheme, quantize
+from numfmt.quant import QArray, Scheme, dequantize, get_scheme, platforms, quantize
 from numfmt.quant.conversion import quantize_with
-from numfmt.quant.platforms import likely_platform
 from numfmt.quant.scheme import SchemeLike, takes_one_scale
 
 
@@ -44,7 +43,7 @@ class QuantizedLinear(nnx.Module):
         self.in_features, self.out_features = kernel.shape[-2:]
         self.activations = None if activations is None else get_scheme(activations)
         self.input_scale = nnx.data(_checked_scale(input_scale, self.activations))
-        if self.activations is None or likely_platform(kernel) == "cpu":
+        if self.activations is None or platforms.likely_platform(kernel) == "cpu":
             kernel = prepare(kernel)
         # A GPU's tensor cores take both operands only as they are stored.
         self.both_quantized = bool(self.activations and takes_quantized(self.activations, kernel))

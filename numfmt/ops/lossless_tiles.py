@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from numfmt.lossless import Compressed, decoding
-from numfmt.ops.launch import per_device
+from numfmt.native.launch import per_device
 from numfmt.ops.unpacked import LOSSLESS, Unpacked, from_bf16
 from numfmt.quant.qarray import static
 from pallas_kernels.lossless import layout as packing

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
+from numfmt.native.launch import vmapped_by_rows
 from numfmt.ops import backends
 from numfmt.ops.backends import xla
 from numfmt.ops.choice import Choice, Implementation, Problem
-from numfmt.ops.launch import vmapped_by_rows
 from numfmt.ops.prepared import Prepared, Weight, as_prepared, check_weight, matrix_shape, stored
 from numfmt.quant import QArray, Scheme, dequantize, platforms
 from numfmt.quant.sharding import is_sharded, partitioned, spec_of

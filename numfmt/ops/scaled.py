@@ -9,8 +9,8 @@ import jax.numpy as jnp
 
 from numfmt.formats import IntFormat, decode
 from numfmt.formats.registry import E4M3, E5M2, native_dtype
+from numfmt.native.launch import per_device
 from numfmt.ops import blackwell
-from numfmt.ops.launch import per_device
 from numfmt.quant import QArray, Scheme, dequantize, platforms, qarray
 from numfmt.quant.blocks import spread
 

@@ -11,7 +11,7 @@ from jax import lax
 from numfmt.formats import IntFormat
 from numfmt.formats.packing import pad_axis
 from numfmt.formats.registry import BF16, E2M1, E4M3, E8M0, FP16
-from numfmt.ops.launch import per_device
+from numfmt.native.launch import per_device
 from numfmt.ops.scaled import has_outer_scales
 from numfmt.ops.unpacked import Unpacked
 from numfmt.quant import Scheme, get_scheme

@@ -11,8 +11,8 @@ from jax import lax
 
 from numfmt.formats import TableFormat
 from numfmt.formats.packing import pad_axis
+from numfmt.native.launch import varying_like
 from numfmt.ops import words
-from numfmt.ops.launch import per_device
 from numfmt.ops.unpacked import Layout
 from numfmt.ops.words import RUN, Words
 from numfmt.quant.sharding import is_sharded
@@ -82,7 +82,7 @@ def tiled_product(x: jax.Array, w: Layout, outputs: int, cpu: bool) -> jax.Array
 
 def zeros_like_product(x: jax.Array, w: Any, outputs: int) -> jax.Array:
     """A loop's start, which under `shard_map` must vary between devices as its steps do."""
-    return per_device(lambda *_: jnp.zeros((len(x), outputs), jnp.float32), x, w)
+    return varying_like((x, w), jnp.zeros((len(x), outputs), jnp.float32))
 
 
 def dense_product(x: jax.Array, w: jax.Array, cpu: bool) -> jax.Array:

@@ -13,7 +13,7 @@ from numfmt.formats import Format, encode
 from numfmt.formats.bits import INFINITY, MAGNITUDE, from_bits, to_bits
 from numfmt.formats.packing import pad_axis
 from numfmt.formats.widening import widen
-from numfmt.ops.launch import in_mesh_order, varying
+from numfmt.native.launch import in_mesh_order, varying
 from numfmt.quant import QArray, Scheme, platforms, qarray
 from numfmt.quant.conversion import quantize_with
 from numfmt.quant.division import divide

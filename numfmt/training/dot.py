@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
+from numfmt.native.launch import varying, varying_along
 from numfmt.ops.choice import Implementation
-from numfmt.ops.launch import varying, varying_along
 from numfmt.training import fp8_kernels, products
 from numfmt.training.recipes import DotState, check_single
 from numfmt.training.state import with_cast

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 
 from numfmt.formats import Format
 from numfmt.formats.registry import E4M3, E5M2, native_dtype
+from numfmt.native.launch import per_device
 from numfmt.ops import backends
 from numfmt.ops.backends import pallas
 from numfmt.ops.choice import Choice, Implementation
-from numfmt.ops.launch import per_device
 from numfmt.quant import QArray
 from numfmt.quant.division import divide
 from numfmt.quant.platforms import is_traced, likely_platform

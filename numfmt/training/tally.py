@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from numfmt.ops.launch import in_mesh_order, varying
+from numfmt.native.launch import in_mesh_order, varying
 
 AMAX, CASTS, VALUES, SATURATED, FLUSHED = range(5)
 SIZE = 5

@@ -13,6 +13,7 @@ from safetensors.numpy import load_file, save_file
 import numfmt as nf
 from numfmt.checkpoints import compressed, records
 from numfmt.cli import main
+from numfmt.lossless import archive
 from tests.llm.tiny import TOKENS, save_model
 from tests.support import normal, relative_error
 
@@ -45,7 +46,7 @@ def model(tmp_path):
 
 @LAYOUTS
 def test_every_type_and_pattern_comes_back(layout, tmp_path, monkeypatch):
-    monkeypatch.setattr(nf.lossless.archive, "MOST_VALUES", 2**19)
+    monkeypatch.setattr(archive, "MOST_VALUES", 2**19)
     tensors = {"scalar": np.array(3, BF16), "empty": np.zeros((4, 0), BF16), "ids": np.arange(9)}
     for dtype in BF16, np.float16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2, np.float32:
         w = tensors[np.dtype(dtype).name] = normal(1024, 1024).astype(dtype)
@@ -62,7 +63,7 @@ def test_every_type_and_pattern_comes_back(layout, tmp_path, monkeypatch):
 )
 def test_the_archive_divides_out_row_scales(dtype, bits):
     w = (normal(512, 1024) * 2 ** normal(512, 1, seed=1)).astype(dtype)
-    assert 8 * sum(map(len, nf.lossless.archive.encode(w)[1])) / w.size < bits
+    assert 8 * sum(map(len, archive.encode(w)[1])) / w.size < bits
 
 
 @LAYOUTS
@@ -84,6 +85,22 @@ def test_version_1_opens(layout):
     )
 
 
+def test_version_2_opens():
+    weight = (normal(32, 256) / 50).astype(BF16)
+    assert b'"huffman"' in (RELEASED / "v2-archive.nfz").read_bytes()
+    assert nf.checkpoints.load(RELEASED / "v2-archive.nfz")["w"].tobytes() == weight.tobytes()
+
+
+def test_data_that_repeats_keeps_the_general_code():
+    w = normal(512, 1024).astype(ml_dtypes.float8_e4m3fn).astype(BF16)
+    assert [archive.encode(each)[0] for each in (w * 0, normal(512, 1024).astype(BF16))] == [
+        "archive",
+        "huffman",
+    ]
+    code, parts = archive.encode(w)
+    assert archive.decode(code, parts, w.shape, w.dtype).tobytes() == w.tobytes()
+
+
 @LAYOUTS
 def test_any_damage_is_an_error(layout, tmp_path):
     good, rng = (RELEASED / f"v1-{layout}.nfz").read_bytes(), np.random.default_rng(0)
@@ -95,10 +112,10 @@ def test_any_damage_is_an_error(layout, tmp_path):
             list(compressed.tensors(tmp_path / "bad"))
 
 
-@LAYOUTS
-def test_wrong_records_with_right_checksums_allocate_nothing(layout, tmp_path):
+@pytest.mark.parametrize("name", ["v1-archive", "v1-fixed", "v1-tiered", "v2-archive"])
+def test_wrong_records_with_right_checksums_allocate_nothing(name, tmp_path):
     """As a faulty writer would leave them. Each is refused, or gives tensors of the stated size."""
-    with (RELEASED / f"v1-{layout}.nfz").open("rb") as file:
+    with (RELEASED / f"{name}.nfz").open("rb") as file:
         reader, good = records.Reader(file), []
         while file.peek(1):
             good.append(reader.take())

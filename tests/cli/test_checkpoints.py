@@ -57,6 +57,28 @@ def test_a_quantized_folder_is_scored_timed_and_described(run, refusal, model, t
     )
 
 
+@pytest.mark.parametrize(("tied", "method"), [(True, "rtn"), (False, "gptq")])
+def test_embeddings_are_quantized_stored_and_run_packed(tied, method, run, tmp_path):
+    model, out = save_model(tmp_path / "a", tie_word_embeddings=tied), tmp_path / "b"
+    options, short = ["--scheme", "int8", "--embeddings", "nvfp4"], ["--windows", 2, "--length", 16]
+    printed, result = run("quantize", model, *options, *short, "--method", method, "-o", out)
+    assert "only numfmt reads this" in printed and len(result["quantized"]) == 16 - tied
+    table = load_file(model / "model.safetensors")["model.embed_tokens.weight"]
+    looked_up = nf.llm.load_model(out).embed_tokens(np.arange(64))
+    np.testing.assert_array_equal(looked_up, nf.fake_quantize(table, "nvfp4"))
+    if tied:
+        (row,) = run("compare", model, *options, *short)[1]["rows"]
+        assert row["model_bytes"] == result["model_bytes"]
+        assert run("eval", out, "--reference", model, *short)[1]["kl"] == pytest.approx(
+            row["kl"], 0.01
+        )
+        small = ["--prompt", 4, "--tokens", 2, "--rounds", 1, "--batch", 1]
+        assert (
+            run("bench", "serve", model, *options, *small)[1]["rows"][1]["weight_bytes"]
+            == row["model_bytes"]
+        )
+
+
 def test_any_architecture_is_rounded(run, tmp_path):
     tensors = {"h.0.mlp.c_fc.weight": normal(32, 5), "wpe.weight": normal(9, 32)}
     tensors |= {"h.0.conv.weight": normal(2, 2, 32), "h.0.ids.weight": np.ones((2, 32), np.int64)}

@@ -1,8 +1,10 @@
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
+import numfmt as nf
 from numfmt.cli import main
 
 SHORT = ["--windows", 2, "--length", 16]
@@ -24,7 +26,20 @@ def test_compare(run, model, tmp_path):
     assert 0 < int8["kl"] < mxfp4["kl"] / 10 and int8["model_bytes"] > mxfp4["model_bytes"]
     assert int8["perplexity"] == pytest.approx(result["original"]["perplexity"], 0.03)
     assert f"samples from {model}" in printed and f"{mxfp4['kl']:.4f} ±" in printed
+    backend = nf.choose_implementation(np.ones(32), nf.quantize(np.ones((32, 4)), "int8", 0))
+    assert (
+        int8["backend"] == result["backend"] == backend.implementation and backend.reason in printed
+    )
+    assert all(row["decode_tokens_per_second"] > 1 for row in (result["original"], int8, mxfp4))
     assert "mxfp4, 4.50 bits" in (tmp_path / "kl.svg").read_text()
+
+
+def test_compare_counts_the_cost_of_int8_activations(run, model):
+    exact, rounded = (
+        run("compare", model, "--scheme", "int8", *more, *SHORT)[1]["rows"][0]["kl"]
+        for more in ([], ["--activations", "int8"])
+    )
+    assert 1.2 * exact < rounded < 10 * exact
 
 
 def test_compare_takes_an_element_format(run, model):
@@ -46,6 +61,8 @@ def test_bench_ops(run):
     printed, result = run("bench", "ops", "--size", 128, "--rounds", 1, "--scheme", "nvfp4")
     assert {row["peer"].split()[0] for row in result["rows"]} >= {"ml_dtypes", "astype", "dense"}
     assert "nvfp4 matmul, 512 rows" in printed
+    shares = {row["work"]: row["bandwidth_share"] for row in result["rows"]}
+    assert shares["nvfp4 matmul, 1 row"] > 0 and shares["nvfp4 matmul, 16 rows"] is None
 
 
 @pytest.mark.parametrize(
@@ -54,6 +71,7 @@ def test_bench_ops(run):
         ("compare ./no/such/model", "./no/such/model is not a folder"),
         ("compare MODEL --scheme fp5", "unknown scheme 'fp5'"),
         ("compare MODEL --scheme fp8 --block 32", "--block does not apply"),
+        ("compare MODEL --embeddings lossless", "not a lossless one"),
         ("compare MODEL --length 65", "over the 64 positions"),
         ("compare MODEL --windows 0", "--windows"),
         ("compare MODEL --json no/such/out.json", "no folder"),
@@ -108,6 +126,7 @@ def test_the_core_loads_no_heavy_library():
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
 
 
+@pytest.mark.slow
 def test_bench_train(run, tmp_path):
     small = ["--steps", 12, "--seeds", 2, "--width", 32, "--layers", 1, "--length", 16]
     printed, result = run(

@@ -47,6 +47,7 @@ def test_limits(name):
     assert fmt.smallest == float(info.smallest_subnormal)
 
 
+@pytest.mark.compiler
 class EncodeTest(chex.TestCase):
     @chex.variants(with_jit=True, without_jit=True)
     def test_every_16_bit_pattern_and_tie(self):
@@ -59,6 +60,7 @@ class EncodeTest(chex.TestCase):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.compiler
 def test_float64_is_rounded_once(name):
     x = np.r_[with_neighbours(ties(name)), 1e300, -1e300, np.inf, np.nan]
     # A neighbour of a tie belongs to its own side, as does a value a little further out.
@@ -90,6 +92,7 @@ def test_narrow_input(name):
 
 
 @pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e5m2", "float4_e2m1fn"])
+@pytest.mark.compiler
 def test_narrow_input_on_the_device(name):
     x = all_codes(name).view(name)
     codes = nf.encode(jnp.asarray(x), "bf16", saturate=False)

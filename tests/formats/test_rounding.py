@@ -134,11 +134,13 @@ def test_keys_go_with_stochastic_rounding_only():
         nf.encode(1.0, "e4m3", "nearest")
 
 
+@pytest.mark.compiler
 def test_e8m0():
     assert nf.round_to(jnp.array([1.125, 1.25, 5]), "e8m0", "up").tolist() == [2, 2, 8]
     assert nf.encode(jnp.array([0.0, jnp.inf, -1.0]), "e8m0").tolist() == [0, 254, 255]
 
 
+@pytest.mark.compiler
 def test_round_to_survives_jit():
     assert jax.jit(lambda x: nf.round_to(x, "bf16"))(jnp.pi) == 3.140625
 
@@ -156,6 +158,7 @@ def test_round_to_keeps_the_dtype_and_passes_gradients(dtype):
     assert pull_back(jnp.array([1, 2, 3], dtype))[0].tolist() == [1, 2, 3]
 
 
+@pytest.mark.compiler
 def test_strict_promotion_and_vmapped_keys():
     keys = jax.random.split(jax.random.key(0), 2)
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):

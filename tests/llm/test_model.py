@@ -4,12 +4,16 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 from safetensors.numpy import load_file, save_file
 
 import numfmt as nf
 from numfmt.llm.evaluation import evaluate
+from numfmt.llm.model import likeliest
+from numfmt.llm.packing import packed
+from numfmt.quant.qarray import leaf_bytes
 from tests.llm.tiny import BASE, TOKENS, VARIANTS, save_model
-from tests.support import relative_error
+from tests.support import normal, relative_error
 
 GOLDEN = json.loads(Path(__file__).with_name("golden.json").read_bytes())
 
@@ -32,12 +36,13 @@ def test_the_cache_gives_the_logits_of_a_whole_pass(name, tmp_path):
         model.extend(TOKENS[:, :1], cache)
 
 
+@pytest.mark.compiler
 def test_generate(tmp_path):
     model = nf.nn.quantize_model(nf.llm.load_model(save_model(tmp_path)), "int8")
     prompt = TOKENS[:, :8].reshape(2, 4)
     greedy = np.asarray(nf.llm.generate(model, prompt, 6))
-    likeliest = model(np.hstack([prompt, greedy])).argmax(-1)
-    np.testing.assert_array_equal(greedy, likeliest[:, 3:-1])
+    best = model(np.hstack([prompt, greedy])).argmax(-1)
+    np.testing.assert_array_equal(greedy, best[:, 3:-1])
     stopped = nf.llm.generate(model, prompt, 6, stop_tokens=[greedy[0, 1]])
     assert (stopped[0, 1:] == greedy[0, 1]).all()
     first, again, other = (
@@ -47,6 +52,23 @@ def test_generate(tmp_path):
     assert (first == again).all() and (first != other).any()
     with pytest.raises(ValueError, match="and a key"):
         nf.llm.generate(model, prompt, 6, temperature=1.0)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3"])
+def test_generation_packs_16_bit_weights_and_changes_no_logit(name, tmp_path):
+    model = nf.llm.load_model(save_model(tmp_path, **VARIANTS[name]))
+    model = jax.tree.map(lambda leaf: leaf.astype("bfloat16"), model)
+    fast = packed(model)
+    assert fast.layers[0].mlp.paired is not None and type(model.layers[0].mlp.up_proj) is nnx.Linear
+    assert isinstance(fast.embed_tokens, nf.nn.QuantizedEmbed) == (model.lm_head is None)
+    assert leaf_bytes(fast) < 1.4 * leaf_bytes(model)  # padding, and no float32 copy
+    np.testing.assert_allclose(fast(TOKENS), model(TOKENS), atol=2e-5)
+
+
+def test_the_likeliest_token_is_the_first_maximum():
+    scores = normal(3, 700)
+    scores[0, [300, 10, 699]], scores[1, 699] = 9, 9
+    np.testing.assert_array_equal(likeliest(scores), scores.argmax(-1))
 
 
 def test_scores_match_float64(tmp_path):

@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -24,6 +26,7 @@ def weights(*shape, seed=0):
 
 
 @LAYOUTS
+@pytest.mark.compiler
 def test_every_pattern_comes_back(layout):
     w = normal(1024, 1024).astype(jnp.bfloat16)
     w.flat[::16] = np.arange(2**16, dtype=np.uint16).view(jnp.bfloat16)
@@ -99,12 +102,24 @@ def test_matmul_and_its_gradient(layout, rows, turned):
     assert c.layout == layout
     c, dense = (c.T, dense.T) if turned else (c, dense)
     x, dy = normal(rows, len(dense), seed=1), normal(rows, dense.shape[1], seed=2)
-    y, pull_back = jax.vjp(lambda x: nf.matmul(x, nf.prepare(c)), x)
-    np.testing.assert_allclose(y, x @ dense, rtol=1e-4, atol=2e-3)
-    assert relative_error(pull_back(dy)[0], dy @ dense.T) < 1e-6
+    for w in c, nf.prepare(c):  # XLA's forms, and then the default's
+        y, pull_back = jax.vjp(functools.partial(nf.matmul, w=w), x)
+        np.testing.assert_allclose(y, x @ dense, rtol=1e-4, atol=2e-3)
+        assert relative_error(pull_back(dy)[0], dy @ dense.T) < 1e-6
+
+
+@pytest.mark.usefixtures("native")
+def test_prepared_tiered_weights_stay_small_and_stack():
+    ws = [(normal(128, 1024, seed=seed) / 50).astype(jnp.bfloat16) for seed in (0, 1)]
+    stacked, x = nf.lossless.stack([compress(w, "tiered").T for w in ws]), normal(2, 1024)
+    prepared = nf.prepare(stacked)
+    assert prepared.nbytes < 1.01 * stacked.nbytes < 11 / 16 * 2 * ws[0].nbytes
+    for w in prepared, jax.jit(nf.prepare)(stacked):
+        assert relative_error(nf.matmul(x, w), [x @ w.astype(float).T for w in ws]) < 1e-6
 
 
 @LAYOUTS
+@pytest.mark.compiler
 def test_one_row_builds_no_dense_matrix(layout):
     w = normal(1024, 1024).astype(jnp.bfloat16)
     compiled = jax.jit(nf.matmul).lower(normal(1, 1024), compress(w, layout).T).compile()

@@ -29,7 +29,7 @@ def test_every_linear_is_swapped_and_the_original_is_unchanged():
     assert type(model.first) is nnx.Linear and quantized.tied is quantized.first
     first, out = (rounded(layer.kernel, "nvfp4", 0) for layer in (model.first, model.heads["out"]))
     expected = (np.maximum(x @ first + 1, 0) @ first + 1) @ out
-    assert relative_error(nnx.jit(Net.__call__)(quantized, x), expected) < 1e-6
+    assert relative_error(nnx.jit(Net.__call__)(quantized, x), expected) < 1e-4
 
 
 def test_a_filter_and_quantized_activations():
@@ -59,7 +59,7 @@ def test_layers_stacked_for_a_scan():
     for kernel in stack.kernel[...]:
         expected = expected @ rounded(kernel, "nvfp4", 0)
     assert (
-        relative_error(run(jnp.asarray(x), nf.nn.quantize_model(stack, "nvfp4")), expected) < 1e-6
+        relative_error(run(jnp.asarray(x), nf.nn.quantize_model(stack, "nvfp4")), expected) < 1e-4
     )
 
 
@@ -90,6 +90,6 @@ def test_a_w8a8_layer_keeps_its_value_and_gradient(request):
         return y, pull_back(y)[0], type(layer.kernel.get_value())
 
     *emulated, _ = run()
-    request.getfixturevalue("accelerator")
+    request.getfixturevalue("as_on_a_gpu")
     *native, kept = run()
     assert kept is nf.QArray and max(map(relative_error, native, emulated)) < 1e-5

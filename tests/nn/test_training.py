@@ -79,6 +79,7 @@ def test_eval_freezes_the_state_and_microbatches_share_a_step():
         nnx.grad(lambda m: m(X).sum())(layer)
 
 
+@pytest.mark.compiler
 def test_layers_stacked_for_a_scan():
     stack = nnx.vmap(lambda key: nnx.Linear(16, 16, rngs=nnx.Rngs(key)))(
         jax.random.split(jax.random.key(0), 3)
@@ -111,6 +112,7 @@ def test_a_resumed_run_equals_an_unbroken_one(recipe, tmp_path):
     nf.testing.assert_bit_identical(nnx.state(unbroken), nnx.state(resumed))
 
 
+@pytest.mark.compiler
 def test_linen():
     dense = linen.Dense(3, dot_general_cls=functools.partial(nf.nn.LinenDot, RECIPE))
     variables = dense.init(jax.random.key(0), 100 * X)

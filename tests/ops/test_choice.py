@@ -155,8 +155,8 @@ def test_a_records_key_follows_the_code_and_not_its_comments(tmp_path):
     keys = [key_after("pallas_kernels/common.py", '\n# A comment.\n"""And a docstring."""\n')]
     assert keys == [admission.source_hash()]
     for path in "numfmt/ops/tiles.py", "numfmt/training/fp8_kernels.py", "numfmt/bench/trials.py":
-        assert (key := key_after(path, "CHANGED = 1\n")) not in keys
-        keys.append(key)
+        keys.append(key_after(path, "CHANGED = 1\n"))
+    assert len(set(keys)) == 4
 
 
 def test_a_record_for_other_kernel_source_is_not_used(monkeypatch):

@@ -11,7 +11,7 @@ import pytest
 import numfmt as nf
 from numfmt.ops import xla
 from numfmt.quant.scheme import NAMED_SCHEMES
-from tests.support import normal, relative_error
+from tests.support import normal, on_every_jax, relative_error
 
 SCHEMES = {
     **NAMED_SCHEMES,
@@ -30,9 +30,8 @@ def exact(x, q):
     return np.asarray(x).astype(np.float64) @ np.asarray(nf.dequantize(q), np.float64)
 
 
-@pytest.mark.compiler
 @pytest.mark.parametrize("device", ["default", pytest.param("gpu", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("name", SCHEMES)
+@pytest.mark.parametrize("name", on_every_jax(SCHEMES, "nvfp4", "int4", "fp8", "nf4"))
 def test_every_scheme_matches_float64(name, device):
     q = nf.quantize(normal(150, 203), SCHEMES[name]).T
     xs = normal(1, 203, seed=1), normal(9, 203, seed=1)

@@ -49,6 +49,7 @@ def test_bit_identical_to_the_same_kernel_fed_plain_bf16(layout, interpret):
 
 @pytest.mark.kernel
 @LAYOUTS
+@pytest.mark.slow
 def test_machine_code(layout):
     pytest.importorskip("jax_cuda13_plugin")
     from numfmt.bench.offline import machine_code

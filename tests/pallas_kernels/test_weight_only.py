@@ -89,7 +89,7 @@ def test_the_layout_keeps_every_value_and_adds_no_bytes(layout):
 @pytest.mark.parametrize(
     ("layout", "rows", "inputs", "outputs", "config"),
     [
-        (NVFP4, 1, 1024, 64, Config(stages=2)),
+        pytest.param(NVFP4, 1, 1024, 64, Config(stages=2), marks=pytest.mark.compiler),
         (Layout("nvfp4", lookup=True), 5, 576, 100, Config(warpgroups=2, stages=2)),
         (Layout("mxfp4"), 20, 776, 64, Config(split=3)),
         (Layout("fp8"), 130, 256, 64, Config()),
@@ -136,7 +136,11 @@ def test_both_decoders_are_exact_on_every_pattern(kind, interpret):
 
 
 @pytest.mark.kernel
-@pytest.mark.parametrize(("layout", "rows"), instructions.FORMS, ids=name)
+@pytest.mark.parametrize(
+    ("layout", "rows"),
+    [pytest.param(*instructions.FORMS[0], marks=pytest.mark.compiler), *instructions.FORMS[1:]],
+    ids=name,
+)
 def test_machine_code_meets_the_instruction_budget(layout, rows):
     pytest.importorskip("jax_cuda13_plugin")
     row = instructions.count(layout, rows)

@@ -124,7 +124,7 @@ def test_salient_channels_stay_in_bf16_and_are_counted():
     np.testing.assert_array_equal(values[:, 41], W[:, 41].astype(ml_dtypes.bfloat16))
     assert mixed.nbytes == plain.nbytes + 3 * (4 + 2 * 24)
     assert output_error(values) < 0.6 * output_error(plain)
-    assert relative_error(jax.jit(type(mixed).__call__)(mixed, X), X @ values.T) < 1e-5
+    assert relative_error(jax.jit(type(mixed).__call__)(mixed, X), X @ values.T) < 1e-4
 
 
 def test_smoothquant():

@@ -25,12 +25,14 @@ def test_a_zero_block_beside_a_small_one():
     np.testing.assert_allclose(nf.dequantize(q), w, rtol=1e-3, atol=0)
 
 
+@pytest.mark.compiler
 def test_a_tiny_tensor_keeps_a_normal_scale():
     q = nf.quantize(np.float32([0, 1e-37]), "fp8-tensor")
     assert 2.0**-126 <= q.scale.item() < 1
     np.testing.assert_allclose(nf.dequantize(q), [0, 1e-37], rtol=0.07)
 
 
+@pytest.mark.compiler
 def test_nan_gives_an_mx_block_the_nan_scale():
     q = nf.quantize(np.float32([np.nan] + [1] * 63), "mxfp8")
     assert np.asarray(q.scale).view(np.uint8)[0] == 255
@@ -61,6 +63,7 @@ def test_scalars_and_empty_tensors(name, shape):
     np.testing.assert_allclose(nf.dequantize(q), np.full(shape, 1.5), rtol=0.01)
 
 
+@pytest.mark.compiler
 def test_an_inexact_quotient_is_repaired():
     a, b = normal(10_000) * 100, np.abs(normal(10_000, seed=1))
     for error in range(-2, 3):

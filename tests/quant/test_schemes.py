@@ -83,12 +83,21 @@ ANYWHERE = ["default", pytest.param("gpu", marks=pytest.mark.gpu)]
 
 @pytest.mark.parametrize("device", ANYWHERE)
 @pytest.mark.parametrize("name", REFERENCES)
+@pytest.mark.compiler
 def test_values_equal_numpy_bit_for_bit(name, device):
     block, reference, bits = REFERENCES[name]
     w = cast(normal(128, 256) * 0.03, ml_dtypes.bfloat16)  # few mantissa bits make many ties
-    q = nf.quantize(w, name)
-    assert_same_floats(nf.dequantize(q), reference(w.reshape(-1, block)).reshape(w.shape))
+    for implementation in None, "xla":
+        q = nf.quantize(w, name, implementation=implementation)
+        assert_same_floats(nf.dequantize(q), reference(w.reshape(-1, block)).reshape(w.shape))
     assert q.bits_per_weight == pytest.approx(bits, abs=1e-3)
+
+
+def test_a_named_implementation_that_cannot_run_says_why():
+    with pytest.raises(ValueError, match=r"'native' cannot run.*absmax"):
+        nf.quantize(normal(2, 32), nf.get_scheme("nvfp4", scale="search"), implementation="native")
+    with pytest.raises(ValueError, match="unknown implementation"):
+        nf.quantize(normal(2, 32), "nvfp4", implementation="pallas")
 
 
 def test_fp8_block_scales_each_tile():

@@ -65,6 +65,7 @@ def test_a_layer_used_twice_notes_the_maximum(loss, transform):
 
 
 @pytest.mark.parametrize("loss", [looped, scanned, vmapped])
+@pytest.mark.compiler
 def test_a_sound_step_has_no_host_callback(loss):
     assert "callback" not in str(jax.make_jaxpr(value_and_grad(loss))(W, RECIPE.init_dot()))
 
@@ -79,6 +80,7 @@ def test_microbatches_make_one_entry():
     assert_noted_the_maximum(advance(state))
 
 
+@pytest.mark.compiler
 def test_gradients_for_each_example_share_one_state():
     each = jax.vmap(value_and_grad(use), (None, None, 0, 0), (0, 0, None))
     _, grads, state = each(W, RECIPE.init_dot(), XS, DYS)

@@ -42,6 +42,7 @@ def over_448(*amaxes):
         ({"reduction": jnp.sum}, (448, 8, 10, 11, 4)),
     ],
 )
+@pytest.mark.compiler
 def test_the_scale_comes_from_earlier_steps(options, expected):
     assert run(nf.DelayedScaling(3, **options), [8, 2, 1, 1, 1])[0] == over_448(*expected)
 
@@ -80,6 +81,7 @@ class CastTest(chex.TestCase):
 
 
 @given(st.floats(2**-60, 2**60, width=32), st.integers(0, 3), st.sampled_from(["e4m3", "e5m2"]))
+@pytest.mark.compiler
 def test_codes_follow_transformer_engines_formula(amax, margin, element):
     recipe, fmt = nf.DelayedScaling(2, margin), nf.get_format(element)
     state = recipe.advance(recipe.cast(np.float32([amax]), recipe.init(element))[1])

@@ -21,6 +21,7 @@ def on_cpu(monkeypatch, pytestconfig):
     monkeypatch.chdir(pytestconfig.rootpath)
 
 
+@pytest.mark.slow
 def test_four_devices():
     assert subprocess.check_output(COMMAND, text=True, timeout=300).count("agrees") == 11
 

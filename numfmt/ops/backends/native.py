@@ -10,10 +10,10 @@ from numfmt.formats import IntFormat
 from numfmt.lossless import Compressed
 from numfmt.native import library
 from numfmt.native import panels as kernels
+from numfmt.native.launch import vmapped_by_rows
 from numfmt.native.panels import STEP
 from numfmt.ops import lossless_panels, panels
 from numfmt.ops.choice import Backend, Choice, Problem
-from numfmt.ops.launch import per_device, vmapped_by_rows
 from numfmt.ops.lossless_panels import LosslessPanels
 from numfmt.ops.panels import Panels
 from numfmt.ops.unpacked import Unpacked, from_compressed, interchanged
@@ -84,7 +84,7 @@ def _product(rows: tuple[jax.Array, Any], w: Panels | LosslessPanels, x_block: i
         assert w.lanes == lanes
     x, weight, settings = w.operands(rows[0])
     settings = settings._replace(x_block_steps=x_block // STEP or settings.steps)
-    return per_device(kernels.matmul, x, rows[1], weight, settings=settings, outputs=w.outputs)
+    return kernels.matmul(x, rows[1], weight, settings, w.outputs)
 
 
 NATIVE = Backend(

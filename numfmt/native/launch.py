@@ -1,4 +1,4 @@
-"""Kernels under `shard_map` and `vmap`. XLA can neither partition nor batch one."""
+"""Any kernel, CPU or GPU, under `shard_map` and `vmap`. XLA can neither partition nor batch one."""
 
 from collections.abc import Callable
 from typing import Any
@@ -24,8 +24,12 @@ def varying_along(axes: frozenset[Any], x: jax.Array) -> jax.Array:
 
 def per_device(kernel: Callable[..., Any], *arrays: Any, **options: Any) -> Any:
     """Call a kernel, and tell `shard_map` that its results vary wherever its operands do."""
-    axes = frozenset().union(*map(varying, jax.tree.leaves(arrays)))
-    return jax.tree.map(lambda y: varying_along(axes, y), kernel(*arrays, **options))
+    return varying_like(arrays, kernel(*arrays, **options))
+
+
+def varying_like(operands: Any, tree: Any) -> Any:
+    axes = frozenset().union(*map(varying, jax.tree.leaves(operands)))
+    return jax.tree.map(lambda leaf: varying_along(axes, leaf), tree)
 
 
 def vmapped_by_rows(product: Callable[[Any, Any], jax.Array]) -> Callable[[Any, Any], jax.Array]:
