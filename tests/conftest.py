@@ -9,6 +9,7 @@ from hypothesis import settings
 from numfmt.native import library
 from numfmt.ops import blackwell
 from numfmt.quant import platforms
+from tests.support import forget_traces
 
 # The scripts here hold no test, and import peers that may be absent.
 collect_ignore = ["interop.py", "llm/write_golden.py"]
@@ -40,6 +41,7 @@ def pytest_configure(config):
         os.environ.setdefault("XLA_FLAGS", QUICK_COMPILER)
     for name, value in {
         "jax_compilation_cache_dir": str(CACHE / "jax"),
+        "jax_traceback_in_locations_limit": 0,
         "jax_persistent_cache_min_compile_time_secs": 0.02,
     }.items():
         jax.config.update(name, value)
@@ -104,5 +106,6 @@ def as_on_a_gpu(monkeypatch):
 
     monkeypatch.setattr(platforms, "likely_platform", lambda _: "cuda")
     monkeypatch.setattr(platforms, "on_platforms", on_platforms)
+    forget_traces()
     yield
-    jax.clear_caches()
+    forget_traces()

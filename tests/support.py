@@ -4,6 +4,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from numfmt.ops import prepared, product
+from numfmt.quant import conversion
 from numfmt.testing import assert_bit_identical
 
 SHARED = Path(__file__).parents[2] / "shared"
@@ -19,6 +21,17 @@ def shared(relative):
     if not (SHARED / relative).exists():
         pytest.skip(f"no reference data: {relative}")
     return SHARED / relative
+
+
+def forget_traces():
+    """Of the functions that choose a back end's paths. Clearing all would slow later tests."""
+    for function in (
+        product._matmul,
+        prepared._prepare,
+        prepared._side_by_side,
+        conversion._quantize,
+    ):
+        function.clear_cache()
 
 
 def on_every_jax(cases, *chosen):

@@ -121,7 +121,7 @@ def test_wrong_records_with_right_checksums_allocate_nothing(name, tmp_path):
             good.append(reader.take())
     rng, refused = np.random.default_rng(1), 0
     for index, record in [*enumerate(good)] * 4:
-        cut = rng.integers(len(record))
+        cut = rng.integers(max(len(record), 1))
         changes = record[:cut], record.replace(b"64", b"6" * 15), b"[]", record[:cut] + record
         with (tmp_path / "bad").open("wb") as file:
             writer = records.Writer(file)

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from numfmt.native import build, library
+from tests.support import forget_traces
 
 HERE = Path(__file__).parent
 WARNINGS = "-Wall", "-Wextra", "-Werror", "-Wno-psabi"
@@ -66,9 +67,9 @@ def running(command):
         patch.setattr(library, "_load", lambda: library.Library(name, int(lanes), None))
         patch.setattr(library, "call", call)
         patch.setattr(library, "call_on_host", call_on_host)
-        jax.clear_caches()
+        forget_traces()
         try:
             yield name
         finally:
-            jax.clear_caches()
+            forget_traces()
     assert child.returncode == 0

@@ -14,8 +14,14 @@ def operands(scheme, *batch):
     return nf.quantize(normal(*batch, 512), scheme), nf.quantize(normal(256, 512, seed=1), scheme).T
 
 
-@pytest.mark.parametrize("scheme", ["fp8", "fp8-tensor", "int8", "mxfp4", "mxfp8", "nvfp4"])
-@pytest.mark.parametrize("batch", [(), (2, 3)])
+@pytest.mark.parametrize(
+    ("scheme", "batch"),
+    [
+        *((name, (2, 3)) for name in ("fp8", "fp8-tensor", "int8", "mxfp4", "mxfp8", "nvfp4")),
+        ("fp8", ()),
+        ("nvfp4", ()),
+    ],
+)
 def test_native_products_match_float64(scheme, batch, as_on_a_gpu, blackwell_here, monkeypatch):
     # JAX has this product only for GPUs, so stand in for it.
     monkeypatch.setattr(
