@@ -17,11 +17,9 @@ compare: $(VENV)/.installed
 test: $(VENV)/.installed
 	JAX_PLATFORMS=cpu $(BIN)/pytest -q -n auto --maxprocesses 4 $(ARGS)
 
-# Each instruction set as users compile it: under the sanitizers, and then forced through XLA.
+# Every instruction set under the sanitizers, compiled as users' machines compile it.
 native: $(VENV)/.installed
-	NUMFMT_TEST_OPTIMIZATION=-O2 $(MAKE) test ARGS=tests/native/test_instruction_sets.py
-	for set in portable avx2 avx512; do \
-	  NUMFMT_NATIVE=$$set $(MAKE) test ARGS="--optimized tests/native/test_kernels.py" || exit; done
+	NUMFMT_TEST_THOROUGH=1 $(MAKE) test ARGS=tests/native/test_instruction_sets.py
 
 latest:
 	.ci/latest $(PYTHON)

@@ -1,4 +1,6 @@
+import functools
 import gc
+import importlib
 import os
 from pathlib import Path
 
@@ -77,6 +79,15 @@ def private_cache(tmp_path_factory, monkeypatch):
     (folder / "native").symlink_to(CACHE / "native")
     monkeypatch.setenv("NUMFMT_CACHE", str(folder))
     return folder
+
+
+@pytest.fixture(autouse=True)
+def quick_mosaic(request, monkeypatch):
+    """Mosaic prints a whole operation each time it names one, which is most of its compile time."""
+    if request.node.get_closest_marker("kernel") and not request.config.getoption("optimized"):
+        site = importlib.import_module("jax.experimental.mosaic.gpu.layout_inference").ValueSite
+        name = functools.cache(site.__str__)
+        monkeypatch.setattr(site, "__str__", lambda self: name(self))
 
 
 @pytest.fixture

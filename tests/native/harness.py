@@ -4,6 +4,7 @@ import contextlib
 import math
 import struct
 import subprocess
+import threading
 from pathlib import Path
 
 import jax
@@ -34,7 +35,13 @@ def running(command):
     with subprocess.Popen(command, **pipes) as child, pytest.MonkeyPatch.context() as patch:
         name, lanes = child.stdout.readline().decode().split()
 
-        def run(kernel, settings, arrays, results):
+        lock = threading.Lock()  # XLA may call from several threads
+
+        def run(*call):
+            with lock:
+                return exchange(*call)
+
+        def exchange(kernel, settings, arrays, results):
             for text in kernel.encode(), library.packed_settings(settings).tobytes():
                 child.stdin.write(struct.pack("q", len(text)) + text)
             child.stdin.write(struct.pack("2q", results, len(arrays)))

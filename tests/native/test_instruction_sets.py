@@ -1,7 +1,6 @@
 """Each instruction set passes the kernels' tests: sanitized, and emulated where it must be."""
 
 import os
-import platform
 import shutil
 from pathlib import Path
 
@@ -10,7 +9,8 @@ import pytest
 from tests.native import harness, test_kernels
 
 # `make native` compiles as users' machines do, which takes several times as long.
-LEVEL = os.environ.get("NUMFMT_TEST_OPTIMIZATION", "-O0")
+THOROUGH = bool(os.environ.get("NUMFMT_TEST_THOROUGH"))
+LEVEL = "-O2" if THOROUGH else "-O0"
 SANITIZED = "-fsanitize=address,undefined", "-fno-sanitize-recover=all"
 CPUINFO = Path("/proc/cpuinfo")
 FEATURES = CPUINFO.read_text().split() if CPUINFO.exists() else []
@@ -39,16 +39,17 @@ def avx512_flags(*extensions):
             "avx512", avx512_flags("avx512bf16", "avx512vbmi2"), marks=on_x86, id="avx512"
         ),
         pytest.param("avx2", ["-mavx2", "-mfma", "-mf16c"], marks=on_x86, id="avx2"),
-        pytest.param("portable", [], id="portable"),
-        *[pytest.param("avx512", avx512_flags(), marks=on_x86, id="avx512-least")]
-        * (LEVEL != "-O0"),
+        *[
+            pytest.param("portable", [], id="portable"),  # which the aarch64 test always runs
+            pytest.param("avx512", avx512_flags(), marks=on_x86, id="avx512-least"),
+        ]
+        * THOROUGH,
     ],
 )
 def test_under_the_sanitizers(name, flags, tmp_path):
     check(name, [harness.compiled("g++", [LEVEL, *SANITIZED, *flags], tmp_path)])
 
 
-@pytest.mark.skipif(platform.machine() == "aarch64", reason="the portable test covers this")
 def test_aarch64_under_qemu(tmp_path):
     if not all(map(shutil.which, ("aarch64-linux-gnu-g++", "qemu-aarch64"))):
         pytest.skip("needs g++-aarch64-linux-gnu and qemu-user")
