@@ -26,7 +26,7 @@ def check(name, command):
 
 def avx512_flags(*extensions):
     """Real instructions if this processor has them all."""
-    needed = "avx512bw", "avx512vl", "avx512vnni", *extensions
+    needed = "avx512bw", "avx512vl", *extensions
     if {*needed} <= {feature.replace("_", "") for feature in FEATURES}:
         return [f"-m{each}" for each in (*needed, "fma")]
     return ["-I", harness.HERE / "emulated", *(f"-D__{each.upper()}__" for each in needed)]
@@ -36,7 +36,10 @@ def avx512_flags(*extensions):
     ("name", "flags"),
     [
         pytest.param(
-            "avx512", avx512_flags("avx512bf16", "avx512vbmi2"), marks=on_x86, id="avx512"
+            "avx512",
+            avx512_flags("avx512vnni", "avx512bf16", "avx512vbmi2"),
+            marks=on_x86,
+            id="avx512",
         ),
         pytest.param("avx2", ["-mavx2", "-mfma", "-mf16c"], marks=on_x86, id="avx2"),
         *[

@@ -8,12 +8,12 @@
 #define INLINE inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
 
-#if defined(__AVX512BW__) && defined(__AVX512VNNI__)
+#if defined(__AVX512BW__)
 #if !defined(NUMFMT_AVX2) && !defined(NUMFMT_PORTABLE) && !defined(NUMFMT_AVX512)
 #define NUMFMT_AVX512
 #endif
 #elif defined(NUMFMT_AVX512)
-#error "this processor lacks AVX-512 with VNNI"
+#error "this processor lacks AVX-512 with BW"
 #endif
 
 #if defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)

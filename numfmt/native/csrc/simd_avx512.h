@@ -1,4 +1,4 @@
-// AVX-512 with BW and VNNI, and with BF16 and VBMI2 where present. See simd_portable.h.
+// AVX-512 with BW, and with VNNI, BF16 and VBMI2 where present. See simd_portable.h.
 #pragma once
 
 #if !defined(__clang__)  // GCC 12 warns of its own intrinsics' undefined operands
@@ -9,7 +9,6 @@
 
 constexpr char kInstructionSet[] = "avx512";
 constexpr int kMostRows = 8;
-constexpr int kDotChains = 4;
 
 INLINE U8 Repeated(const void* from) { return U8(_mm512_broadcast_i32x4(Load<__m128i>(from))); }
 
@@ -51,6 +50,9 @@ INLINE F32 LoadE4m3(const void* from) {
 
 INLINE I32 Round(F32 x) { return I32(_mm512_cvtps_epi32(x)); }
 
+#if defined(__AVX512VNNI__)
+constexpr int kDotChains = 4;
+
 INLINE I32 DotPairs(I32 sum, I16 w, I16 x) {
   return I32(_mm512_dpwssd_epi32(__m512i(sum), __m512i(w), __m512i(x)));
 }
@@ -63,6 +65,22 @@ INLINE QuadSum DotQuads(QuadSum sum, U8 w, U8 x) {
 }
 
 INLINE I32 Total(QuadSum sum) { return sum; }
+#else
+constexpr int kDotChains = 1;
+
+INLINE I32 DotPairs(I32 sum, I16 w, I16 x) {
+  return sum + I32(_mm512_madd_epi16(__m512i(w), __m512i(x)));
+}
+
+typedef I16 QuadSum;
+constexpr int64_t kQuadSumLimit = 2 * INT16_MAX;  // each half of a lane takes half the products
+
+INLINE QuadSum DotQuads(QuadSum sum, U8 w, U8 x) {
+  return sum + I16(_mm512_maddubs_epi16(__m512i(w), __m512i(x)));
+}
+
+INLINE I32 Total(QuadSum sum) { return DotPairs(I32{}, sum, Splat<I16>(int16_t(1))); }
+#endif
 
 #if defined(__AVX512BF16__)
 constexpr bool kHasBf16Dot = true;

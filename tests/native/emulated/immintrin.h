@@ -84,6 +84,11 @@ EACH(__m512i, int32_t, _mm512_dpwssd_epi32, (__m512i sum, __m512i a, __m512i b),
      (Dot<int16_t, int16_t>(sum, a, b, i)))
 EACH(__m512i, int32_t, _mm512_dpbusd_epi32, (__m512i sum, __m512i a, __m512i b),
      (Dot<uint8_t, int8_t>(sum, a, b, i)))
+EACH(__m512i, int32_t, _mm512_madd_epi16, (__m512i a, __m512i b),
+     (Dot<int16_t, int16_t>(__m512i{}, a, b, i)))
+EACH(__m512i, int16_t, _mm512_maddubs_epi16, (__m512i a, __m512i b),
+     std::clamp(Get<uint8_t>(a, 2 * i) * Get<int8_t>(b, 2 * i) +
+                Get<uint8_t>(a, 2 * i + 1) * Get<int8_t>(b, 2 * i + 1), -32768, 32767))
 EACH(__m512, float, _mm512_dpbf16_ps, (__m512 sum, __m512bh a, __m512bh b),
      sum[i] + Bf16(a[2 * i + 1]) * Bf16(b[2 * i + 1]) + Bf16(a[2 * i]) * Bf16(b[2 * i]))
 EACH(__m512i, uint8_t, _mm512_maskz_expand_epi8, (uint64_t mask, __m512i a),
