@@ -122,14 +122,21 @@ void kernels::unarchive(const Call& call) {
       readers[i] = {place, symbols[i]};
       if (first + i < chunks) place += Load<uint16_t>(sizes + 2 * (first + i));
     }
-    uintptr_t ahead = uintptr_t(a.out.as<uint16_t>() + first * kChunk);
+    // Each reader's bytes are too few for the hardware to see a stream, so fetch the next ones.
+    uintptr_t ahead[] = {uintptr_t(stream) + place / 8,
+                         uintptr_t(a.raw.as<uint8_t>() + first * kChunk / 8 * 7),
+                         uintptr_t(a.out.as<uint16_t>() + first * kChunk)};
     for (;;) {
       int64_t done = 0;
       UNROLLED for (int i = 0; i < kTogether; ++i) done =
           std::max<int64_t>(done, readers[i].out - symbols[i]);
       if (done >= kChunk) break;
-      for (int rounds = Ceil(kChunk - done, 4 * kLookups); rounds; --rounds, ahead += 96) {
-        UNROLLED for (int i : {0, 64}) __builtin_prefetch(reinterpret_cast<void*>(ahead + i), 1, 2);
+      for (int rounds = Ceil(kChunk - done, 4 * kLookups); rounds; --rounds) {
+        __builtin_prefetch(reinterpret_cast<void*>(ahead[0] += 24), 0, 2);
+        __builtin_prefetch(reinterpret_cast<void*>(ahead[1] += 40), 0, 2);
+        UNROLLED for (int i = 0; i < 2; ++i) {
+          __builtin_prefetch(reinterpret_cast<void*>(ahead[2] += 48), 1, 2);
+        }
         Decode<kTogether>(readers, table, stream, last_load);
       }
     }

@@ -9,7 +9,7 @@
 #include "product.h"
 
 INLINE void PrefetchAhead(const uint8_t* at) {
-  __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(at) + 512));
+  __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(at) + 2048));
 }
 
 // A plane with `Width` bits for each weight. Each step is shared evenly among its streams.
