@@ -35,6 +35,7 @@ nav:
       - serving.md
       - lossless.md
       - checkpoints.md
+      - cpu.md
       - kernels.md
       - testing.md
       - migrating.md
