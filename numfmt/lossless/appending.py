@@ -14,10 +14,12 @@ from jax import lax
 
 from numfmt.lossless.array import UNUSED
 from numfmt.quant.qarray import leaf_bytes
+from numfmt.quant.serialization import serializable
 
 _VALUES_PER_ENTRY = 512  # of the side list, at first
 
 
+@serializable
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Appendable:

@@ -15,7 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from numfmt.formats.printing import has_shapes
-from numfmt.quant.qarray import leaf_bytes, size_text, static
+from numfmt.quant.qarray import decoded_array, leaf_bytes, size_text, static
+from numfmt.quant.serialization import serializable
 from pallas_kernels.lossless.runs import RUN
 
 Layout = Literal["fixed", "tiered", "raw"]
@@ -23,6 +24,7 @@ UNUSED = np.iinfo(np.int32).max  # the position of a side list's padding
 _GROWABLE = "_stream", "_positions", "_values"
 
 
+@serializable
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Compressed:
@@ -78,6 +80,11 @@ class Compressed:
         if self._base.shape:
             raise ValueError("transpose the tensors of a stack before stacking them")
         return dataclasses.replace(self, _turned=len(self._shape) > 1 and not self._turned)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        from numfmt.lossless.decoding import decompress
+
+        return decoded_array(decompress, self, dtype, copy)
 
     def __repr__(self) -> str:
         if not has_shapes(self):

@@ -3,6 +3,7 @@
 from numfmt.nn.calibration import gptq_model
 from numfmt.nn.dot import Scaling
 from numfmt.nn.embed import QuantizedEmbed
+from numfmt.nn.gradients import value_and_grad
 from numfmt.nn.linear import QuantizedLinear
 from numfmt.nn.linen import LinenDot
 from numfmt.nn.swap import quantize_model
@@ -11,7 +12,6 @@ from numfmt.nn.training import (
     advance,
     convert_for_training,
     scaling_states,
-    value_and_grad,
 )
 
 __all__ = [

@@ -38,6 +38,7 @@ def gptq_model(
     where: Filter | None = None,
     activations: SchemeLike | None = None,
     call: Callable[[Model, Any], Any] = lambda model, batch: model(batch),
+    copy: bool = False,
 ) -> Model:
     """As `quantize_model`, with each layer rounded by GPTQ for the inputs that it sees.
 
@@ -74,4 +75,4 @@ def gptq_model(
             return quantize(w, scheme).T
         return q.T
 
-    return swap_linears(model, lambda p, k: quantized(p, k, slots[p]), where, activations)
+    return swap_linears(model, lambda p, k: quantized(p, k, slots[p]), where, activations, copy)

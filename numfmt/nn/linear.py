@@ -54,7 +54,8 @@ class QuantizedLinear(nnx.Module):
         self.param_dtype = param_dtype
 
     def __call__(self, inputs: jax.Array) -> jax.Array:
-        x = jnp.asarray(inputs, self.dtype or jnp.result_type(inputs, self.param_dtype))
+        with jax.numpy_dtype_promotion("standard"):  # no array has param_dtype, so none is mixed
+            x = jnp.asarray(inputs, self.dtype or jnp.result_type(inputs, self.param_dtype))
         kernel = self.kernel.get_value()
         scale = None if self.input_scale is None else self.input_scale[...]
         if self.activations is None:

@@ -1,6 +1,7 @@
 """Low-precision training for Flax Linen."""
 
 import zlib
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -8,6 +9,7 @@ from flax import linen
 
 from numfmt import training
 from numfmt.ops.choice import Implementation
+from numfmt.quant.serialization import from_state_dict
 
 COLLECTION = "scaling"
 
@@ -26,9 +28,12 @@ class LinenDot(linen.Module):
     def __call__(self, *args: Any, **kwargs: Any) -> jax.Array:
         key = jax.random.key(zlib.crc32("/".join(self.path).encode()))  # differs between layers
         variable = self.variable(COLLECTION, "state", self.recipe.init_dot, key)
+        state = variable.value
+        if isinstance(state, Mapping):  # restored with no target
+            state = from_state_dict(self.recipe.init_dot(key), state)
         # Never update=False: training with an immutable collection should raise, not stall.
         y, state = training.dot_general(
-            *args, state=variable.value, implementation=self.implementation, **kwargs
+            *args, state=state, implementation=self.implementation, **kwargs
         )
         if variable.is_mutable() and not self.is_initializing():
             variable.value = state

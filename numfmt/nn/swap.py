@@ -25,11 +25,12 @@ def quantize_model(
     *,
     where: Filter | None = None,
     activations: SchemeLike | None = None,
+    copy: bool = False,
 ) -> Model:
-    """A copy of `model` with `QuantizedLinear` in place of each `nnx.Linear`.
+    """`model` with `QuantizedLinear` in place of each `nnx.Linear`; `model` itself is unchanged.
 
-    The copy shares all other arrays with `model`, which is unchanged. A layer used in two places
-    stays one layer. A subclass or layer with its own product is left alone, with a warning.
+    A layer used in two places stays one layer. A subclass or layer with its own product is left
+    alone, with a warning.
 
     Args:
       model: any NNX module.
@@ -38,6 +39,8 @@ def quantize_model(
       where: called with a path such as `"layers/0/mlp/up_proj"` and the layer; says whether to
         replace it.
       activations: a scheme for each layer's input, or None to leave inputs as they are.
+      copy: whether the other variables, such as biases and norms, are copied. If not, they are
+        shared, and training one model moves the other.
 
     Examples:
       >>> model = nnx.Sequential(nnx.Linear(64, 8, rngs=nnx.Rngs(0)), nnx.relu)
@@ -45,7 +48,7 @@ def quantize_model(
       'QuantizedLinear'
     """
     if layout := lossless_layout(scheme):
-        return swap_linears(model, lossless_kernels(model, layout, where), where, activations)
+        return swap_linears(model, lossless_kernels(model, layout, where), where, activations, copy)
     scheme = get_scheme(scheme)
 
     def quantized_kernel(_: str, kernel: jax.Array) -> QArray:
@@ -54,7 +57,7 @@ def quantize_model(
             convert = jax.vmap(convert)
         return convert(kernel)
 
-    return swap_linears(model, quantized_kernel, where, activations)
+    return swap_linears(model, quantized_kernel, where, activations, copy)
 
 
 def swap_linears(
@@ -62,6 +65,7 @@ def swap_linears(
     quantized_kernel: Callable[[str, jax.Array], Weight],
     where: Filter | None,
     activations: SchemeLike | None,
+    copy: bool = False,
 ) -> Model:
     """As `quantize_model`, with the caller making each kernel from its path and values."""
 
@@ -69,7 +73,22 @@ def swap_linears(
         kernel = quantized_kernel(name, layer.kernel.get_value())
         return with_kernel(layer, kernel, activations=activations)
 
-    return replace_layers(model, (nnx.Linear,), swap, where)
+    swapped = replace_layers(model, (nnx.Linear,), swap, where)
+    return unshared(swapped) if copy else swapped
+
+
+def unshared(model: Model) -> Model:
+    """The arrays are copied too, since a step that donates them would delete the original's."""
+    graph, state = nnx.split(model)
+    return nnx.merge(graph, jax.tree.map(lambda a: getattr(a, "copy", lambda: a)(), state))
+
+
+def stack_of(layer: nnx.Linear | nnx.LinearGeneral) -> tuple[int, ...]:
+    """The leading axes that `nnx.vmap` or `nnx.scan` gave a layer's kernel."""
+    own = 2
+    if isinstance(layer, nnx.LinearGeneral):
+        own = len(layer.batch_axis) + len(layer.in_features) + len(layer.out_features)
+    return layer.kernel.shape[:-own]
 
 
 def with_kernel(layer: nnx.Linear, kernel: Weight, **rounding: Any) -> QuantizedLinear:

@@ -1,8 +1,6 @@
 """Low-precision training for Flax NNX."""
 
-import functools
 import itertools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,7 +8,7 @@ from flax import nnx
 
 from numfmt import training
 from numfmt.nn.dot import Dot, Scaling
-from numfmt.nn.swap import Filter, Model, replace_layers
+from numfmt.nn.swap import Filter, Model, replace_layers, stack_of, unshared
 from numfmt.ops.choice import Implementation
 from numfmt.training import DotState, Recipe
 
@@ -18,7 +16,7 @@ from numfmt.training import DotState, Recipe
 class LowPrecisionLinear(nnx.Linear):
     """An `nnx.Linear` whose three products follow `recipe`; other options are `nnx.Linear`'s.
 
-    Each call notes its amaxes, unless `model.eval()` has frozen the state.
+    Each call notes its amaxes, unless `model.eval()` or a view has frozen the state.
     """
 
     def __init__(
@@ -41,50 +39,26 @@ def convert_for_training(
     *,
     where: Filter | None = None,
     implementation: Implementation | None = None,
+    copy: bool = False,
 ) -> Model:
-    """A copy of `model` in which each `nnx.Linear` and `nnx.LinearGeneral` follows `recipe`.
+    """`model` with each `nnx.Linear` and `nnx.LinearGeneral` following `recipe`.
 
-    The copy shares its parameters with `model`, under the same paths. `where` is as in
-    `quantize_model`.
+    The result shares its variables with `model`, under the same paths, so training one moves the
+    other. With `copy` it has its own. `where` is as in `quantize_model`.
     """
     root, numbers = jax.random.key(getattr(recipe, "seed", 0)), itertools.count()
 
     def convert(_: str, layer: Any) -> Any:
-        state = recipe.init_dot(jax.random.fold_in(root, next(numbers)))
-        if isinstance(layer, nnx.Linear):  # layers stacked for a scan each get their own
-            for size in reversed(layer.kernel.shape[:-2]):
-                state = jax.tree.map(lambda leaf, n=size: leaf[None].repeat(n, 0), state)
+        stack, init = stack_of(layer), recipe.init_dot
+        key = jax.random.fold_in(root, next(numbers))
+        for _size in stack:  # layers stacked for a scan each get their own
+            init = jax.vmap(init)
+        state = init(jax.random.split(key, stack) if stack else key)
         layer.dot_general, layer.precision = nnx.data(Dot(state, implementation)), None
         return layer
 
-    return replace_layers(model, (nnx.Linear, nnx.LinearGeneral), convert, where)
-
-
-def value_and_grad(
-    fun: Callable[..., Any], *, has_aux: bool = False, advance: bool = True
-) -> Callable[..., tuple[Any, Any]]:
-    """As `nnx.value_and_grad` of `fun(model, ...)`, for a model that trains in low precision.
-
-    It returns `(loss, grads)`, or `((loss, aux), grads)`, and updates the model's scaling state and
-    other variables in place. For microbatches pass `advance=False`, and call `advance` last.
-    """
-
-    @functools.wraps(fun)
-    def differentiated(model: nnx.Module, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        graph, (params, rest) = nnx.graphdef(model), nnx.state(model, nnx.Param, ...)
-
-        def loss(params: Any, rest: Any) -> tuple:
-            copy = nnx.merge(graph, params, rest, copy=True)
-            result = fun(copy, *args, **kwargs)
-            value, *aux = result if has_aux else [result]
-            return value, nnx.state(copy, nnx.Not(nnx.Param)), *aux
-
-        run = training.value_and_grad(loss, has_aux=has_aux, advance=advance)
-        value, grads, rest = run(params, rest)
-        nnx.update(model, rest)
-        return value, grads
-
-    return differentiated
+    converted = replace_layers(model, (nnx.Linear, nnx.LinearGeneral), convert, where)
+    return unshared(converted) if copy else converted
 
 
 def advance(model: nnx.Module) -> None:
@@ -95,4 +69,4 @@ def advance(model: nnx.Module) -> None:
 def scaling_states(model: nnx.Module) -> dict[str, DotState]:
     """Each converted layer's state, by its path."""
     variables = nnx.to_flat_state(nnx.state(model, Scaling))
-    return {"/".join(map(str, path[:-2])): variable.get_value() for path, variable in variables}
+    return {"/".join(map(str, path[:-2])): each.get_raw_value() for path, each in variables}

@@ -14,11 +14,13 @@ from numfmt.ops.choice import Choice, Implementation, Problem
 from numfmt.ops.unpacked import LOSSLESS, interchanged
 from numfmt.quant import QArray, Scheme, platforms, qarray
 from numfmt.quant.qarray import leaf_bytes, static
+from numfmt.quant.serialization import serializable
 from numfmt.quant.sharding import is_sharded, partitioned, spec_of
 
 Weight = QArray | Compressed
 
 
+@serializable
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Prepared:
@@ -39,6 +41,9 @@ class Prepared:
     @property
     def nbytes(self) -> int:
         return leaf_bytes(self)
+
+    def __array__(self, *_: Any, **__: Any) -> Any:
+        raise TypeError("a prepared weight is only for matmul; decode the QArray that it came from")
 
     def __repr__(self) -> str:
         return f"Prepared({self.scheme.name}, matrix={self._matrix_shape})"

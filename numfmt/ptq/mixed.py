@@ -3,9 +3,11 @@
 import dataclasses
 import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
@@ -13,10 +15,12 @@ from numfmt.ops import matmul
 from numfmt.ptq.salience import clipped
 from numfmt.ptq.statistics import Statistics, checked_weight, dot
 from numfmt.quant import QArray, Scheme, dequantize, get_scheme
-from numfmt.quant.qarray import leaf_bytes
+from numfmt.quant.qarray import decoded_array, leaf_bytes
 from numfmt.quant.scheme import SchemeLike
+from numfmt.quant.serialization import serializable
 
 
+@serializable
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Mixed:
@@ -43,6 +47,9 @@ class Mixed:
         x = jnp.asarray(x)
         kept = dot(x[..., self.columns].astype(jnp.float32), self.values.T.astype(jnp.float32))
         return matmul(x, self.quantized.T) + kept.astype(x.dtype)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return decoded_array(Mixed.dequantize, self, dtype, copy)
 
     def __repr__(self) -> str:
         return f"Mixed({self.quantized}, {getattr(self.columns, 'size', 'some')} columns in bf16)"

@@ -18,6 +18,7 @@ from numfmt.formats.printing import has_shapes
 from numfmt.quant.blocks import scale_shape
 from numfmt.quant.checks import checked_codes, checked_permutation, checked_scale
 from numfmt.quant.scheme import Scheme, SchemeLike, get_scheme
+from numfmt.quant.serialization import serializable
 
 
 def static(**options: Any) -> Any:
@@ -30,10 +31,18 @@ def leaf_bytes(tree: Any) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
+def decoded_array(decode: Any, tensor: Any, dtype: Any, copy: bool | None) -> np.ndarray:
+    """NumPy's `__array__`, for a tensor that has no values to share."""
+    if copy is False:
+        raise ValueError(f"the values of {tensor} must be decoded, so copy=False cannot hold")
+    return np.array(decode(tensor), dtype, copy=copy)
+
+
 def size_text(tensor: Any) -> str:
     return f"{tensor.nbytes:,} bytes, {tensor.bits_per_weight:.2f} bits a weight"
 
 
+@serializable
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class QArray:
@@ -184,6 +193,11 @@ class QArray:
         if self.ndim < 2:
             raise ValueError(f"mT needs at least two axes, but the shape is {self.shape}")
         return self._transposed((*self._axes[:-2], self._axes[-1], self._axes[-2]))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        from numfmt.quant.conversion import dequantize
+
+        return decoded_array(dequantize, self, dtype, copy)
 
     def __repr__(self) -> str:
         if not has_shapes(self):

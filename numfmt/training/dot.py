@@ -76,6 +76,10 @@ def _check(lhs: jax.Array, rhs: jax.Array, precision: Any, state: DotState) -> N
     if not isinstance(state, DotState):
         raise TypeError(f"state must come from recipe.init_dot(), not be a {type(state).__name__}")
     check_single(state.lhs)
+    if state.lhs.amax.dtype != jnp.float32:
+        raise TypeError(
+            f"the scaling state was cast to {state.lhs.amax.dtype}; cast only parameters"
+        )
     if precision is not None:
         raise ValueError(f"the recipe sets the precision, so pass None rather than {precision}")
     for operand in lhs, rhs:
@@ -114,7 +118,7 @@ def _dot(
     if update:
         left, right = map(with_cast, (state.lhs, state.rhs), lax.stop_gradient(seen))
         key = products.next_key(state._key)
-        state = DotState(left, right, state.grad, key, probe, state.recipe)
+        state = dataclasses.replace(state, lhs=left, rhs=right, _key=key, _probe=probe)
     shape = [lhs.shape[axis] for axis in (*lhs_batch, *rows)] + [rhs.shape[a] for a in columns]
     return y.reshape(shape), state
 

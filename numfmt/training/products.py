@@ -1,5 +1,6 @@
 """The three low-precision products of `x @ w`, for `[..., M, K]` and `[..., K, N]`."""
 
+import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -36,7 +37,8 @@ def product(
     # Under vmap, JAX will not sum a shared operand's gradients beside a shared result such as the
     # probe. So they go to carriers, which have every lane and whose values are never computed.
     x_values, w_values = lax.stop_gradient((x, w))
-    lanes = sum(leaf[None][:0].any() for leaf in jax.tree.leaves((x_values, w_values, state)))
+    leaves = jax.tree.leaves((x_values, w_values, state))
+    lanes = functools.reduce(jnp.logical_or, (leaf[None][:0].any() for leaf in leaves))
     carriers = tuple(each + jnp.asarray(lanes, each.dtype) for each in (x, w))
     return _product(x_values, w_values, carriers, probe, state, options)
 
@@ -71,7 +73,13 @@ def _backward(options: Options, residuals: tuple, cotangents: tuple) -> tuple:
             "jax.grad would lose the gradient's amax, so its delayed scale would never change; use "
             "numfmt's value_and_grad, or pass update=False to freeze the state"
         )
-    g = _cast(dy, "gradient", state.grad, state.recipe, choice, state._key)
+    scales = state.grad
+    if not options.update and isinstance(state.recipe, DelayedScaling):
+        # A frozen state that has seen no gradient would keep its scale of 1, and flush them all.
+        current = casting.current_amax(dy, scales.amax, scales.element)
+        amax = jnp.where(scales.history.any(), scales.amax, current)
+        scales = dataclasses.replace(scales, amax=amax)
+    g = _cast(dy, "gradient", scales, state.recipe, choice, state._key)
     dx = _multiply(g.last, w.mT, choice).astype(options.dtypes[0])
     dw = _multiply(x.mT, g.first, choice).astype(options.dtypes[1])
     if later is not None:

@@ -15,6 +15,7 @@ from numfmt.formats.registry import FormatLike
 from numfmt.formats.widening import as_real, to_device
 from numfmt.quant import QArray, Scheme, get_scheme
 from numfmt.quant.qarray import static
+from numfmt.quant.serialization import serializable
 from numfmt.training import casting
 from numfmt.training.state import ScalingState, advanced, initial, with_cast
 
@@ -23,6 +24,7 @@ Role = Literal["activation", "weight", "gradient"]
 _REDUCTIONS = {"max": jnp.max, "most_recent": lambda history: history[0]}
 
 
+@serializable
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class DotState:

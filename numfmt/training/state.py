@@ -11,6 +11,7 @@ from numfmt.formats import Format
 from numfmt.formats.printing import has_values, shown
 from numfmt.quant.division import divide
 from numfmt.quant.qarray import static
+from numfmt.quant.serialization import serializable
 from numfmt.training import tally
 
 _PRINTED = {
@@ -22,6 +23,7 @@ _PRINTED = {
 }
 
 
+@serializable
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class ScalingState:

@@ -59,7 +59,7 @@ def test_a_converted_model_trains_and_the_optimizer_never_sees_the_state():
 
 def test_converting_leaves_the_original_alone():
     original = Model()
-    converted = nf.nn.convert_for_training(original, nf.CurrentScaling())
+    converted = nf.nn.convert_for_training(original, nf.CurrentScaling(), copy=True)
     assert 0 < relative_error(converted(X), original(X)) < 0.2
     assert not nf.nn.scaling_states(original) and original.tied.precision == "highest"
 
