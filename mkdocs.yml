@@ -31,6 +31,7 @@ nav:
       - quantizing.md
       - training.md
       - models.md
+      - commands.md
       - calibration.md
       - serving.md
       - lossless.md

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import io
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -101,6 +102,7 @@ if __name__ == "__main__":
     parser.add_argument("--text", type=Path, help="to score; else the model's own samples")
     parser.add_argument("--windows", type=int, default=4, help="of 512 tokens")
     options = parser.parse_args()
+    os.environ["NUMFMT_NATIVE"] = "off"  # the kernels' own rounding would hide a small misreading
     torch.set_grad_enabled(False)
     transformers.logging.set_verbosity_error()
     if options.text:

@@ -9,10 +9,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 
 from numfmt.bench.hardware import Meter
 from numfmt.bench.timing import Timing, seconds_per_call
+from numfmt.checkpoints.reading import Checkpoint
 from numfmt.llm import Llama, compression, generation, pair_projections
 from numfmt.llm.model import hidden_states, likeliest, logits
 from numfmt.llm.packing import backend_of, packed, quantize_embeddings, with_embeddings
@@ -68,11 +68,12 @@ def variants(
     return found
 
 
-def stored_variant(model: Llama, kv: Scheme | None) -> Variant:
-    """A model that was loaded quantized."""
-    layers = [each for _, each in nnx.iter_modules(model.layers) if hasattr(each, "kernel")]
-    linear = leaf_bytes([layer.kernel for layer in layers])
-    return Variant(STORED, _on_host(packed(pair_projections(model))), kv, leaf_bytes(model), linear)
+def stored_variant(model: Llama, kv: Scheme | None, checkpoint: Checkpoint) -> Variant:
+    """A model that was loaded quantized. Its sizes are the file's, as `prepare` pads."""
+    sizes = {name: entry.size for name, entry in checkpoint.entries.items()}
+    linear = sum(size for name, size in sizes.items() if "_proj." in name and "bias" not in name)
+    running = _on_host(packed(pair_projections(model)))
+    return Variant(STORED, running, kv, sum(sizes.values()), linear)
 
 
 def _on_host(model: Llama) -> Llama:

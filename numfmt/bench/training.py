@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -18,6 +17,7 @@ from numfmt import nn, training
 from numfmt.bench.timing import interleaved, matmul_share
 from numfmt.llm import Config, Llama
 from numfmt.llm.compression import in_a_block
+from numfmt.llm.corpus import Corpus, at_least
 from numfmt.nn.swap import replace_layers
 from numfmt.training.gradients import dot_states
 
@@ -45,6 +45,17 @@ class Setup:
     batch: int
     length: int
 
+    def check_fits(self, memory: int) -> None:
+        """By a low estimate: weights, gradients and moments, and each block's activations."""
+        tokens, scores = self.batch * self.length, self.length * self.width // 32
+        needed = self.layers * (16 * 13 * self.width**2 + tokens * (20 * self.width + 2 * scores))
+        if needed > memory:
+            raise ValueError(
+                f"--width {self.width}, --layers {self.layers}, --batch {self.batch} and --length "
+                f"{self.length} need over {needed / 1e9:.0f} GB, and the limit is this device's "
+                f"{memory / 1e9:.0f}"
+            )
+
 
 @dataclasses.dataclass(frozen=True)
 class Run:
@@ -58,14 +69,10 @@ class Run:
     range: list[float]
 
 
-def corpus(path: Path | None) -> np.ndarray:
+def corpus(text: Corpus | None) -> np.ndarray:
     """The bytes of a text, or of seeded sentences from a Markov chain over made-up words."""
-    if path is not None:
-        try:
-            with path.open(encoding="utf-8-sig") as file:
-                return np.frombuffer(file.read(_MOST_BYTES).encode(), np.uint8)
-        except UnicodeDecodeError as error:
-            raise ValueError(f"{path} is not UTF-8 text ({error.reason})") from error
+    if text is not None:
+        return np.frombuffer(at_least(text.pieces(), _MOST_BYTES).encode(), np.uint8)
     rng = np.random.default_rng(0)
     words = [bytes(rng.integers(97, 123, rng.integers(2, 9)).tolist()) for _ in range(500)]
     successors, chain = rng.zipf(1.3, (len(words), 8)) % len(words), [0]

@@ -10,6 +10,7 @@ that names its `code`, and then that code's records:
 
 import dataclasses
 import json
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -18,14 +19,16 @@ import jax
 import numpy as np
 
 from numfmt.checkpoints import headers, records
-from numfmt.checkpoints.faults import interpreting
+from numfmt.checkpoints.faults import interpreting, refuse_lfs_pointer
+from numfmt.checkpoints.finite import is_finite
 from numfmt.checkpoints.headers import Entry
 from numfmt.lossless import Compressed, archive, compress, decompress
 from numfmt.lossless.array import leaf_types, padded
-from numfmt.lossless.encoding import MOST_VALUES
+from numfmt.lossless.decoding import decompress_on_host
+from numfmt.lossless.encoding import MOST_VALUES, outline
 
 SUFFIX = ".nfz"
-_RAW_BYTES = 2**23
+_RAW_BYTES, _EXPANDED_AT_ONCE = 2**23, 2**24
 Piece = bytes | np.ndarray | Compressed
 
 
@@ -45,30 +48,45 @@ def compress_file(source: Path, file: BinaryIO, layout: str, on_bytes: Callable[
         writer.put(header)
         on_bytes(original.tell())
         for entry in headers.entries(header):
-            for record in encoded(entry, original.read(entry.size), layout):
+            w = entry.array(original.read(entry.size))
+            if not is_finite(entry.name, w):
+                warnings.warn(f"{entry.name} holds NaN or infinity, which is kept", stacklevel=2)
+            for record in _encoded(entry, w, layout):
                 writer.put(record)
+            del w  # before the next is read
             on_bytes(entry.size)
 
 
-def encoded(entry: Entry, data: bytes, layout: Any) -> Iterator[bytes]:
+def coded_size(entry: Entry, w: np.ndarray, layout: str) -> int:
+    """The bytes of one tensor's records."""
+    if _takes(layout, entry):
+        if (form := outline(w, layout)).layout != "raw":
+            return len(_described(form.layout)) + form.nbytes
+        layout = "raw"
+    return sum(map(len, _encoded(entry, w, layout)))
+
+
+def _takes(layout: str, entry: Entry) -> bool:
+    is_matrix = entry.dtype == "BF16" and len(entry.shape) > 1 and entry.size // 2 <= MOST_VALUES
+    return is_matrix and layout in ("fixed", "tiered")
+
+
+def _encoded(entry: Entry, w: np.ndarray, layout: Any) -> Iterator[Any]:
     """One tensor's records."""
     if layout == "archive" and is_archived(entry):
-        for piece in archive.pieces(entry.array(data)):
+        for piece in archive.pieces(w):
             code, parts = archive.encode(piece)
             if sum(map(len, parts)) < piece.nbytes:
                 yield from [_described(code, shape=piece.shape), *parts]
             else:
-                yield from [_described("raw"), piece.tobytes()]
+                yield from [_described("raw"), _bytes(piece)]
         return
-    is_matrix = entry.dtype == "BF16" and len(entry.shape) > 1 and entry.size // 2 <= MOST_VALUES
-    if layout != "archive" and is_matrix:
-        c = compress(entry.array(data), layout)
-        if c.layout != "raw":
-            yield _described(c.layout)
-            yield from (np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(c))
-            return
-    for start in range(0, len(data), _RAW_BYTES):
-        yield from [_described("raw"), data[start : start + _RAW_BYTES]]
+    if _takes(layout, entry) and (c := compress(w, layout)).layout != "raw":
+        yield _described(c.layout)
+        yield from (_bytes(np.asarray(leaf)) for leaf in jax.tree.leaves(c))
+        return
+    for start in range(0, w.nbytes, _RAW_BYTES):
+        yield from [_described("raw"), _bytes(w)[start : start + _RAW_BYTES]]
 
 
 def _described(code: str, **details: Any) -> bytes:
@@ -76,6 +94,7 @@ def _described(code: str, **details: Any) -> bytes:
 
 
 def decompress_file(source: Path, file: BinaryIO, on_bytes: Callable[..., None]) -> None:
+    refuse_lfs_pointer(source)
     with source.open("rb") as coded, interpreting(source):
         reader = records.Reader(coded)
         file.write(header := reader.take())
@@ -108,6 +127,8 @@ def tensors(source: Path) -> Iterator[tuple[Entry, np.ndarray | Compressed]]:
 
 def expanded(c: Compressed) -> np.ndarray:
     """As `decompress`, with lists padded to a few lengths, so that tensors share compilations."""
+    if c.size > _EXPANDED_AT_ONCE and c.layout != "raw" and not c._base.shape:
+        return decompress_on_host(c)
     return np.asarray(decompress(padded(c, lambda _, length: 4 ** -(-length.bit_length() // 2))))
 
 

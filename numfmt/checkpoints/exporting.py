@@ -9,13 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numfmt.checkpoints import ct_config, native, sources
-from numfmt.checkpoints.buffers import to_buffers
-from numfmt.checkpoints.conventions import COMPRESSED_TENSORS, CONVENTIONS
+from numfmt.checkpoints import native, roles, sources
+from numfmt.checkpoints.conventions import compressed_tensors, own
 from numfmt.checkpoints.folders import MANIFEST
-from numfmt.checkpoints.headers import DTYPES
 from numfmt.checkpoints.native import Tensor
-from numfmt.formats.registry import E8M0
 from numfmt.quant import QArray, Scheme, get_scheme
 from numfmt.quant.qarray import leaf_bytes
 
@@ -89,30 +86,16 @@ def _stored(
         written.schemes[module] = get_scheme(tensor.scheme, scale="absmax")  # not stored
         written.quantized_values += tensor.size
         written.quantized_bytes += tensor.nbytes
-        parts: Any = {name: tensor} if tool == native.TOOL else _compressed_tensors(module, tensor)
+        parts: Any = {name: tensor}
+        if tool != native.TOOL:
+            parts = compressed_tensors.stored_parts(module, tensor, inputs and inputs.scheme)
         if inputs is not None and inputs.scales:
             scale = np.array([inputs.scales[name]], np.float32)
-            if inputs.scheme.two_level and tool == COMPRESSED_TENSORS:
+            if inputs.scheme.two_level and tool != native.TOOL:
                 parts[f"{module}.input_global_scale"] = 1 / scale
             else:
                 parts[f"{module}.input_scale"] = scale
         yield parts
-
-
-def _compressed_tensors(module: str, q: QArray) -> dict[str, Any]:
-    key = COMPRESSED_TENSORS, ct_config.variant_for(q.scheme), q.scheme.element.bits
-    convention = next(c for c in CONVENTIONS if (c.tool, c.variant, c.layout.bits) == key)
-    buffers = to_buffers(dataclasses.replace(convention.layout, scheme=q.scheme), q)
-    if convention.dtype in ("I8", "F8_E4M3"):
-        for role in buffers.keys() & {"codes", "zero_point"}:
-            buffers[role] = buffers[role].view(DTYPES[convention.dtype])
-    if q.scheme.scale_format == E8M0:
-        buffers["scale"] = buffers["scale"].view(np.uint8)
-    if q.scheme.block == "tensor":
-        buffers["scale"] = buffers["scale"].reshape(1)
-    if "shape" in convention.parts:
-        buffers["shape"] = np.array(q.shape, np.int64)
-    return {f"{module}.{convention.parts[role]}": buffer for role, buffer in buffers.items()}
 
 
 def _shards(groups: Iterable[dict[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
@@ -144,14 +127,14 @@ def _name_shards(folder: Path, places: Mapping[str, int], size: int) -> None:
 def _quantization_config(written: Written, tool: str, inputs: Inputs | None) -> dict[str, Any]:
     scheme, static = inputs and inputs.scheme, bool(inputs and inputs.scales)
     if tool == native.TOOL:
-        activations = scheme and native.scheme_to_json(scheme)
-        return {"quant_method": tool, "activations": activations, "static": static}
+        return own.config_for(scheme, static)
     groups: dict[Scheme, list[str]] = {}
     for module, each in written.schemes.items():
         groups.setdefault(each, []).append(module)
     # A tied head is a linear layer that the files do not hold.
     ignore = sorted({*written.dense_modules, "lm_head"} - written.schemes.keys())
-    return ct_config.config_for(list(groups.items()), scheme, static, ignore)
+    ignore.append(f"re:(?:{roles.PATTERNS[roles.HEAD]})$")
+    return compressed_tensors.config_for(list(groups.items()), scheme, static, ignore)
 
 
 def _write_json(path: Path, content: Any) -> None:

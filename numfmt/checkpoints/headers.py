@@ -11,6 +11,8 @@ import ml_dtypes
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from numfmt.checkpoints.faults import refuse_lfs_pointer
+
 DTYPES: dict[str, Any] = {
     "BOOL": np.bool_,
     "BF16": ml_dtypes.bfloat16,
@@ -43,6 +45,7 @@ class Entry(NamedTuple):
 
 def read_header(path: Path, file: BinaryIO) -> bytes:
     """With its length prefix. The library checks that the tensors fill the rest of the file."""
+    refuse_lfs_pointer(path)
     try:
         with safe_open(path, "numpy"):
             prefix = file.read(8)

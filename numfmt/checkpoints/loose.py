@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from numfmt.checkpoints import sources
-from numfmt.checkpoints.faults import blaming
+from numfmt.checkpoints.faults import blaming, refuse_lfs_pointer
 
 
 def readers(path: Path) -> dict[str, Callable[[], np.ndarray]]:
@@ -20,8 +20,9 @@ def readers(path: Path) -> dict[str, Callable[[], np.ndarray]]:
         models = [each for each in files if each.name.endswith(sources.FILES)]
         return {name: read for each in models or files for name, read in readers(each).items()}
     path.stat()  # a missing file is reported by name
+    refuse_lfs_pointer(path)
     if path.name.endswith(sources.FILES):
-        names = sources.listing(path, [path])[0]
+        names = sources.listing(path, [path]).entries
         return {name: lambda name=name: _tensor(path, name) for name in names}  # type: ignore[misc]
     if path.suffix not in (".npy", ".npz"):
         return {path.name: lambda: np.fromfile(path, np.uint8)}

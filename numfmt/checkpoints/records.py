@@ -9,13 +9,13 @@ import struct
 from typing import Any, BinaryIO
 
 VERSIONS = 1, 2
-_SIGNATURE = b"\x89numfmt\n"
+SIGNATURE = b"\x89numfmt\n"
 _START, _FRAME = struct.Struct("<8sI"), struct.Struct("<QI")
 
 
 class Writer:
     def __init__(self, file: BinaryIO, version: int = 1) -> None:
-        start = _START.pack(_SIGNATURE, version)
+        start = _START.pack(SIGNATURE, version)
         file.write(start)
         self._file, self._crc = file, crc32(start)
 
@@ -32,7 +32,7 @@ class Reader:
         self._file, self._left = file, file.seek(0, os.SEEK_END)
         file.seek(0)
         start = self._read(min(_START.size, self._left))
-        if len(start) < _START.size or not start.startswith(_SIGNATURE):
+        if len(start) < _START.size or not start.startswith(SIGNATURE):
             raise ValueError("it does not start like a file from nfmt compress")
         check_version(_START.unpack(start)[1])
         self._crc = crc32(start)
@@ -63,7 +63,7 @@ def crc32(data: bytes, earlier: int = 0) -> int:
 
 
 def is_signed(file: BinaryIO) -> bool:
-    return file.read(len(_SIGNATURE)) == _SIGNATURE
+    return file.read(len(SIGNATURE)) == SIGNATURE
 
 
 def check_version(version: Any) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 
 from numfmt import __version__
 from numfmt.checkpoints import native
+from numfmt.checkpoints.atomic import scratch_parent
 from numfmt.checkpoints.reading import load
 
 
@@ -19,8 +20,7 @@ class Kept:
     """A run with other `settings` finds nothing that this one kept."""
 
     def __init__(self, output: Path, *settings: Any) -> None:
-        output = output.resolve()
-        self.folder = output.with_name(f".{output.name}.nfmt-resume")
+        self.folder = scratch_parent(output) / f".{output.resolve().name}.nfmt-resume"
         described = json.dumps([__version__, settings], default=_in_full)
         self._key = hashlib.sha256(described.encode()).hexdigest()[:16]
 

@@ -1,15 +1,15 @@
 """Plain rounding of a checkpoint, with one tensor in memory at a time."""
 
-import collections
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
-from numfmt.checkpoints import sources
+from numfmt.checkpoints import roles, sources
+from numfmt.checkpoints.finite import check_finite
 from numfmt.checkpoints.native import Tensor
-from numfmt.checkpoints.selection import Selection, fused_with
+from numfmt.checkpoints.selection import Selection
 from numfmt.formats.widening import to_device
 from numfmt.quant import QArray, Scheme
 from numfmt.quant.conversion import quantize_with
@@ -25,29 +25,32 @@ def rounded(
         if name not in chosen:
             yield name, as_selected(selection, name, w)
             continue
-        q = _checked(name, w, scheme, selection.axis, shared.get(fused_with(name)))
+        q = _checked(name, w, scheme, selection.axis, shared.get(name))
         on_weight(name, w, q)
         yield name, q
 
 
 def as_selected(selection: Selection, name: str, w: np.ndarray) -> Tensor:
     """A tensor that is not a layer's weight: rounded if it is a chosen embedding or head."""
-    scheme = selection.embeddings.get(name)
-    return w if scheme is None else _checked(name, w, scheme, 1, None)
+    if (scheme := selection.embeddings.get(name)) is not None:
+        return _checked(name, w, scheme, 1, None)
+    check_finite(name, w)
+    return w
 
 
 def _checked(name: str, w: np.ndarray, scheme: Scheme, axis: int, amax: Any) -> QArray:
-    q = quantize_with(to_device(w), scheme, axis, "nearest_even", None, amax)
-    if q.scale is not None and np.isnan(q.scale).any():
-        raise ValueError(f"{name} holds NaN or infinity")
-    return q
+    check_finite(name, w)
+    return quantize_with(to_device(w), scheme, axis, "nearest_even", None, amax)
 
 
 def _shared_maxima(selection: Selection) -> dict[str, np.float32]:
-    maxima: dict[str, np.float32] = collections.defaultdict(np.float32)
-    if selection.schemes[0].two_level:
-        fused = {name for name in selection.weights if fused_with(name) != name}
-        for name, stored in selection.checkpoint.tensors(fused.__contains__):
-            largest = np.float32(jnp.abs(sources.dense(stored)).max())
-            maxima[fused_with(name)] = np.fmax(maxima[fused_with(name)], largest)
-    return dict(maxima)
+    """For each weight that a server joins to others, the largest magnitude in them all."""
+    if not selection.schemes[0].two_level:
+        return {}
+    modules = roles.fused_sets(name.removesuffix(".weight") for name in selection.weights)
+    partners = {f"{one}.weight": [f"{m}.weight" for m in each] for each in modules for one in each}
+    maxima = {
+        name: np.float32(jnp.abs(sources.dense(stored)).max())
+        for name, stored in selection.checkpoint.tensors(partners.__contains__)
+    }
+    return {name: np.fmax.reduce([maxima[n] for n in each]) for name, each in partners.items()}

@@ -1,12 +1,11 @@
 """Which of a model's tensors to quantize, in what blocks, and in whose convention."""
 
 import dataclasses
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from numfmt.checkpoints import ct_config, native, sources
-from numfmt.checkpoints.conventions import COMPRESSED_TENSORS
+from numfmt.checkpoints import native, roles, sources
+from numfmt.checkpoints.conventions import compressed_tensors
 from numfmt.checkpoints.exporting import COMPANIONS
 from numfmt.checkpoints.headers import Entry
 from numfmt.checkpoints.reading import Checkpoint
@@ -15,15 +14,6 @@ from numfmt.formats import IntFormat
 from numfmt.quant import Scheme, get_scheme
 
 STANDARD_BLOCKS = 128, 64, 32, 16
-# Files do not say what kind of layer a matrix belongs to, so its name must.
-_SPARED = {
-    "an output head": r"(.*\.)?(\w+_head|embed_out|cls)(\..*)?|classifier|score|head|output",
-    "an embedding": r"(.*\.)?(\w*emb(ed(ding)?s?)?(_\w+)?|wte|wpe|shared|relative_attention_bias)",
-    "a router": r".*\.(gate|router|shared_expert_gate)",
-}
-_TABLES = "an output head", "an embedding"
-_HOLDS_TRANSPOSES = "gpt2", "openai-gpt", "imagegpt", "decision_transformer"  # their Conv1D
-_FUSED = re.compile(r"\.(?:([qkv])|gate|up)_proj\.weight$")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,18 +48,20 @@ def select(
     folder = None if Path(source).is_file() else sources.fetch(source, *COMPANIONS)
     has_config = folder is not None and (folder / "config.json").is_file()
     config = sources.read_json(folder / "config.json") if folder and has_config else {}
-    axis = 0 if config.get("model_type") in _HOLDS_TRANSPOSES else 1
+    axis = 0 if config.get("model_type") in roles.TRANSPOSED else 1
     reasons = {name: _why_not(entry) for name, entry in checkpoint.entries.items()}
     widths = {n: e.shape[axis] for n, e in checkpoint.entries.items() if reasons[n] is None}
-    tool, notes = COMPRESSED_TENSORS, []
+    tool, notes = compressed_tensors.NAME, []
     lacks = ["[in, out] weights"] * (axis == 0)
-    lacks += [f"this form of {each.name}" for each in schemes if not ct_config.variant_for(each)]
-    if activations is not None and not ct_config.has_activations(activations):
+    stored_as = {each.name: compressed_tensors.variant_for(each, activations) for each in schemes}
+    lacks += [f"this form of {name}" for name, variant in stored_as.items() if not variant]
+    if activations is not None and not compressed_tensors.has_activations(activations):
         lacks.append(f"{activations.name} activations")
     if lacks:
         tool = native.TOOL
         notes.append(f"compressed-tensors has no place for {lacks[0]}, so only numfmt reads this.")
-    tables = [name for name, reason in reasons.items() if embeddings and reason in _TABLES]
+    at_the_ends = (roles.HEAD, roles.EMBEDDING) if embeddings else ()
+    tables = [name for name, reason in reasons.items() if reason in at_the_ends]
     if embeddings and not tables:
         raise ValueError(f"{source} has no embedding or output head for --embeddings to quantize")
     if tables and not lacks:
@@ -89,6 +81,9 @@ def select(
             )
         schemes[index] = get_scheme(scheme, block=block)
         reasons |= {n: f"{block} does not divide its width" for n, w in widths.items() if w % block}
+    for scheme in schemes if tool != native.TOOL else ():
+        if unserved := compressed_tensors.why_not_vllm(scheme, activations):
+            notes.append(f"transformers loads this, but vLLM has no kernel for {unserved}.")
     left_alone = {name: reason for name, reason in reasons.items() if reason and name not in tables}
     weights = [name for name, reason in reasons.items() if not reason]
     if not weights:
@@ -100,11 +95,6 @@ def select(
     )
 
 
-def fused_with(name: str) -> str:
-    """Servers join q, k and v, and gate and up, and then keep one tensor scale for each set."""
-    return _FUSED.sub(lambda found: ".qkv" if found[1] else ".gate_up", name)
-
-
 def _why_not(entry: Entry) -> str | None:
     if len(entry.shape) != 2 or not entry.size:
         return "not a matrix"
@@ -113,7 +103,7 @@ def _why_not(entry: Entry) -> str | None:
     module = entry.name.removesuffix(".weight")
     if module == entry.name:
         return "not a layer's weight"
-    return next((kind for kind, names in _SPARED.items() if re.fullmatch(names, module)), None)
+    return roles.role_of(module)
 
 
 def _dividing_block(scheme: Scheme, widths: Mapping[str, int], is_chosen: bool) -> int:

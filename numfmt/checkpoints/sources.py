@@ -4,13 +4,13 @@ import json
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from numfmt.checkpoints import compressed, ggufs, headers
+from numfmt.checkpoints import compressed, ggufs, headers, hub
 from numfmt.checkpoints.compressed import SUFFIX
-from numfmt.checkpoints.faults import blaming
+from numfmt.checkpoints.faults import blaming, refuse_lfs_pointer
 from numfmt.checkpoints.headers import Entry
 from numfmt.lossless import Compressed
 
@@ -26,23 +26,15 @@ def fetch(source: Source, *patterns: str) -> Path:
         return Path(source)
     if Path(source).is_file():
         raise NotADirectoryError(f"{source} is a file; give the model's folder")
-    import huggingface_hub
-
-    name = os.fspath(source)
-    try:
-        if len(patterns) == 1:  # a snapshot draws a progress bar even for a cached file
-            return Path(huggingface_hub.hf_hub_download(name, patterns[0])).parent
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=[*patterns]))
-    except Exception as error:  # bad names, refusals and network faults share no base class
-        cause = str(error).strip().partition("\n")[0]
-        raise FileNotFoundError(
-            f"the model {source} is not a folder, and the hub did not supply it ({cause})"
-        ) from error
+    return hub.download(os.fspath(source), patterns)
 
 
 def shards(source: Source, *also: str) -> list[Path]:
     """The files that hold the tensors, plain or compressed. `also` is fetched with them."""
-    path = Path(source)
+    path, link = Path(source), hub.parse_link(os.fspath(source))
+    if link and link.file.endswith(".gguf"):  # a repository holds many, each a whole model
+        return [fetch(source, link.file) / link.file]
+    path = Path(link.repository) if link else path
     if path.suffix in PICKLES and not path.is_dir() and not _holds_tensors(path):
         raise ValueError(f"{source} is a pickle, which could run code; convert it to safetensors")
     if path.is_file() or (path.suffix in FILES and not path.is_dir()):
@@ -91,26 +83,42 @@ def _only_file(folder: Path) -> list[str]:
     return found
 
 
-def listing(
-    source: Source, paths: Sequence[Path]
-) -> tuple[dict[str, Entry], dict[Path, dict[str, str]]]:
-    """Every tensor's entry, and each file's metadata."""
-    entries: dict[str, Entry] = {}
-    metadata = {}
+class Listing(NamedTuple):
+    """Every tensor's entry and the file that holds it, and each file's metadata."""
+
+    entries: dict[str, Entry]
+    homes: dict[str, Path]
+    metadata: dict[Path, dict[str, str]]
+
+    def tensors(
+        self, wanted: Callable[[str], bool] = lambda _: True
+    ) -> Iterator[tuple[Entry, np.ndarray | Compressed]]:
+        """One in memory at a time."""
+        for path in self.metadata:
+            yield from stored_tensors(path, lambda n, at=path: self.homes[n] == at and wanted(n))  # type: ignore[misc]
+
+
+def listing(source: Source, paths: Sequence[Path]) -> Listing:
+    """Where two shards have a tensor, the index says which is current."""
+    found = Listing({}, {}, {})
+    index = _weight_map(paths[0].parent) if len(paths) > 1 else {}
     for path in paths:
+        refuse_lfs_pointer(path)
         if ggufs.is_gguf(path):
-            found, metadata[path] = [entry for entry, _ in ggufs.tensors(path)], {"format": "gguf"}
+            entries, found.metadata[path] = [e for e, _ in ggufs.tensors(path)], {"format": "gguf"}
         else:
             header = read_header(path)
-            found, metadata[path] = headers.entries(header), headers.metadata(header)
-        if twice := [entry.name for entry in found if entry.name in entries]:
-            raise ValueError(f"{source} has {twice[0]} in two shards")
-        entries |= {entry.name: entry for entry in found}
-    if len(paths) > 1:
-        for name, shard in _weight_map(paths[0].parent).items():
-            if name not in entries:
-                raise ValueError(f"{source} lacks {name}, which its index puts in {shard}")
-    return entries, metadata
+            entries, found.metadata[path] = headers.entries(header), headers.metadata(header)
+        for entry in entries:
+            if entry.name in found.entries and entry.name not in index:
+                raise ValueError(f"{source} has {entry.name} in two shards")
+            indexed = Path(index.get(entry.name, "")).name == path.name.removesuffix(SUFFIX)
+            if indexed or entry.name not in found.entries:
+                found.entries[entry.name], found.homes[entry.name] = entry, path
+    for name, shard in index.items():
+        if name not in found.entries:
+            raise ValueError(f"{source} lacks {name}, which its index puts in {shard}")
+    return found
 
 
 def stored_tensors(
@@ -143,8 +151,9 @@ def read_header(path: Path) -> bytes:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    with blaming(path, ValueError):
-        content = json.loads(_existing(path).read_bytes())
+    refuse_lfs_pointer(_existing(path))
+    with blaming(path, (ValueError, RecursionError)):
+        content = json.loads(path.read_bytes())
         if not isinstance(content, dict):
             raise ValueError("it does not hold a JSON object")
     return content

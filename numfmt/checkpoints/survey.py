@@ -2,13 +2,13 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from numfmt.checkpoints import compressed, sources
+from numfmt.checkpoints.finite import is_finite
 from numfmt.checkpoints.reading import Checkpoint
 from numfmt.formats import FloatFormat
 from numfmt.lossless.entropy import Entropy, by_field, code_counts, entropy, entropy_of_counts
@@ -30,22 +30,23 @@ class Survey:
     exponents: dict[str, dict[int, int]]
 
 
-def survey(paths: Sequence[Path], on_tensor: Callable[[], None]) -> Survey:
+def survey(listing: sources.Listing, on_tensor: Callable[[], None]) -> Survey:
     rows = []
     exponents: dict[str, Any] = collections.defaultdict(collections.Counter)
-    for entry, stored in (each for path in paths for each in sources.stored_tensors(path)):
+    for entry, stored in listing.tensors():
         row: dict[str, Any] = {"name": entry.name, "dtype": entry.dtype, "shape": entry.shape}
         row |= {"values": int(np.prod(entry.shape))} | dict.fromkeys([*Entropy._fields, *LAYOUTS])
+        w = sources.dense(stored)
+        row["finite"] = is_finite(entry.name, w)
         if compressed.is_archived(entry) and entry.size:
-            w = sources.dense(stored)
             counts, fmt = code_counts(w)
             assert isinstance(fmt, FloatFormat)
             row |= entropy_of_counts(counts, fmt)._asdict()
             found = enumerate(by_field(counts, fmt).sum((0, 2)).tolist())
             exponents[entry.dtype].update({field - fmt.bias: n for field, n in found if n})
             for layout in LAYOUTS if entry.dtype == "BF16" else ["archive"]:
-                records = compressed.encoded(entry, w.tobytes(), layout)
-                row[layout] = 8 * sum(map(len, records)) / w.size
+                row[layout] = 8 * compressed.coded_size(entry, w, layout) / w.size
+        del w, stored  # before the next is read
         rows.append(row)
         on_tensor()
     totals = [_total(dtype, rows) for dtype in exponents]
@@ -73,6 +74,7 @@ def quantized_weights(
                     "zero_points": not scheme.symmetric,
                     "act_order": q.permutation is not None,
                     "activations": inputs and inputs.name + " static" * assembly.declared.static,
+                    "finite": is_finite(name, q),
                     "bits_per_weight": q.bits_per_weight,
                     "code_entropy": entropy(q).whole
                     if q.size and scheme.element.bits <= 16

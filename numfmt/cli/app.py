@@ -3,9 +3,11 @@
 import sys
 import warnings
 from collections.abc import Sequence
+from typing import Annotated
 
 import typer
 
+from numfmt import __version__
 from numfmt.cli import (
     bench,
     compare,
@@ -19,12 +21,31 @@ from numfmt.cli import (
     train,
     tune,
 )
+from numfmt.cli.output import say
 
 app = typer.Typer(
     help="What low-precision number formats save, and what they cost.",
     add_completion=False,
     pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["--help", "-h"]},
 )
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        say(f"nfmt {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", "-V", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
 app.command()(compare.compare)
 app.command("eval")(evaluate.evaluate)
 app.command()(quantize.quantize)
@@ -48,13 +69,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_: print("nfmt:", message, file=sys.stderr)
+            warnings.showwarning = lambda message, *_: say(f"nfmt: {message}", file=sys.stderr)
             return app(arguments or ["--help"], prog_name="nfmt", standalone_mode=False) or 0
     except typer.TyperException as error:
         message = error.format_message()
     except OSError as error:
         message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
-    except ValueError as error:
-        message = str(error)
-    print("nfmt:", " ".join(message.split()), file=sys.stderr)
+    except (ValueError, MemoryError) as error:
+        message = str(error) or "out of memory"
+    say("nfmt: " + " ".join(message.split()), file=sys.stderr)
     return 2

@@ -5,7 +5,18 @@ from typing import Annotated
 
 import typer
 
-from numfmt.cli.output import JsonFile, number, print_table, write_json
+from numfmt.cli.options import (
+    MOST_ROUNDS,
+    listed,
+)
+from numfmt.cli.output import (
+    JsonFile,
+    count,
+    number,
+    print_table,
+    say,
+    write_json,
+)
 from numfmt.cli.progress import progress
 
 _TIMED_SCHEMES = ["fp8", "int8", "mxfp8", "int4", "nvfp4", "mxfp4", "nf4"]
@@ -15,12 +26,10 @@ _TIMED_SCHEMES += ["lossless-fixed", "lossless-tiered"]
 def ops(
     scheme: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help=f"Repeatable. Default: {', '.join(_TIMED_SCHEMES)}."),
+        listed(f"One or several. Default: {', '.join(_TIMED_SCHEMES)}."),
     ] = None,
-    size: Annotated[
-        int, typer.Option(min=128, max=16384, metavar="N", help="Rows and columns of the weight.")
-    ] = 4096,
-    rounds: Annotated[int, typer.Option(min=1, metavar="N", help="Turns that each form gets.")] = 9,
+    size: Annotated[int, count("Rows and columns of the weight.", 16384, 128)] = 4096,
+    rounds: Annotated[int, count("Turns that each form gets.", MOST_ROUNDS)] = 9,
     model: Annotated[
         bool | None,
         typer.Option(
@@ -63,8 +72,8 @@ def ops(
     kernels = library.why_not() or library.library().instruction_set
     setting = {"device": jax.devices()[0].device_kind, "jax": jax.__version__, "size": size}
     setting |= {"threads": comparisons.threads(), "cpu_kernels": kernels}
-    print("{size}x{size} on {device}, jax {jax}; medians of interleaved rounds".format(**setting))
-    print("{threads} threads. CPU kernels: {cpu_kernels}.".format(**setting))
+    say("{size}x{size} on {device}, jax {jax}; medians of interleaved rounds".format(**setting))
+    say("{threads} threads. CPU kernels: {cpu_kernels}.".format(**setting))
     print_table(
         ["Work", "Peer, in its fastest form", "Ours ms", "Peer ms", "Speed-up", "Bandwidth"],
         (
@@ -80,11 +89,11 @@ def ops(
         ),
         left=2,
     )
-    print("Bandwidth is a share of the rate at which the fastest dense form read memory meanwhile.")
+    say("Bandwidth is a share of the rate at which the fastest dense form read memory meanwhile.")
     if kinds:
-        print("The model has SmolLM2-360M's shapes, and its times are for one token.")
+        say("The model has SmolLM2-360M's shapes, and its times are for one token.")
     if missing := [name for peer, name in comparisons.PEERS.items() if not comparisons.has(peer)]:
-        print(f"Not installed, so their rows are missing: {', '.join(missing)}.")
+        say(f"Not installed, so their rows are missing: {', '.join(missing)}.")
     results = [dataclasses.asdict(row) | {"speedup": row.speedup} for row in rows]
     write_json(json_file, setting | {"rows": results})
 
@@ -103,7 +112,7 @@ def kernels(json_file: JsonFile = None) -> None:
         for form in instructions.FORMS:
             rows.append(instructions.count(*form))
             advance()
-    print("Machine code for sm_90a at 8192x28672. These are counts, not times.")
+    say("Machine code for sm_90a at 8192x28672. These are counts, not times.")
     print_table(
         [
             "Kernel",

@@ -13,18 +13,30 @@ import numfmt as nf
 from numfmt.cli.options import (
     CALIBRATION_WINDOWS,
     DEFAULT_MODEL,
+    MOST_BLOCK,
     Compute,
     Dtype,
     Embeddings,
+    Field,
     Length,
     Method,
     Model,
     Text,
     Windows,
+    corpus_of,
     embedding_scheme,
+    listed,
     schemes_named,
 )
-from numfmt.cli.output import JsonFile, number, print_table, write_json
+from numfmt.cli.output import (
+    JsonFile,
+    count,
+    number,
+    print_table,
+    protect,
+    say,
+    write_json,
+)
 from numfmt.cli.plot import PlotFile, plot_kl_against_size
 from numfmt.cli.progress import progress
 from numfmt.cli.scoring import kl_text, print_setting, sampled, setting_of, text_tokens
@@ -43,15 +55,13 @@ def compare(
     model: Model = DEFAULT_MODEL,
     scheme: Annotated[
         list[str] | None,
-        typer.Option(
-            metavar="NAME",
-            help="Repeatable. An element format, such as e2m2, gets a bf16 scale per 32. "
-            f"Default: {', '.join(DEFAULT_SCHEMES)}.",
+        listed(
+            "One or several. An element format, such as e2m2, gets a bf16 scale per 32. "
+            f"Default: {', '.join(DEFAULT_SCHEMES)}."
         ),
     ] = None,
     block: Annotated[
-        int | None,
-        typer.Option(min=1, metavar="N", help="Block length for int4, nvfp4, mx* and nf4."),
+        int | None, count("Block length for int4, nvfp4, mx* and nf4.", MOST_BLOCK)
     ] = None,
     method: Annotated[
         Method, typer.Option(help="Any but rtn calibrates, on 16 windows that are not scored.")
@@ -61,6 +71,7 @@ def compare(
         str | None, typer.Option(metavar="NAME", help="Round the layers' inputs too: int8 or fp8.")
     ] = None,
     text: Text = None,
+    field: Field = None,
     windows: Windows = 8,
     length: Length = 256,
     dtype: Compute = Dtype.float32,
@@ -69,19 +80,21 @@ def compare(
 ) -> None:
     """Show what each scheme would save and cost on a model, and how fast it decodes here.
 
-    Example: nfmt compare --scheme int4 --scheme nvfp4 --plot kl.png
+    Example: nfmt compare --scheme int4,nvfp4 --plot kl.png
     """
+    protect([json_file, plot], model, text)
     schemes = schemes_named(scheme or DEFAULT_SCHEMES, block)
     ends, inputs = embedding_scheme(embeddings), activations and nf.get_scheme(activations)
     from numfmt.bench import serving
-    from numfmt.llm import compression, packing
+    from numfmt.llm import calibration, compression, packing
 
     if inputs and method != Method.rtn:
         raise ValueError("--activations goes with --method rtn here; nfmt quantize calibrates both")
     if method == Method.smoothquant:
         raise ValueError("smoothquant is for quantized activations, which nfmt quantize has")
     unseen = CALIBRATION_WINDOWS * (method != Method.rtn)
-    tokens = text_tokens(model, text, windows, length, unseen)
+    calibration.check_fits(nf.llm.loading.load_config(model), unseen, length)
+    tokens = text_tokens(model, corpus_of(text, field, model), windows, length, unseen)
     if tokens is not None and unseen and len(tokens) == windows:
         raise ValueError(f"{text} has no window left to calibrate on; lower --windows or --length")
     if nf.llm.loading.is_quantized(model):
@@ -192,22 +205,20 @@ def _print_comparison(setting: dict, layers: int, baseline: dict, rows: list[dic
 
     print_setting(setting)
     if setting["method"] != Method.rtn:
-        print("Method: {method}, calibrated on other windows".format(**setting))
+        say("Method: {method}, calibrated on other windows".format(**setting))
     headers = ["Scheme", "Block", "Bits", "Size MB", "SQNR dB", "KL ± s.e.", "Perplexity", "Top-1"]
     for part in "embeddings", "activations":
         if setting[part]:
-            print(f"{part.capitalize()}: {setting[part]}, in every row but the original")
+            say(f"{part.capitalize()}: {setting[part]}, in every row but the original")
     headers += ["Tokens/s", "Back end"]
     print_table(headers, map(cells, [baseline, *rows]))
-    print(f"Bits and SQNR cover the {layers} quantized layers; size is the whole model's.")
-    print(
-        "Tokens/s is decoding at batch 1. Back end {backend}: {backend_reason}.".format(**setting)
-    )
+    say(f"Bits and SQNR cover the {layers} quantized layers; size is the whole model's.")
+    say("Tokens/s is decoding at batch 1. Back end {backend}: {backend_reason}.".format(**setting))
     if setting["method"] == Method.awq:  # it rescales the weights, so they have no SQNR
         return
-    print("Worst layers, by SQNR in dB:")
+    say("Worst layers, by SQNR in dB:")
     for row in rows:
         worst = [
             f"{w['layer'].removeprefix('layers/')} {w['sqnr_db']:.1f}" for w in row["worst_layers"]
         ]
-        print(f"  {row['scheme']:<10} {', '.join(worst) or 'none: every layer is exact'}")
+        say(f"  {row['scheme']:<10} {', '.join(worst) or 'none: every layer is exact'}")

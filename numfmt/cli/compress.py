@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from numfmt.cli.output import Force, JsonFile, Output, write_json
+from numfmt.cli.output import Force, JsonFile, Output, protect, say, write_json
 from numfmt.cli.progress import progress
 
 
@@ -35,6 +35,7 @@ def compress(
     """
     from numfmt.checkpoints import exporting, folders, sources
 
+    protect([json_file], source, output, whole_folders=True)
     path = Path(source)
     if not path.exists():
         path = sources.shards(source, *exporting.COMPANIONS)[0].parent
@@ -54,6 +55,7 @@ def decompress(
     """
     from numfmt.checkpoints import folders
 
+    protect([json_file], source, output, whole_folders=True)
     write_json(json_file, _run(folders.decompress, source, output, force))
 
 
@@ -64,5 +66,5 @@ def _run(work: Callable[..., None], source: Path, output: Path, *options: Any) -
     with progress() as stage:
         work(source, output, *options, stage("Writing", max(before, 1)))
     after, seconds = folders.size(output), time.perf_counter() - start
-    print(f"{output}: {after:,} bytes, {after / before:.1%} of {before:,}, in {seconds:.1f} s")
+    say(f"{output}: {after:,} bytes, {after / before:.1%} of {before:,}, in {seconds:.1f} s")
     return {"source_bytes": before, "output_bytes": after, "seconds": seconds}

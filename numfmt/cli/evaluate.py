@@ -1,13 +1,23 @@
 """`nfmt eval`."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 import numfmt as nf
-from numfmt.cli.options import Compute, Dtype, KvScheme, Length, Model, Text, Windows
-from numfmt.cli.output import JsonFile, write_json
+from numfmt.cli.options import (
+    Compute,
+    Dtype,
+    Field,
+    KvScheme,
+    Length,
+    Model,
+    Text,
+    Windows,
+    corpus_of,
+)
+from numfmt.cli.output import JsonFile, protect, say, write_json
 from numfmt.cli.progress import progress
 from numfmt.cli.scoring import (
     check_length,
@@ -19,9 +29,6 @@ from numfmt.cli.scoring import (
 )
 from numfmt.cli.tune import tune_if_needed
 
-if TYPE_CHECKING:
-    pass
-
 
 def evaluate(
     model: Model,
@@ -30,6 +37,7 @@ def evaluate(
     ] = None,
     kv: KvScheme = None,
     text: Text = None,
+    field: Field = None,
     windows: Windows = 8,
     length: Length = 256,
     dtype: Compute = Dtype.float32,
@@ -41,12 +49,13 @@ def evaluate(
     """
     from numfmt.llm import cache
 
+    protect([json_file], model, reference, text)
     kv_scheme = None if kv is None else cache.cache_scheme(kv)
     reference = reference or (model if kv else None)  # the same model, with a plain cache
     sources = [model] if reference is None else [reference, model]
     if reference is not None:
         _check_comparable(reference, model, length)
-    tokens = text_tokens(sources[0], text, windows, length)
+    tokens = text_tokens(sources[0], corpus_of(text, field, sources[0]), windows, length)
     tune_if_needed(dtype)
     loaded = {source: nf.llm.load_model(source, dtype=dtype.value) for source in set(sources)}
     first, *others = (loaded[source] for source in sources)
@@ -59,15 +68,15 @@ def evaluate(
     result: dict[str, Any] = dataclasses.asdict(scores[-1])
     print_setting(setting)
     if kv is not None:
-        print(f"KV cache: {kv}; the reference's is not quantized")
-    print(f"Perplexity: {result['perplexity']:.3f}")
+        say(f"KV cache: {kv}; the reference's is not quantized")
+    say(f"Perplexity: {result['perplexity']:.3f}")
     if reference is None:
         result = dict.fromkeys(result) | {"perplexity": result["perplexity"]}
     else:
         result["reference_perplexity"] = scores[0].perplexity
-        print(f"Reference: {reference}, perplexity {scores[0].perplexity:.3f}")
-        print(f"KL from the reference: {kl_text(result)} nats a token")
-        print(f"Top-1 agreement: {result['top1_agreement']:.1%}")
+        say(f"Reference: {reference}, perplexity {scores[0].perplexity:.3f}")
+        say(f"KL from the reference: {kl_text(result)} nats a token")
+        say(f"Top-1 agreement: {result['top1_agreement']:.1%}")
     write_json(json_file, setting | {"reference": reference, "kv": kv} | result)
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import numfmt as nf
-from numfmt.cli.output import JsonFile, write_json
+from numfmt.cli.output import JsonFile, say, write_json
 from numfmt.cli.plot import PlotFile
 from numfmt.cli.survey import inspect_model
 
@@ -45,7 +45,7 @@ def inspect(
         raise ValueError("--plot draws a model's exponents, and does not apply to a format")
     facts = _facts(fmt) | ({} if value is None else _stored(fmt, value))
     for label, fact in facts.items():
-        print(label.replace("_", " ").ljust(18), f"{fact:.9g}" if isinstance(fact, float) else fact)
+        say(f"{label.replace('_', ' '):<18} {fact:{'.9g' if isinstance(fact, float) else ''}}")
     write_json(json_file, facts)
 
 

@@ -7,7 +7,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import numfmt as nf
-from numfmt.cli.output import JsonFile, number, print_table, write_json
+from numfmt.cli.output import (
+    JsonFile,
+    number,
+    print_table,
+    protect,
+    say,
+    write_json,
+)
 
 if TYPE_CHECKING:
     import numpy as np
@@ -37,6 +44,7 @@ def layout(
     """
     from numfmt.checkpoints import diagram, inference, loose
 
+    protect([json_file], packed, known, whole_folders=True)
     chosen = {key: read for key, read in loose.readers(packed).items() if key.startswith(prefix)}
     if not 0 < len(chosen) <= inference.MOST_BUFFERS:
         raise ValueError(
@@ -47,8 +55,8 @@ def layout(
     found = nf.infer_layout({key: read() for key, read in chosen.items()}, weights)
     _print_verdict(found)
     labels = diagram.first_bytes(found.layout, weights.shape)
-    print("\nThe first bytes, low nibble first. w, s and z are weights, scales and zero points,")
-    print("by row and column.")
+    say("", "The first bytes, low nibble first. w, s and z are weights, scales and zero points,")
+    say("by row and column.")
     for role, held in labels.items():
         _print_bytes(found.buffers[role], held)
     figures = "correlation", "slope", "residual", "gap", "certain", "doubt", "buffers"
@@ -62,6 +70,7 @@ def _known(path: Path, name: str | None, prefix: str) -> "np.ndarray":
     import jax.numpy as jnp
 
     from numfmt.checkpoints import loose
+    from numfmt.checkpoints.finite import check_finite
 
     readers = loose.readers(path)
     names = [name] if name else [key for key in readers if key.startswith(prefix)] or [*readers]
@@ -73,6 +82,7 @@ def _known(path: Path, name: str | None, prefix: str) -> "np.ndarray":
     matrix = readers[names[0]]()
     if not jnp.issubdtype(matrix.dtype, jnp.floating):
         raise ValueError(f"the known weights must be floats, and {names[0]} is {matrix.dtype}")
+    check_finite(names[0], matrix)
     return matrix
 
 
@@ -83,10 +93,10 @@ def _print_verdict(found: "InferredLayout") -> None:
         for rank, each in enumerate(found.ranking[:_SHOWN], 1)
     )
     print_table(["", "Layout", "Buffers", "Score", "Correlation", "Slope", "Residual"], rows, 3)
-    print("Certain." if found.certain else f"Not certain: {found.doubt}.")
-    print(f"Winner: {found.layout}")
-    print("Buffers:", ", ".join(f"{role} is {name}" for role, name in found.buffers.items()))
-    print(
+    say("Certain." if found.certain else f"Not certain: {found.doubt}.")
+    say(f"Winner: {found.layout}")
+    say("Buffers: " + ", ".join(f"{role} is {name}" for role, name in found.buffers.items()))
+    say(
         f"On the whole matrix: correlation {found.correlation:.4f}, slope {found.slope:.4g}, "
         f"residual {found.residual:.3g}. Gap to the next: {found.gap:.3f}."
     )
@@ -95,7 +105,7 @@ def _print_verdict(found: "InferredLayout") -> None:
 def _print_bytes(name: str, labels: list[list[str]]) -> None:
     cells = [" ".join(each) or "-" for each in labels]
     width = max(map(len, cells))
-    print(f"\n{name}")
+    say("", name)
     for start in range(0, len(cells), _BYTES_A_LINE):
         line = " | ".join(cell.ljust(width) for cell in cells[start : start + _BYTES_A_LINE])
-        print(f"{start:4} | {line} |")
+        say(f"{start:4} | {line} |")

@@ -2,17 +2,22 @@
 
 import enum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import numfmt as nf
+from numfmt.cli.output import count, within
 
 if TYPE_CHECKING:
+    from numfmt.llm.corpus import Corpus
     from numfmt.quant import Scheme
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
 CALIBRATION_WINDOWS = 16
+# Each is far above real use.
+MOST_WINDOWS = MOST_BLOCK = MOST_BATCH = 2**16
+MOST_TOKENS, MOST_ROUNDS = 2**24, 10**4
 
 
 class Dtype(enum.StrEnum):
@@ -28,15 +33,33 @@ class Method(enum.StrEnum):
     auto = "auto"
 
 
-Model = Annotated[str, typer.Argument(help="A hub name, or a folder of safetensors.")]
+def listed(meaning: str, metavar: str = "NAME") -> Any:
+    """An option that may be repeated, or given a list with commas."""
+
+    def split(values: list[str] | None) -> list[str] | None:
+        return values and [
+            part.strip() for value in values for part in value.strip(", ").split(",")
+        ]
+
+    return typer.Option(metavar=metavar, callback=split, help=meaning)
+
+
+def real(meaning: str, most: int, metavar: str = "X") -> Any:
+    return within(meaning, 0, most, metavar)
+
+
+Model = Annotated[str, typer.Argument(help="A hub name or link, or a folder of safetensors.")]
 Text = Annotated[
     Path | None,
     typer.Option(
-        metavar="FILE", help="Text or .jsonl to score; else seeded samples from the model."
+        metavar="FILE", help="Text, JSON, CSV or parquet; else seeded samples from the model."
     ),
 ]
-Windows = Annotated[int, typer.Option(min=1, metavar="N", help="Windows to score.")]
-Length = Annotated[int, typer.Option(min=2, metavar="N", help="Tokens in a window.")]
+Field = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The records' field. Default: text or messages.")
+]
+Windows = Annotated[int, count("Windows to score.", MOST_WINDOWS)]
+Length = Annotated[int, count("Tokens in a window.", MOST_TOKENS, 2)]
 Compute = Annotated[Dtype, typer.Option(help="The type that the model computes in.")]
 KvScheme = Annotated[
     str | None, typer.Option(metavar="NAME", help="Hold the KV cache in this scheme: fp8 or int8.")
@@ -47,6 +70,14 @@ Embeddings = Annotated[
         metavar="NAME", help="Quantize the embedding and the output head too, as in int8."
     ),
 ]
+
+
+def corpus_of(text: Path | None, field: str | None, model: str | None) -> "Corpus | None":
+    from numfmt.llm.corpus import Corpus
+
+    if text is None and field is not None:
+        raise ValueError("--field needs --text")
+    return None if text is None else Corpus(text, field, model)
 
 
 def embedding_scheme(name: str | None) -> "Scheme | None":

@@ -3,14 +3,17 @@
 import json
 import math
 import os
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TextIO
 
 import typer
 from rich import box
 from rich.console import Console
 from rich.table import Table
+
+_CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def writable(path: Path | None) -> Path | None:
@@ -32,11 +35,41 @@ JsonFile = Annotated[
 
 
 Output = Annotated[Path, typer.Option("--output", "-o", metavar="DST", help="What to write.")]
-Force = Annotated[bool, typer.Option("--force", help="Replace the output if it exists.")]
+Force = Annotated[bool, typer.Option("--force", help="Replace a model that is there.")]
 
 
-def count(meaning: str, least: int = 1) -> Any:
-    return typer.Option(min=least, metavar="N", help=meaning)
+def within(meaning: str, least: int, most: int, metavar: str) -> Any:
+    def checked(value: float | None) -> float | None:
+        if value is not None and not least <= value <= most:
+            raise typer.BadParameter(f"{value} is not from {least} to {most}")
+        return value
+
+    return typer.Option(metavar=metavar, callback=checked, help=meaning)
+
+
+def count(meaning: str, most: int, least: int = 1) -> Any:
+    return within(meaning, least, most, "N")
+
+
+def protect(
+    reports: Iterable[Path | None], *used: str | Path | None, whole_folders: bool = False
+) -> None:
+    """Refuse a `--json` or `--plot` that would overwrite another file of this command."""
+    from numfmt.checkpoints.model_files import check_report
+
+    taken = [each for each in used if each is not None]
+    for report in filter(None, reports):
+        check_report(report, taken, whole_folders)
+        taken.append(report)
+
+
+def printable(text: str) -> str:
+    """With control characters spelled out, since files may hold any."""
+    return _CONTROLS.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def say(*lines: str, file: TextIO | None = None) -> None:
+    print(*map(printable, lines), sep="\n", file=file, flush=True)
 
 
 def write_json(path: Path | None, content: Any) -> None:
@@ -59,7 +92,7 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], left: int
     for index, header in enumerate(headers):
         table.add_column(header, justify="left" if index < left else "right")
     for row in rows:
-        table.add_row(*row)
+        table.add_row(*map(printable, row))
     Console(markup=False, emoji=False, highlight=False, width=200).print(table)
 
 

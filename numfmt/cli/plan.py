@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import numfmt as nf
-from numfmt.cli.output import JsonFile, count, print_table, write_json
+from numfmt.cli.output import JsonFile, count, print_table, protect, say, write_json
 
 
 def plan(
@@ -16,9 +16,9 @@ def plan(
     gpu: Annotated[
         str, typer.Option(metavar="NAME", help="Such as T4, A100, H100, B200.")
     ] = "H100",
-    batch: Annotated[int, count("Sequences served together.")] = 1,
-    context: Annotated[int, count("Tokens in each.")] = 4096,
-    gpus: Annotated[int, count("GPUs available.")] = 1,
+    batch: Annotated[int, count("Sequences served together.", 2**24)] = 1,
+    context: Annotated[int, count("Tokens in each.", 2**30)] = 4096,
+    gpus: Annotated[int, count("GPUs available.", 2**24)] = 1,
     kv: Annotated[str, typer.Option(metavar="NAME", help="The KV cache's scheme.")] = "bf16",
     outliers: Annotated[bool, typer.Option("--outliers", help="Activations have them.")] = False,
     exact: Annotated[bool, typer.Option("--exact", help="The answers must not change.")] = False,
@@ -28,12 +28,13 @@ def plan(
 
     Example: nfmt plan 70B --gpu H100 --batch 8 --context 8192
     """
+    protect([json_file], model)
     result = nf.bench.plan(
         model, gpu, batch=batch, context=context, gpus=gpus, kv=kv, outliers=outliers, exact=exact
     )
     card = result.gpu
-    print(f"{model}: {result.parameters / 1e9:.3g}B parameters, {batch} x {context} tokens")
-    print(f"{card.name} ({card.architecture}): {card.memory_gb} GB, {card.bandwidth_gb_s} GB/s")
+    say(f"{model}: {result.parameters / 1e9:.3g}B parameters, {batch} x {context} tokens")
+    say(f"{card.name} ({card.architecture}): {card.memory_gb} GB, {card.bandwidth_gb_s} GB/s")
     headers = ["Format", "Weights GB", "Before scales", "KV GB", "GPUs", "Native"]
     print_table(
         [*headers, "Prefill bound", "Decode bound"],
@@ -48,9 +49,7 @@ def plan(
             for each in result.options.values()
         ),
     )
-    print(
-        "Bounds are roofline upper limits in tokens a second on that many GPUs, not measurements."
-    )
-    print(*result.assumptions, f"GPU figures: {card.source}", sep="\n")
-    print(f"\nRecommended: {result.recommendation}. {result.reason}")
+    say("Bounds are roofline upper limits in tokens a second on that many GPUs, not measurements.")
+    say(*result.assumptions, f"GPU figures: {card.source}")
+    say("", f"Recommended: {result.recommendation}. {result.reason}")
     write_json(json_file, dataclasses.asdict(result) | {"batch": batch, "context": context})

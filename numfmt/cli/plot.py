@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from numfmt.cli.output import writable
+from numfmt.cli.output import printable, writable
 
 _SUFFIXES = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
 
@@ -43,7 +43,8 @@ def plot_kl_against_size(
     if all(0 < row["kl"] < math.inf for row in rows):
         axes.set_yscale("log")
     axes.set(xlabel="Whole model (MB)", ylabel="KL from the original (nats a token)")
-    axes.set_title("{model}\n{text}".format(**setting), parse_math=False, fontsize=10)
+    title = "\n".join(printable(setting[key]) for key in ("model", "text"))
+    axes.set_title(title, parse_math=False, fontsize=10)
     axes.grid(alpha=0.3)
     figure.legend(loc="outside right center", frameon=False)
     figure.savefig(path)
@@ -72,7 +73,7 @@ def plot_training(path: Path, result: dict[str, Any]) -> None:
         axes.semilogy(later, row["range"][1:], label="delayed scale x largest element")
         axes.set(xlabel="Step", ylabel="The last MLP's output gradient")
         axes.legend(loc="upper right", bbox_to_anchor=(1, 0.92), frameon=False)
-    figure.suptitle(result["text"], parse_math=False, fontsize=10)
+    figure.suptitle(printable(result["text"]), parse_math=False, fontsize=10)
     figure.savefig(path)
 
 
@@ -87,6 +88,6 @@ def plot_exponents(path: Path, model: str, exponents: dict[str, dict[int, int]])
         shares = [count / sum(counts.values()) for count in counts.values()]
         axes.bar(list(counts), shares, alpha=0.7, log=True, label=dtype)
     axes.set(xlabel="Exponent (the lowest possible holds zeros)", ylabel="Share of values")
-    axes.set_title(model, parse_math=False, fontsize=10)
+    axes.set_title(printable(model), parse_math=False, fontsize=10)
     axes.legend(frameon=False)
     figure.savefig(path)

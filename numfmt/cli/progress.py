@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from rich.console import Console
 from rich.progress import Progress
 
+from numfmt.cli.output import say
+
 Advance = Callable[..., None]
 
 
@@ -24,7 +26,7 @@ def progress() -> Iterator[Callable[[str, int], Advance]]:
                 done += amount
                 bars.advance(task, amount)
                 if not console.is_terminal and 4 * done // total > 4 * (done - amount) // total:
-                    print(f"{name}: {100 * done // total}%", file=sys.stderr, flush=True)
+                    say(f"{name}: {100 * done // total}%", file=sys.stderr)
 
             return advance
 

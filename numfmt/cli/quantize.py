@@ -10,12 +10,20 @@ import numfmt as nf
 from numfmt.cli import verdict
 from numfmt.cli.options import (
     CALIBRATION_WINDOWS,
+    MOST_BLOCK,
+    MOST_TOKENS,
+    MOST_WINDOWS,
     Embeddings,
+    Field,
     Method,
+    Text,
+    corpus_of,
     embedding_scheme,
+    listed,
+    real,
     schemes_named,
 )
-from numfmt.cli.output import Force, JsonFile, Output, count, write_json
+from numfmt.cli.output import Force, JsonFile, Output, count, protect, write_json
 from numfmt.cli.progress import progress
 from numfmt.cli.scoring import sampled, text_tokens
 
@@ -32,14 +40,16 @@ def quantize(
     output: Output,
     scheme: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help="Such as int4, nvfp4 or fp8. Repeatable with --bits."),
+        listed("Such as int4, nvfp4 or fp8. Several go with --bits."),
     ] = None,
-    block: Annotated[int | None, count("Default: the largest standard one that fits.")] = None,
+    block: Annotated[
+        int | None, count("Default: the largest standard one that fits.", MOST_BLOCK)
+    ] = None,
     method: Annotated[
         Method | None, typer.Option(help="Default: auto for the Llama family, else rtn.")
     ] = None,
     bits: Annotated[
-        float | None, typer.Option(help="Pick each layer's scheme, for this many bits a weight.")
+        float | None, real("Pick each layer's scheme, for this many bits a weight.", 64)
     ] = None,
     activations: Annotated[
         str | None, typer.Option(metavar="NAME", help="Round layers' inputs too: int8, fp8, nvfp4.")
@@ -48,15 +58,13 @@ def quantize(
     static: Annotated[
         bool, typer.Option("--static", help="One calibrated scale for each layer's inputs.")
     ] = False,
-    strength: Annotated[
-        float | None, typer.Option(min=0, max=1, help="SmoothQuant's. Default: searched for.")
+    strength: Annotated[float | None, real("SmoothQuant's. Default: searched for.", 1)] = None,
+    text: Text = None,
+    field: Field = None,
+    windows: Annotated[int, count("Windows to calibrate on.", MOST_WINDOWS)] = CALIBRATION_WINDOWS,
+    length: Annotated[
+        int | None, count(f"Tokens in a window. Default: {_LENGTH}.", MOST_TOKENS, 2)
     ] = None,
-    text: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="Text or .jsonl; else seeded samples from the model."),
-    ] = None,
-    windows: Annotated[int, count("Windows to calibrate on.")] = CALIBRATION_WINDOWS,
-    length: Annotated[int | None, count(f"Tokens in a window. Default: {_LENGTH}.", 2)] = None,
     score: Annotated[
         bool | None, typer.Option(help="Measure the result. Default: yes, but for rtn over 1 GB.")
     ] = None,
@@ -75,7 +83,10 @@ def quantize(
     from numfmt.llm import calibration, quantizing
 
     inputs, static = _inputs(activations, static, method, schemes)
-    check_output(output, True, force, Path(model) if Path(model).exists() else None)
+    protect([json_file], model, text, output)
+    corpus, local = corpus_of(text, field, model), Path(model) if Path(model).exists() else None
+    if local or not force:  # what may be replaced depends on the source's files
+        check_output(output, True, force, local)
     limit, obstacle = _positions(model)
     method = method or (Method.rtn if obstacle else Method.auto)
     steps = calibration.steps_of(method, inputs)
@@ -90,8 +101,10 @@ def quantize(
     tokens = None
     if not obstacle:
         needed = windows if calibrates else 1
-        tokens = text_tokens(model, text, needed, length, windows + _SCORED_WINDOWS - needed)
+        calibration.check_fits(nf.llm.loading.load_config(model), windows * calibrates, length)
+        tokens = text_tokens(model, corpus, needed, length, windows + _SCORED_WINDOWS - needed)
     selection = select(model, schemes, inputs, block is not None, ends)
+    check_output(output, True, force, selection.folder)
     notes, size = [*selection.notes], sum(e.size for e in selection.checkpoint.entries.values())
     if score is None:
         score = not obstacle and (calibrates or text is not None or size <= _MOST_SCORED_BYTES)

@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numfmt as nf
+from numfmt.cli.output import say
 
 if TYPE_CHECKING:
     import numpy as np
 
     from numfmt.llm import Llama
+    from numfmt.llm.corpus import Corpus
 
 
 def check_length(source: str, length: int) -> None:
@@ -20,7 +22,7 @@ def check_length(source: str, length: int) -> None:
 
 
 def text_tokens(
-    source: str, text: Path | None, windows: int, length: int, spare: int = 0
+    source: str, text: "Corpus | None", windows: int, length: int, spare: int = 0
 ) -> "np.ndarray | None":
     """Check the options and read any text, before the weights are fetched."""
     from numfmt.llm.text import text_windows
@@ -45,8 +47,8 @@ def setting_of(model: str, text: Path | None, windows: int, length: int, dtype: 
 
 
 def print_setting(setting: dict[str, Any]) -> None:
-    print("Model: {model}, computed in {dtype}".format(**setting))
-    print("Text: {text}; {windows} windows of {length} tokens".format(**setting))
+    say("Model: {model}, computed in {dtype}".format(**setting))
+    say("Text: {text}; {windows} windows of {length} tokens".format(**setting))
 
 
 def kl_text(row: dict[str, Any]) -> str:

@@ -1,13 +1,25 @@
 """`nfmt bench serve`."""
 
+import math
 import os
 from typing import Annotated, Any
 
 import typer
 
 import numfmt as nf
-from numfmt.cli.options import DEFAULT_MODEL, Embeddings, KvScheme, embedding_scheme, schemes_named
-from numfmt.cli.output import JsonFile, count, print_table, write_json
+from numfmt.cli.options import (
+    DEFAULT_MODEL,
+    MOST_BATCH,
+    MOST_ROUNDS,
+    MOST_TOKENS,
+    Embeddings,
+    KvScheme,
+    embedding_scheme,
+    listed,
+    real,
+    schemes_named,
+)
+from numfmt.cli.output import JsonFile, count, print_table, protect, say, write_json
 from numfmt.cli.progress import progress
 from numfmt.cli.tune import tune_if_needed
 
@@ -22,12 +34,12 @@ def serve(
     ] = DEFAULT_MODEL,
     scheme: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help=f"Repeatable. Default: {', '.join(_SCHEMES)}."),
+        listed(f"One or several. Default: {', '.join(_SCHEMES)}."),
     ] = None,
-    batch: Annotated[list[int] | None, count("Repeatable. Default: 1 and 8.")] = None,
-    prompt: Annotated[int, count("Tokens to prefill.")] = 128,
-    tokens: Annotated[int, count("Tokens to decode.")] = 32,
-    rounds: Annotated[int, count("Timed turns that each variant gets.")] = 5,
+    batch: Annotated[list[str] | None, listed("One or several. Default: 1 and 8.", "N")] = None,
+    prompt: Annotated[int, count("Tokens to prefill.", MOST_TOKENS)] = 128,
+    tokens: Annotated[int, count("Tokens to decode.", MOST_TOKENS)] = 32,
+    rounds: Annotated[int, count("Timed turns that each variant gets.", MOST_ROUNDS)] = 5,
     activations: Annotated[
         str | None, typer.Option(metavar="NAME", help="Quantize activations too: fp8 or int8.")
     ] = None,
@@ -35,7 +47,7 @@ def serve(
     kv: KvScheme = None,
     memory: Annotated[
         float | None,
-        typer.Option(min=0, metavar="GB", help="What must fit. Default: the device's."),
+        real("What must fit. Default: the device's.", 10**6, "GB"),
     ] = None,
     json_file: JsonFile = None,
 ) -> None:
@@ -43,14 +55,18 @@ def serve(
 
     A quantized checkpoint is timed as it is stored, against its own weights in bf16.
 
-    Example: nfmt bench serve 1B --scheme nvfp4 --batch 1 --batch 16
+    Example: nfmt bench serve 1B --scheme nvfp4 --batch 1,16
     """
+    protect([json_file], model)
+    if odd := [n for n in batch or () if not (n.isdecimal() and 1 <= int(n) <= MOST_BATCH)]:
+        raise ValueError(f"--batch is from 1 to {MOST_BATCH}, not {odd[0]}")
     schemes = schemes_named(scheme or _SCHEMES, None)
     inputs = None if activations is None else nf.get_scheme(activations)
     ends = embedding_scheme(embeddings)
     import jax
 
     from numfmt.bench import hardware, serving
+    from numfmt.checkpoints.reading import Checkpoint
     from numfmt.llm.cache import cache_scheme
 
     cached = None if kv is None else cache_scheme(kv)
@@ -62,7 +78,7 @@ def serve(
             option = "--activations" if activations else "--embeddings"
             raise ValueError(f"{model} is timed as it is stored; {option} needs --scheme")
         schemes = []
-    budget = hardware.memory_bytes() if memory is None else memory * 1e9
+    budget = min(hardware.memory_bytes(), math.inf if memory is None else memory * 1e9)
     meter = hardware.energy_meter()
     setup = serving.Setup(prompt, tokens, rounds, budget, hardware.bandwidth(), meter)
     rows, too_large = [], []
@@ -71,9 +87,9 @@ def serve(
             loaded, schemes, inputs, ends, cached, stage("Quantizing", len(schemes))
         )
         if stored is not None:
-            variants.append(serving.stored_variant(stored, cached))
+            variants.append(serving.stored_variant(stored, cached, Checkpoint(model)))
         del loaded, stored
-        for size in sorted(set(batch or _BATCHES)):
+        for size in sorted(set(map(int, batch or _BATCHES))):
             group = [each for each in variants if serving.fits(each, size, setup)]
             too_large += [size] * (not group)
             if group:
@@ -148,16 +164,17 @@ def _cells(row: dict[str, Any]) -> list[str]:
 
 
 def _print(result: dict[str, Any]) -> None:
-    print("{model} ({weights} weights) on {device}, computed in {dtype}".format(**result))
-    print("{prompt} prompt and {tokens} new tokens; medians, with quartiles".format(**result))
-    print("Bandwidth: {bandwidth_gb_s:.0f} GB/s measured. Energy: {energy}.".format(**result))
+    say("{model} ({weights} weights) on {device}, computed in {dtype}".format(**result))
+    say("{prompt} prompt and {tokens} new tokens; medians, with quartiles".format(**result))
+    say("Bandwidth: {bandwidth_gb_s:.0f} GB/s measured. Energy: {energy}.".format(**result))
     headers = ["Scheme", "Back end", "Batch", "Weights MB", "Linear MB", "KV MB", "Prefill tok/s"]
     headers += ["Decode tok/s", "Decode tok/J", "Bandwidth"]
-    for beyond, title in (False, ""), (True, "Batches that fit only in a smaller format:\n"):
+    for beyond in (False, True):
         if rows := [row for row in result["rows"] if row["beyond_bf16"] == beyond]:
-            print(title, end="")
+            if beyond:
+                say("Batches that fit only in a smaller format:")
             print_table(headers, map(_cells, rows), left=2)
     for size in result["batches_that_fit_nothing"]:
-        print(f"Batch {size} does not fit in any format.")
+        say(f"Batch {size} does not fit in any format.")
     for verdict in result["verdicts"]:
-        print("{scheme} buys {buys}: {because}.".format(**verdict))
+        say("{scheme} buys {buys}: {because}.".format(**verdict))

@@ -1,10 +1,11 @@
 """`nfmt inspect MODEL`."""
 
 import dataclasses
+import warnings
 from pathlib import Path
 from typing import Any
 
-from numfmt.cli.output import number, print_table, write_json
+from numfmt.cli.output import number, print_table, protect, say, write_json
 from numfmt.cli.plot import plot_exponents
 from numfmt.cli.progress import progress
 
@@ -12,14 +13,15 @@ _FIGURES = "sign", "exponent", "mantissa", "whole", "floor", "fixed", "tiered", 
 
 
 def inspect_model(source: str, json_file: Path | None, plot: Path | None) -> None:
-    from numfmt.checkpoints import sources
+    from numfmt.checkpoints import finite, sources
     from numfmt.checkpoints.reading import Checkpoint
     from numfmt.checkpoints.survey import quantized_weights, survey
 
-    paths = sources.shards(source)
+    protect([json_file, plot], source)
+    listing = sources.listing(source, sources.shards(source))
     weights, obstacle = [], None
     with progress() as stage:
-        found = survey(paths, stage("Measuring", len(sources.listing(source, paths)[0])))
+        found = survey(listing, stage("Measuring", len(listing.entries)))
         try:
             checkpoint = Checkpoint(source)
             weights = quantized_weights(checkpoint, stage("Decoding", len(checkpoint.assemblies)))
@@ -34,17 +36,22 @@ def inspect_model(source: str, json_file: Path | None, plot: Path | None) -> Non
         ),
         left=3,
     )
-    print("Bits a value. Sign to Whole are entropies, and Floor is the least for a code that")
-    print("touches only the exponent. The rest are the sizes that nfmt compress would give.")
+    say("Bits a value. Sign to Whole are entropies, and Floor is the least for a code that")
+    say("touches only the exponent. The rest are the sizes that nfmt compress would give.")
     if weights:
         headers = ["Quantized weight", "Convention", "Scheme", "Shape", "Scales", "Activations"]
         print_table([*headers, "Bits", "Code entropy"], map(_cells, weights), left=6)
     if obstacle:
-        print(f"The quantized weights are not decoded: {obstacle}")
+        say(f"The quantized weights are not decoded: {obstacle}")
     decoded = {"quantized": weights, "not_decoded": obstacle}
     write_json(json_file, {"model": source} | dataclasses.asdict(found) | decoded)
     if plot is not None:
         plot_exponents(plot, source, found.exponents)
+    if damaged := [*dict.fromkeys(r["name"] for r in found.tensors + weights if not r["finite"])]:
+        others = f", and so do {len(damaged) - 1} more" * (len(damaged) > 1)
+        if any(map(finite.is_parameter, damaged)):
+            raise ValueError(f"{damaged[0]} holds NaN or infinity{others}")
+        warnings.warn(f"{damaged[0]} holds NaN{others}", stacklevel=1)
 
 
 def _cells(row: dict[str, Any]) -> list[str]:

@@ -7,7 +7,22 @@ from typing import Annotated, Any
 
 import typer
 
-from numfmt.cli.output import JsonFile, count, number, print_table, write_json
+from numfmt.cli.options import (
+    MOST_BATCH,
+    MOST_TOKENS,
+    Field,
+    corpus_of,
+    listed,
+)
+from numfmt.cli.output import (
+    JsonFile,
+    count,
+    number,
+    print_table,
+    protect,
+    say,
+    write_json,
+)
 from numfmt.cli.plot import PlotFile, plot_training
 from numfmt.cli.progress import progress
 
@@ -15,19 +30,18 @@ from numfmt.cli.progress import progress
 def train(
     recipe: Annotated[
         list[str] | None,
-        typer.Option(
-            metavar="NAME", help="Repeatable. Default: delayed, current, row, block, mxfp8, nvfp4."
-        ),
+        listed("One or several. Default: delayed, current, row, block, mxfp8, nvfp4."),
     ] = None,
     text: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="UTF-8 text; else seeded synthetic data.")
+        Path | None, typer.Option(metavar="FILE", help="As for nfmt eval; else synthetic data.")
     ] = None,
-    steps: Annotated[int, count("Steps in each run.")] = 500,
-    seeds: Annotated[int, count("bf16 runs, which show the spread between seeds.")] = 3,
-    width: Annotated[int, count("The model's width; a multiple of 32.", 32)] = 128,
-    layers: Annotated[int, count("Decoder blocks.")] = 2,
-    batch: Annotated[int, count("Windows in a step.")] = 16,
-    length: Annotated[int, count("Bytes in a window.")] = 64,
+    field: Field = None,
+    steps: Annotated[int, count("Steps in each run.", 10**7)] = 500,
+    seeds: Annotated[int, count("bf16 runs, which show the spread between seeds.", 1000)] = 3,
+    width: Annotated[int, count("The model's width; a multiple of 32.", 2**16, 32)] = 128,
+    layers: Annotated[int, count("Decoder blocks.", 2**10)] = 2,
+    batch: Annotated[int, count("Windows in a step.", MOST_BATCH)] = 16,
+    length: Annotated[int, count("Bytes in a window.", MOST_TOKENS)] = 64,
     json_file: JsonFile = None,
     plot: PlotFile = None,
 ) -> None:
@@ -37,7 +51,7 @@ def train(
     """
     import jax
 
-    from numfmt.bench import shocks
+    from numfmt.bench import hardware, shocks
     from numfmt.bench import training as bench
 
     names = list(dict.fromkeys(name.lower() for name in recipe or bench.RECIPES))
@@ -45,7 +59,10 @@ def train(
         raise ValueError(f"unknown recipe {unknown[0]!r}; use one of {', '.join(bench.RECIPES)}")
     if width % 32:
         raise ValueError(f"--width must be a multiple of 32, not {width}")
-    setup, data = bench.Setup(steps, width, layers, batch, length), bench.corpus(text)
+    protect([json_file, plot], text)
+    setup = bench.Setup(steps, width, layers, batch, length)
+    setup.check_fits(hardware.memory_bytes())
+    data = bench.corpus(corpus_of(text, field, None))
     trainers = [bench.Trainer(name, setup, data) for name in (bench.BASELINE, *names, bench.FLAX)]
     with progress() as stage:
         runs = [each.run(0, stage(f"Training {each.name}", steps)) for each in trainers]
@@ -78,7 +95,7 @@ def train(
 
 
 def _print_runs(result: dict[str, Any]) -> None:
-    print("Text: {text}; {steps} steps of {batch} x {length} bytes on {device}".format(**result))
+    say("Text: {text}; {steps} steps of {batch} x {length} bytes on {device}".format(**result))
     print_table(
         ["Recipe", "Held-out loss", "Over bf16", "Step ms", "In matmuls", "Curve"],
         (
@@ -95,13 +112,14 @@ def _print_runs(result: dict[str, Any]) -> None:
     )
     if len(losses := result["bf16_losses_by_seed"]) > 1:
         low, high = min(losses), max(losses)
-        print(f"bf16 over {len(losses)} seeds: {low:.4f} to {high:.4f} ({high / low - 1:.2%})")
+        say(f"bf16 over {len(losses)} seeds: {low:.4f} to {high:.4f} ({high / low - 1:.2%})")
 
 
 def _print_shocks(rows: list[dict[str, Any]], harm: float) -> None:
-    print(
-        f"\nOf {rows[0]['steps']} steps after a synthetic gradient changes size, those whose E5M2 "
-        f"cast is off by over {harm:.0%} (and the worst error):"
+    say(
+        "",
+        f"Of {rows[0]['steps']} steps after a synthetic gradient changes size, those whose E5M2 "
+        f"cast is off by over {harm:.0%} (and the worst error):",
     )
     print_table(
         ["Shock", *dict.fromkeys(row["scaling"] for row in rows)],

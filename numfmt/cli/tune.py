@@ -2,7 +2,7 @@
 
 import sys
 
-from numfmt.cli.output import JsonFile, number, print_table, write_json
+from numfmt.cli.output import JsonFile, number, print_table, say, write_json
 from numfmt.cli.progress import progress
 
 
@@ -31,8 +31,8 @@ def tune(json_file: JsonFile = None) -> None:
         ),
     )
     for failure in sorted({f for part in [record, *record["cases"]] for f in part["failures"]}):
-        print("Failed:", failure)
-    print(f"Saved for {record['device']} in {admission.cache_path()}")
+        say(f"Failed: {failure}")
+    say(f"Saved for {record['device']} in {admission.cache_path()}")
     write_json(json_file, record)
 
 
@@ -44,8 +44,8 @@ def tune_if_needed(dtype: str) -> None:
     if dtype != "bfloat16" or admission.why_no_kernels() or admission.load() is not None:
         return
     if obstacle := admission.why_not_writable():
-        print(f"This GPU stays untuned: {obstacle}.", file=sys.stderr)
+        say(f"This GPU stays untuned: {obstacle}.", file=sys.stderr)
         return
-    print("This GPU has no tuning record yet, so tuning comes first.", file=sys.stderr)
+    say("This GPU has no tuning record yet, so tuning comes first.", file=sys.stderr)
     with progress() as stage:
         tuning.tune(stage)

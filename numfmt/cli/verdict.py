@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from numfmt.cli.output import say
 from numfmt.cli.scoring import kl_text
 
 if TYPE_CHECKING:
@@ -39,31 +40,31 @@ def of(setting: dict[str, Any], selection: "Selection", outcome: "Outcome") -> d
 def show(output: Path, result: dict[str, Any], quality: dict[str, Any] | None) -> None:
     from numfmt.quant.scheme import block_text
 
-    print(f"Wrote {output} by {result['method']}, in the {result['convention']} convention")
+    say(f"Wrote {output} by {result['method']}, in the {result['convention']} convention")
     for note in result["notes"]:
-        print(note)
+        say(note)
     if result["resumed_blocks"]:
-        print(f"Resumed with {result['resumed_blocks']} blocks already finished.")
+        say(f"Resumed with {result['resumed_blocks']} blocks already finished.")
     for each in result["schemes"]:
         scales = f", with a scale per {block_text(each['block'])}" * bool(each["block"])
-        print(f"Weights: {each['weights']} in {each['scheme']}{scales}")
+        say(f"Weights: {each['weights']} in {each['scheme']}{scales}")
     if result["activations"]:
-        print(f"Activations: {result['activations']}")
+        say(f"Activations: {result['activations']}")
     if seen := result["calibration"]:
         source = seen["text"] or "the model's own samples"
-        print(f"Calibrated on {seen['windows']} windows of {seen['length']} tokens of {source}")
-    print(
+        say(f"Calibrated on {seen['windows']} windows of {seen['length']} tokens of {source}")
+    say(
         f"Size: {result['model_bytes'] / 1e6:.1f} MB, from {result['original_bytes'] / 1e6:.1f}; "
         f"{result['bits_per_weight']:.2f} bits a quantized weight"
     )
     if quality:
-        print("On {scored_windows} unseen windows of {scored_on}:".format(**quality))
-        print(f"  KL from the original: {kl_text(quality)} nats a token")
-        print("  Perplexity: {perplexity:.3f}, from {original_perplexity:.3f}".format(**quality))
+        say("On {scored_windows} unseen windows of {scored_on}:".format(**quality))
+        say(f"  KL from the original: {kl_text(quality)} nats a token")
+        say("  Perplexity: {perplexity:.3f}, from {original_perplexity:.3f}".format(**quality))
     if result["worst_layers"]:
-        print(f"Worst layers, by the SQNR of their {'outputs' if seen else 'weights'}:")
+        say(f"Worst layers, by the SQNR of their {'outputs' if seen else 'weights'}:")
     for each in result["worst_layers"]:
-        print("  {layer}: {sqnr_db:.1f} dB".format(**each))
+        say("  {layer}: {sqnr_db:.1f} dB".format(**each))
     _print_by_reason("Left alone", result["left_alone"])
     _print_by_reason("Fell back", result["fell_back"])
 
@@ -74,9 +75,9 @@ def _print_by_reason(title: str, reasons: Mapping[str, str]) -> None:
     for name, reason in reasons.items():
         groups[re.sub(r"\.\d+\.", ".*.", name, count=1), reason].append(name)
     if groups:
-        print(f"{title}:")
+        say(f"{title}:")
     for (pattern, reason), names in groups.items():
         numbers = sorted(int(n) for name in names for n in re.findall(r"\.(\d+)\.", name)[:1])
         is_run = len(names) > 1 and numbers == [*range(len(names))]
         for shown in [f"{pattern} ({len(names)})"] if is_run else names:
-            print(f"  {shown}: {reason}")
+            say(f"  {shown}: {reason}")

@@ -11,7 +11,9 @@ import numpy as np
 from numfmt import ptq
 from numfmt.formats import IntFormat
 from numfmt.llm import sites
+from numfmt.llm.config import Config
 from numfmt.llm.model import Block, Llama, check_vocabulary
+from numfmt.llm.packing import host_memory
 from numfmt.llm.sites import SITES, Site, Tensors
 from numfmt.nn.linear import rounded_inputs
 from numfmt.ptq import Statistics, feedback, salience
@@ -21,6 +23,7 @@ from numfmt.quant import QArray, Scheme, dequantize, get_scheme, quantize
 _SAMPLE_ROWS = 256
 # Sensitivities come from one draw a token, so they are noisy; a power under 1 trusts them less.
 _TRUST = 0.75
+_LEAST_WEIGHT = np.float32(1e-20)
 # Beside a block's own tensors, its results have these for each quantized layer.
 INPUT_SCALE, SQNR, DAMPING = ".input_scale", ".output_sqnr_db", ".damping"
 
@@ -72,6 +75,16 @@ class Plan:
         return self.schemes.get(sites.prefix(index) + site.weights[0])
 
 
+def check_fits(config: Config, windows: int, length: int) -> None:
+    """Calibration holds a block's widest activations for every token, and the tokens' weights."""
+    each = config.hidden_size + config.intermediate_size + len(SITES) * config.num_hidden_layers
+    if (needed := 4 * each * windows * length) > host_memory():
+        raise ValueError(
+            f"calibrating on {windows} windows of {length} needs {needed / 1e9:.0f} GB, and the "
+            f"limit is this machine's {host_memory() / 1e9:.0f}; lower --windows or --length"
+        )
+
+
 def calibrated_blocks(
     model: Llama,
     windows: np.ndarray,
@@ -104,7 +117,8 @@ def embedded(model: Llama, windows: np.ndarray) -> list[jax.Array]:
 def _token_weights(sensitivities: np.ndarray) -> np.ndarray:
     with np.errstate(all="ignore"):
         weights = (sensitivities / sensitivities.mean((1, 2), keepdims=True)) ** _TRUST
-    return np.nan_to_num(weights, nan=1)
+    # No token is padding, so none may be absent from the maxima, however little it sways the rest.
+    return np.maximum(np.nan_to_num(weights, nan=1), _LEAST_WEIGHT)
 
 
 def surveyed(

@@ -22,6 +22,17 @@ _SUPPORTED = {
     "final_logit_softcapping": (),
     "dual_chunk_attention_config": (),
 }
+# Each is many times that of the largest published model.
+LIMITS = {
+    "vocab_size": 2**24,
+    "hidden_size": 2**18,
+    "intermediate_size": 2**21,
+    "num_hidden_layers": 2**12,
+    "num_attention_heads": 2**14,
+    "num_key_value_heads": 2**14,
+    "head_dim": 2**18,
+    "max_position_embeddings": 2**30,
+}
 _SIZES = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads"
 
 
@@ -111,6 +122,8 @@ def _size(config: Mapping[str, Any], key: str, default: int | None = None) -> in
     value = default if config.get(key) is None else config[key]
     if not isinstance(value, int) or value < 1:
         raise ValueError(f"the config's {key} must be a positive integer, not {value!r}")
+    if value > LIMITS[key]:
+        raise ValueError(f"the config's {key} is {value}, and the limit is {LIMITS[key]}")
     return value
 
 

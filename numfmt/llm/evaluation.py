@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -83,6 +84,9 @@ def _window_means(
         )
     vocabulary = models[0].config.vocab_size
     check_vocabulary(models[0], window)
+    if len(window) > (limit := models[0].config.max_length):
+        message = f"a window of {len(window)} is over the model's {limit} positions"
+        warnings.warn(f"{message} (max_position_embeddings)", stacklevel=2)
     states: list[jax.Array] = []
     for model in models:
         cache = model.init_cache(1, len(window), kv) if kv and states else None
@@ -132,4 +136,5 @@ def _measures(
     loss = predicted.total - (chosen - predicted.top)
     shift = predicted.top - expected.top + (predicted.total - expected.total)
     kl = (chances * (expected.scores - predicted.scores + shift[:, None])).sum(1)
-    return jnp.stack([loss, kl, (expected.best == predicted.best).astype(jnp.float32)], 1)
+    agrees = (expected.best == predicted.best).astype(jnp.float32)
+    return jnp.stack([loss, kl, jnp.where(jnp.isnan(shift), jnp.nan, agrees)], 1)

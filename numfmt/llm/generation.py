@@ -1,6 +1,7 @@
 """Sampling from the model, in a compiled loop."""
 
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -64,6 +65,12 @@ def generate(
     if not jnp.issubdtype(tokens.dtype, jnp.integer):
         raise ValueError(f"the prompt holds token ids, not {tokens.dtype}")
     check_vocabulary(model, np.asarray(tokens))
+    if (positions := tokens.shape[1] + max_new_tokens) > model.config.max_length:
+        warnings.warn(
+            f"the prompt and the new tokens take {positions} positions, over the "
+            f"{model.config.max_length} that the model was made for (max_position_embeddings)",
+            stacklevel=2,
+        )
     model = packed(model)
     cache = model.init_cache(len(tokens), tokens.shape[1] + max_new_tokens - 1, kv)
     if tokens.shape[1] > 1:

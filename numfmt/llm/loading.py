@@ -1,9 +1,11 @@
 """Models and tokenizers from a folder or the Hugging Face hub."""
 
+import dataclasses
 import json
 import warnings
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -11,13 +13,14 @@ from jax.typing import DTypeLike
 from tokenizers import Tokenizer
 
 from numfmt.checkpoints import sources
-from numfmt.checkpoints.conventions import INPUT_SCALES
-from numfmt.checkpoints.declarations import Declared, quantization_config
-from numfmt.checkpoints.faults import blaming
+from numfmt.checkpoints.conventions import quantization_config
+from numfmt.checkpoints.faults import blaming, interpreting
+from numfmt.checkpoints.finite import check_finite
 from numfmt.checkpoints.reading import Checkpoint
 from numfmt.checkpoints.sources import Source, fetch, read_json
+from numfmt.llm import extras
 from numfmt.llm.config import Config
-from numfmt.llm.model import Llama, abstract_model, stored_name
+from numfmt.llm.model import Llama, abstract_model, tensor_name
 from numfmt.lossless import Compressed
 from numfmt.nn import QuantizedEmbed, QuantizedLinear
 from numfmt.nn.lossless import sharing_compilations
@@ -25,28 +28,35 @@ from numfmt.nn.swap import replace_layers, with_kernel
 from numfmt.quant import QArray, dequantize
 
 _FLOATS = jnp.bfloat16, jnp.float16, jnp.float32
+_HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 
 
 def load_model(source: Source, *, dtype: DTypeLike = jnp.float32, dense: bool = False) -> Llama:
     """Load a hub name, or a folder with `config.json` and single or sharded safetensors.
 
     Weights keep their stored type; `dtype` is the type that the model computes in. Linear layers
-    that are stored quantized or in a lossless layout stay so, and round their inputs as the
-    checkpoint says; so does a quantized embedding. With `dense`, all are decoded instead.
+    that are stored quantized or in a lossless layout stay so, and so does a quantized embedding.
+    Inputs, keys and values are rounded as the checkpoint says. With `dense`, all weights are
+    decoded instead, and nothing is rounded.
+
+    Raises:
+      ValueError: if a tensor is missing, left over or not finite, or a setting is not supported.
     """
     config, checkpoint = load_config(source), Checkpoint(source)
+    if config.num_hidden_layers > len(checkpoint.entries):
+        raise ValueError(f"{source} has too few tensors for its {config.num_hidden_layers} layers")
+    cache_format = extras.cache_format(checkpoint)
+    config, renamed = _with_stored_head(config, checkpoint)
     graph, state = nnx.split(abstract_model(config, dtype))
     wanted = {tensor_name(path): (path, variable) for path, variable in nnx.to_flat_state(state)}
     packed: dict[str, Any] = {}
     others: dict[str, Any] = {}
     embedding = None
-    for name, tensor in checkpoint.tensors():
-        if name.endswith("rotary_emb.inv_freq") or (
-            name == "lm_head.weight" and name not in wanted
-        ):
-            continue  # copies of what the config or the embedding already gives
-        if name not in wanted:
-            others[name] = tensor
+    # The config gives the frequencies again.
+    for name, tensor in checkpoint.tensors(lambda name: not name.endswith("rotary_emb.inv_freq")):
+        check_finite(name, sources.dense(tensor))
+        if (name := renamed.get(name, name)) not in wanted:
+            others |= {name: tensor} if name else {}
             continue
         if isinstance(tensor, np.ndarray) and tensor.dtype not in _FLOATS:
             kind = checkpoint.entries[name].dtype
@@ -65,11 +75,14 @@ def load_model(source: Source, *, dtype: DTypeLike = jnp.float32, dense: bool = 
             continue
         array = dequantize(tensor) if isinstance(tensor, QArray) else sources.dense(tensor)
         variable.set_value(jnp.asarray(array).T if is_kernel else jnp.asarray(array))
+    model = nnx.merge(graph, state)
     inputs = {
-        name: _input_rounding(name, assembly.declared, others)
+        name: extras.input_rounding(name, assembly.declared, others)
         for name, assembly in checkpoint.assemblies.items()
     }
-    _check_leftovers(checkpoint, others)
+    extras.add_biases(model, others)
+    extras.add_cache_scales(model, cache_format, others, applied=not dense)
+    extras.check_leftovers(source, others)
     if wanted:
         raise ValueError(f"{source} lacks {len(wanted)} tensors, such as {next(iter(wanted))}")
     packed |= sharing_compilations({k: w for k, w in packed.items() if isinstance(w, Compressed)})
@@ -78,44 +91,28 @@ def load_model(source: Source, *, dtype: DTypeLike = jnp.float32, dense: bool = 
         rounding = inputs.get(tensor_name((*path.split("/"), "kernel")), {})
         return with_kernel(layer, packed[path], **rounding)
 
-    model = nnx.merge(graph, state)
     if embedding is not None:
         model.embed_tokens = embedding
     return replace_layers(model, (nnx.Linear,), swap, lambda p, _: p in packed) if packed else model
 
 
-def _input_rounding(name: str, declared: Declared, others: dict[str, Any]) -> dict[str, Any]:
-    """`QuantizedLinear`'s options for one weight. Its input scale is taken out of `others`."""
-    stem, scale = name.removesuffix("weight"), None
-    for suffix, divides in INPUT_SCALES.items():
-        if (stored := others.pop(stem + suffix, None)) is not None:
-            scale = np.asarray(stored, np.float32) ** (-1 if divides else 1)
-    if declared.activations is None:
-        return {}
-    if declared.static and not declared.activations.symmetric:
-        raise ValueError(f"{name} has static activations with a zero point, which is not supported")
-    if declared.static and scale is None:
-        raise ValueError(f"{name} has static activations, but the checkpoint has no input scale")
-    return {"activations": declared.activations, "input_scale": scale}
-
-
-def _check_leftovers(checkpoint: Checkpoint, others: dict[str, Any]) -> None:
-    groups = ((checkpoint.config or {}).get("config_groups") or {}).values()
-    if any(group.get("output_activations") for group in groups):
-        raise ValueError(f"{checkpoint.source} quantizes layers' outputs, which is not supported")
-    cache_scales = [name for name in others if name.endswith((".k_scale", ".v_scale", ".kv_scale"))]
-    if cache_scales:
-        warnings.warn(
-            f"{checkpoint.source} has scales for a KV cache, which are not used; "
-            "kv='fp8' quantizes the cache with scales of its own",
-            stacklevel=3,
-        )
-    for name, tensor in others.items():
-        idle = name.endswith("_zero_point") and not np.any(tensor)
-        if name not in cache_scales and not idle:
-            raise ValueError(
-                f"{checkpoint.source} has the tensor {name}, for which its config has no place"
-            )
+def _with_stored_head(config: Config, checkpoint: Checkpoint) -> tuple[Config, dict[str, str]]:
+    """The config, untied if a stored head differs; and the name, or none, that the head takes."""
+    stored = {*checkpoint.entries, *checkpoint.assemblies}
+    if not config.tie_word_embeddings or _HEAD not in stored:
+        return config, {}
+    if _EMBEDDING not in stored:  # safetensors keeps either name of a shared tensor
+        return config, {_HEAD: _EMBEDDING}
+    ends = checkpoint.tensors({_HEAD, _EMBEDDING}.__contains__)
+    first, second = (jax.tree.leaves(tensor) for _, tensor in ends)
+    if len(first) == len(second) and all(map(np.array_equal, first, second)):
+        return config, {_HEAD: ""}
+    warnings.warn(
+        f"{checkpoint.source} sets tie_word_embeddings, but its {_HEAD} differs from the "
+        "embedding; the stored head is used",
+        stacklevel=3,
+    )
+    return dataclasses.replace(config, tie_word_embeddings=False), {}
 
 
 def is_quantized(source: Source) -> bool:
@@ -124,7 +121,9 @@ def is_quantized(source: Source) -> bool:
 
 
 def load_config(source: Source) -> Config:
-    return Config.from_dict(read_json(fetch(source, "config.json") / "config.json"))
+    content = read_json(path := fetch(source, "config.json") / "config.json")
+    with interpreting(path):
+        return Config.from_dict(content)
 
 
 def load_tokenizer(source: Source) -> Any:
@@ -135,7 +134,3 @@ def load_tokenizer(source: Source) -> Any:
         tokenizer = Tokenizer.from_str(json.dumps(settings))
         # Version 1 encodes only once compiled; transformers still holds its users to 0.x.
         return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
-
-
-def tensor_name(path: tuple[Any, ...]) -> str:
-    return ("" if path[0] == "lm_head" else "model.") + stored_name(path)

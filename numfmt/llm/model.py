@@ -12,11 +12,14 @@ from flax import nnx
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from numfmt.llm.attention import attend, einsum
+from numfmt.formats import Format, round_to
+from numfmt.llm.attention import Rotations, attend, einsum
 from numfmt.llm.cache import Cache, KeysValues, empty, extended
 from numfmt.llm.config import Config
 from numfmt.llm.kernels import RMSNorm
+from numfmt.llm.rope import rotate
 from numfmt.nn.embed import QuantizedEmbed
+from numfmt.quant.division import divide
 from numfmt.quant.scheme import SchemeLike
 from numfmt.training.gradients import dot_states
 
@@ -41,8 +44,26 @@ class Projections(nnx.Module):
         return jnp.concatenate(self.project(x), -1) if self.paired is None else self.paired(x)
 
 
+class CacheRounding(nnx.Module):
+    """A checkpoint's static scales for its KV cache: the key heads', and then the value heads'."""
+
+    def __init__(self, element: Format, scales: ArrayLike) -> None:
+        self.element, self.scales = element, nnx.Variable(jnp.asarray(scales))
+
+    def __call__(self, qkv: jax.Array, rotations: Rotations) -> jax.Array:
+        """Keys are rounded as a cache holds them, which is after their rotation."""
+        scales = self.scales[...][None, None, :, None]
+        heads = scales.size // 2
+        turned, v = lax.split(qkv, (qkv.shape[2] - heads, heads), 2)
+        turned = turned if rotations is None else rotate(turned, *rotations)
+        kv = jnp.concatenate([turned[:, :, -heads:], v], 2).astype(jnp.float32)
+        rounded = round_to(divide(kv, scales), self.element) * scales
+        return jnp.concatenate([turned[:, :, :-heads], rounded.astype(qkv.dtype)], 2)
+
+
 class Attention(Projections):
     sharing_an_input = "q_proj", "k_proj", "v_proj"
+    cache_rounding: Any = None
 
     def __init__(self, config: Config, layer: int, linear: Any, norm: Any) -> None:
         width, self.head_dim = config.hidden_size, config.head_dim
@@ -74,6 +95,8 @@ class Attention(Projections):
             qkv = jnp.concatenate([self.q_norm(q), self.k_norm(k), v], 2)
         positions = start + jnp.arange(length, dtype=start.dtype)
         rotations = self.rope.rotations(positions, self.head_dim) if self.rope else None
+        if self.cache_rounding is not None:
+            qkv, rotations = self.cache_rounding(qkv, rotations), None
         mixed, past = attend(qkv, rotations, past, start, groups=self.groups, window=self.window)
         return mixed.reshape(batch, length, -1), past
 
@@ -173,6 +196,10 @@ def abstract_model(config: Config, dtype: DTypeLike) -> Llama:
 def stored_name(path: tuple[Any, ...]) -> str:
     """What checkpoints call the variable at this path in a module."""
     return ".".join([*map(str, path[:-1]), "bias" if path[-1] == "bias" else "weight"])
+
+
+def tensor_name(path: tuple[Any, ...]) -> str:
+    return ("" if path[:1] == ("lm_head",) else "model.") + stored_name(path)
 
 
 def check_vocabulary(model: Llama, tokens: np.ndarray) -> None:

@@ -65,7 +65,7 @@ def write_rounded(
             outcome.sqnr_db[name] = float(error_report(w, q).sqnr_db)
         advance()
 
-    with atomically(output, folder=True, force=force) as draft:
+    with atomically(output, folder=True, force=force, source=selection.folder) as draft:
         tensors = rounding.rounded(selection, on_weight)
         inputs = Inputs(activations, {}) if activations else None
         outcome.written = exporting.write_model(
@@ -91,7 +91,7 @@ def write_calibrated(
     outcome = Outcome(resumed_blocks=sum(kept.has(f"block{index}") for index in range(count)))
     _calibrate(selection, request, tokens, kept, stage)
     scales: dict[str, float] = {}
-    with atomically(output, folder=True, force=force) as draft:
+    with atomically(output, folder=True, force=force, source=selection.folder) as draft:
         tensors = _tensors(selection, kept, count, outcome, scales)
         inputs = Inputs(request.activations, scales) if request.activations else None
         outcome.written = exporting.write_model(

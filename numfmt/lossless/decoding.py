@@ -1,5 +1,6 @@
 """Lossless layouts back to bf16, whole or a few rows at a time. All of it runs under `jit`."""
 
+import functools
 from typing import Any
 
 import jax
@@ -30,6 +31,24 @@ def _decompress(c: Compressed) -> jax.Array:
         bits = bits.at[c._positions].set(c._values, mode="drop", indices_are_sorted=True)
     bits = bits.reshape(c._shape)
     return (bits.T if c._turned else bits).view(jnp.bfloat16)
+
+
+def decompress_on_host(c: Compressed) -> np.ndarray:
+    """One coded tensor, a few rows at a time, as `decompress` takes several times its size."""
+    rows, columns = matrix_shape(c._shape)
+    bits, count = np.empty((rows, columns), np.uint16), min(max(2**21 // columns, 1), rows)
+    for start in (min(start, rows - count) for start in range(0, rows, count)):
+        bits[start : start + count] = _rows(c, start, count)
+    positions, values = np.asarray(c._positions), np.asarray(c._values)
+    used = (positions >= 0) & (positions < bits.size)
+    bits.reshape(-1)[positions[used]] = values[used]
+    w = bits.reshape(c._shape).view(jnp.bfloat16)
+    return w.T if c._turned else w
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _rows(c: Compressed, start: Any, count: int) -> jax.Array:
+    return coded_bits(c, start, count)[: c._shape[-1]].T.astype(jnp.uint16)
 
 
 def coded_bits(c: Compressed, start: Any, count: int) -> jax.Array:

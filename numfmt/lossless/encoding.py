@@ -1,14 +1,17 @@
 """`compress`. It runs on the host, as the sizes of its results depend on the data."""
 
+import dataclasses
 import functools
-from typing import Any, Literal
+import math
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from numfmt.lossless.array import UNUSED, Compressed, lanes_and_runs, matrix_shape
+from numfmt.lossless.array import UNUSED, Compressed, lanes_and_runs, leaf_types, matrix_shape
 from numfmt.lossless.entropy import by_field, code_counts
 from numfmt.quant.platforms import likely_device
 from pallas_kernels.lossless import runs
@@ -16,7 +19,8 @@ from pallas_kernels.lossless.runs import RUN
 
 _FAST_MEMORY = "A100", "H100", "H200", "H800", "B200"
 MOST_VALUES = 2**31 - 2
-_RUNS_AT_ONCE = 2**14
+_AT_ONCE = 2**18
+_NIBBLES = np.arange(0, 32, 4)
 
 
 def compress(
@@ -44,12 +48,45 @@ def compress(
     if layout == "auto":
         fast = any(name in likely_device(w).device_kind for name in _FAST_MEMORY)
         layout = "fixed" if fast else "tiered"
+    form = outline(bits.view(jnp.bfloat16), layout, capacity)
     matrix = bits.reshape(matrix_shape(bits.shape))
-    raw: Any = np.int32(0), matrix, *[None] * 5, "raw", bits.shape
-    forms = [Compressed(*raw)]
-    if bits.size:
-        forms += _coded(matrix, bits.shape, layout, capacity)
-    return jax.device_put(min(forms, key=lambda form: form.nbytes), may_alias=False)
+    return jax.device_put(_filled(form, matrix), may_alias=form.layout != "raw")
+
+
+def outline(w: np.ndarray, layout: str, capacity: int | None = None) -> Compressed:
+    """What `compress` would give, with only shapes for its large leaves. It takes little memory."""
+    rows, columns = matrix_shape(w.shape)
+    raw: Any = np.int32(0), jax.ShapeDtypeStruct((rows, columns), np.uint16), *[None] * 5
+    forms = [Compressed(*raw, "raw", w.shape)]  # type: ignore[call-arg]
+    width = math.prod(lanes_and_runs(columns)) * RUN if w.size else math.inf
+    if width > 2 * columns:  # padding alone would outweigh the saving
+        return forms[0]
+    exponents = by_field(*code_counts(w)).sum((0, 2))  # type: ignore[arg-type]
+    base = int(np.convolve(exponents[1:255], np.ones(15, np.int64), "valid").argmax())
+    by_rank = np.append(1 + np.argsort(-exponents[base + 1 : base + 16], kind="stable"), 0)
+    for name in ["fixed", "tiered"][: 1 + (layout == "tiered")]:
+        listed = steps = 0
+        matrix = w.view(np.uint16).reshape(rows, columns)
+        for band in _bands(matrix, base, by_rank if name == "tiered" else None):
+            listed += int(np.count_nonzero(band.listed))
+            steps += 0 if band.steps is None else int(band.steps.sum())
+        if listed > rows * width // 8:
+            break
+        bucket = max(1, rows * int(width) // 8192)  # a 256th of a bit a weight
+        lengths = dict.fromkeys(
+            ["_positions", "_values"], _capacity(listed, w.size, name, capacity)
+        )
+        lengths["_stream"] = -(-(steps // 16 + 3) // bucket) * bucket
+        leaves: dict[str, Any] = {"_lengths": None, "_stream": None}
+        for leaf, (dtype, shape) in leaf_types(name, w.shape).items():  # type: ignore[arg-type]
+            leaves[leaf] = jax.ShapeDtypeStruct(
+                [lengths[leaf]] if leaf in lengths else shape, dtype
+            )
+        leaves["_base"] = np.int32(base)
+        if name == "tiered":
+            leaves["_codes"] = (by_rank.reshape(2, 8) << _NIBBLES).sum(1).astype(np.uint32)
+        forms.append(Compressed(**leaves, layout=name, _shape=w.shape))  # type: ignore[arg-type]
+    return min(forms, key=lambda form: form.nbytes)
 
 
 def _checked_bits(w: ArrayLike, layout: str) -> np.ndarray:
@@ -65,39 +102,67 @@ def _checked_bits(w: ArrayLike, layout: str) -> np.ndarray:
     return array.view(np.uint16)
 
 
-def _coded(matrix: np.ndarray, shape: tuple, layout: str, capacity: int | None) -> list[Compressed]:
-    rows, columns = matrix.shape
-    lanes, lane_runs = lanes_and_runs(columns)
-    if lanes * lane_runs * RUN > 2 * columns:  # padding alone would outweigh the saving
-        return []
-    counts, fmt = code_counts(matrix.view(jnp.bfloat16))
-    exponents = by_field(counts, fmt).sum((0, 2))  # type: ignore[arg-type]
-    base = int(np.convolve(exponents[1:255], np.ones(15, np.int64), "valid").argmax())
-    matrix = np.pad(matrix, [(0, 0), (0, lanes * lane_runs * RUN - columns)])
-    codes = (matrix >> 7).astype(np.uint8) - np.uint8(base)
-    codes[codes > 15] = 0
+class _Band(NamedTuple):
+    """A few padded rows. `listed` marks the values that go to the side list.
 
-    def form(name: Any, codes: np.ndarray, *exponent_leaves: Any) -> Compressed | None:
-        listed = (codes == 0) & (matrix & 0x7FFF != 0)
-        if np.count_nonzero(listed) > listed.size // 8:
-            return None
-        plain = np.where(listed, 0, matrix >> 8 & 0x80 | matrix & 0x7F).astype(np.uint8)
-        positions = np.flatnonzero(listed[:, :columns]).astype(np.int32)
-        spare = 0, _capacity(len(positions), rows * columns, name, capacity) - len(positions)
-        side = np.pad(positions, spare, constant_values=UNUSED), np.pad(matrix[listed], spare)
-        leaves: Any = np.int32(base), _words(plain), *exponent_leaves, *side
-        return Compressed(*leaves, name, shape)  # type: ignore[call-arg]
+    In the tiered layout, `steps` has the length of each run.
+    """
 
-    forms = [form("fixed", codes, _words(codes[:, ::2] | codes[:, 1::2] << 4), None, None)]
-    if layout == "tiered" and forms[0] is not None:
-        by_rank = np.append(1 + np.argsort(-exponents[base + 1 : base + 16], kind="stable"), 0)
-        codes[:, columns:] = by_rank[0]
-        forms.append(form("tiered", codes, *_tiers(codes, by_rank, lanes)))
-    return [each for each in forms if each is not None]
+    rows: slice
+    bits: np.ndarray
+    codes: np.ndarray
+    listed: np.ndarray
+    steps: np.ndarray | None
+
+
+def _bands(matrix: np.ndarray, base: int, by_rank: np.ndarray | None) -> Iterator[_Band]:
+    columns = matrix.shape[1]
+    width = math.prod(lanes_and_runs(columns)) * RUN
+    for start in range(0, len(matrix), count := max(_AT_ONCE // width, 16)):
+        bits = np.pad(matrix[start : start + count], [(0, 0), (0, width - columns)])
+        codes, steps = (bits >> 7).astype(np.uint8, order="C") - np.uint8(base), None
+        codes *= codes <= 15
+        kept = codes != 0
+        if by_rank is not None:
+            codes[:, columns:] = by_rank[0]
+            widths = _prefix_code(by_rank)[0].take(codes.reshape(-1, RUN))
+            totals = np.einsum("ij->i", widths)
+            long = np.flatnonzero(totals > 64)  # the codes that overflow a run are listed
+            kept.reshape(-1, RUN)[long] &= widths[long].cumsum(1) <= 64
+            steps = np.minimum(totals, 64) // 2
+        yield _Band(slice(start, start + count), bits, codes, ~kept & (bits << 1 != 0), steps)
+
+
+def _filled(form: Compressed, matrix: np.ndarray) -> Compressed:
+    if form.layout == "raw":
+        return dataclasses.replace(form, _plain=matrix)  # type: ignore[arg-type]
+    c: Any = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), form)
+    table = np.asarray(form._codes) if form.layout == "tiered" else None
+    by_rank = None if table is None else (table[:, None] >> _NIBBLES & 15).reshape(-1)
+    columns, used, tiers = matrix.shape[1], 0, []
+    for rows, bits, codes, listed, steps in _bands(matrix, int(form._base), by_rank):
+        c._plain[:, rows] = _words((bits >> 8 & 0x80 | bits & 0x7F).astype(np.uint8) * ~listed)
+        found = np.flatnonzero(listed[:, :columns])
+        side = slice(used, used := used + len(found))
+        c._positions[side], c._values[side] = found + rows.start * columns, bits[listed]
+        if by_rank is None or steps is None:
+            c._codes[:, rows] = _words(codes[:, ::2] | codes[:, 1::2] << 4)
+        else:
+            c._lengths[rows] = steps.reshape(len(codes), c._lengths.shape[1], -1).sum(2)
+            tiers.append((*_windows(codes.reshape(-1, RUN), by_rank), steps))
+    c._positions[used:] = UNUSED
+    if table is not None:
+        high, low, steps = map(np.concatenate, zip(*tiers, strict=True))
+        tiers.clear()
+        # Its length is fixed by the shape, so that tensors of one shape share a compilation.
+        room = 2 * len(steps) + 3 + max(1, len(steps) * RUN // 8192)
+        stream = _stream(high, low, steps.cumsum(dtype=np.uint32) - steps, room)
+        c._stream[:], c._codes[:] = np.asarray(stream)[: len(c._stream)], table
+    return dataclasses.replace(c, _base=form._base)
 
 
 def _words(row_bytes: np.ndarray) -> np.ndarray:
-    return np.ascontiguousarray(np.ascontiguousarray(row_bytes).view(np.uint32).T)
+    return np.ascontiguousarray(row_bytes).view(np.uint32).T
 
 
 def _capacity(needed: int, size: int, layout: str, given: int | None) -> int:
@@ -110,33 +175,20 @@ def _capacity(needed: int, size: int, layout: str, given: int | None) -> int:
     return given or least << (max(needed - 1, 0) // least).bit_length()
 
 
-def _tiers(codes: np.ndarray, by_rank: np.ndarray, lanes: int) -> tuple[Any, Any, Any]:
-    """The table, lengths and stream. Zeroes in place those codes that overflow their run."""
+def _prefix_code(by_rank: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The width and the bits of each exponent code."""
     escapes, last = np.divmod(np.argsort(by_rank), 3)
-    widths, patterns = (
-        (2 * escapes + 2).astype(np.uint8),
-        ((4**escapes - 1) * 4 + last).astype(np.uint64),
-    )
-    all_runs = codes.reshape(-1, RUN)
-    windows, steps = np.empty(len(all_runs), np.uint64), np.empty(len(all_runs), np.uint32)
-    for start in range(0, len(all_runs), _RUNS_AT_ONCE):
-        part = slice(start, start + _RUNS_AT_ONCE)
-        ends = widths[all_runs[part]].cumsum(1, dtype=np.uint8)
-        fits = ends <= 64
-        placed = (patterns[all_runs[part]] << (64 - ends)).sum(1, where=fits)
-        used = ends.max(1, where=fits, initial=0)
-        windows[part] = placed | ~np.uint64(0) >> used.astype(np.uint64)
-        steps[part] = np.minimum(ends[:, -1], 64) // 2
-        all_runs[part] *= fits
+    return (2 * escapes + 2).astype(np.uint8), ((4**escapes - 1) * 4 + last).astype(np.uint64)
 
-    bucket = max(1, codes.size // 8192)  # a 256th of a bit a weight
-    words = -(-(int(steps.sum()) // 16 + 3) // bucket) * bucket
-    halves = (windows >> np.uint64(32)).astype(np.uint32), windows.astype(np.uint32)
-    # Its length is fixed by the shape, so that tensors of one shape share a compilation.
-    stream = _stream(*halves, steps.cumsum(dtype=np.uint32) - steps, 2 * len(steps) + 3 + bucket)
-    table = (by_rank.reshape(2, 8) << np.arange(0, 32, 4)).sum(1).astype(np.uint32)
-    lengths = steps.reshape(len(codes), lanes, -1).sum(2).astype(np.uint16)
-    return table, lengths, np.asarray(stream)[:words]
+
+def _windows(codes: np.ndarray, by_rank: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The high and low words of each run's bits, filled up with ones."""
+    widths, patterns = _prefix_code(by_rank)
+    ends = widths[codes].cumsum(1, dtype=np.uint8)
+    fits = ends <= 64
+    placed = (patterns[codes] << (64 - ends)).sum(1, where=fits)
+    windows = placed | ~np.uint64(0) >> ends.max(1, where=fits, initial=0).astype(np.uint64)
+    return (windows >> np.uint64(32)).astype(np.uint32), windows.astype(np.uint32)
 
 
 @functools.partial(jax.jit, static_argnums=3)

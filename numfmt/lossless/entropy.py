@@ -10,7 +10,7 @@ from numfmt.formats.printing import shown
 from numfmt.formats.registry import FormatLike
 from numfmt.quant import QArray
 
-_AT_ONCE = 2**22  # counting widens each code to eight bytes
+_AT_ONCE = 2**20  # counting widens each code to eight bytes
 
 
 class Entropy(NamedTuple):

@@ -5,11 +5,13 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
 from numfmt.formats.printing import shown
 from numfmt.formats.widening import as_real, to_device, widen
+from numfmt.quant.platforms import is_traced
 
 # The default would let a GPU round float32 operands to 10 mantissa bits.
 dot = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
@@ -41,7 +43,10 @@ class Statistics(NamedTuple):
         return cls(*(jnp.zeros(shape, jnp.float32) for shape in shapes))
 
     def update(self, x: ArrayLike, weights: ArrayLike | None = None) -> "Statistics":
-        """With a batch `[..., width]` added. `weights`, `[...]`, say how much each row counts."""
+        """With a batch `[..., width]` added. `weights`, `[...]`, say how much each row counts.
+
+        A row of weight zero is absent, from `amax` too.
+        """
         x = as_floats(x)
         if x.shape[-1:] != self.amax.shape or (
             weights is not None and jnp.shape(weights) != x.shape[:-1]
@@ -50,6 +55,8 @@ class Statistics(NamedTuple):
                 f"these statistics take rows of {self.amax.shape[0]}, and one weight a row; "
                 f"not {x.shape}" + ("" if weights is None else f" and {jnp.shape(weights)}")
             )
+        if weights is not None and not is_traced(weights) and not (np.asarray(weights) >= 0).all():
+            raise ValueError("weights must be 0 or more; give a mask as ones and zeros")
         return _updated(self, x, None if weights is None else as_floats(weights))
 
     def divided(self, scales: ArrayLike) -> "Statistics":
@@ -65,6 +72,8 @@ class Statistics(NamedTuple):
 @jax.jit
 def _updated(old: Statistics, x: jax.Array, weights: jax.Array | None) -> Statistics:
     rows = x.reshape(-1, x.shape[-1])
+    if weights is not None:  # padding may hold anything, NaN included
+        rows = jnp.where(weights.reshape(-1, 1) == 0, 0, rows)
     weighted = rows if weights is None else rows * weights.reshape(-1, 1)
     return Statistics(
         old.hessian + dot(weighted.T, rows),

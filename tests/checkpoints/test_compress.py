@@ -171,3 +171,11 @@ def test_inspect_a_model(tmp_path, capsys):
     (total,) = result["totals"]
     assert total["whole"] < total["archive"] < total["tiered"] < total["fixed"] < 12.03
     assert result["exponents"]["BF16"]["0"] == np.count_nonzero((abs(w) >= 1) & (abs(w) < 2))
+
+
+@pytest.mark.parametrize("layout", ["fixed", "tiered"])
+def test_a_large_tensor_is_restored_in_bands(layout, monkeypatch):
+    monkeypatch.setattr(compressed, "_EXPANDED_AT_ONCE", 0)
+    w = normal(2100, 1000).astype(ml_dtypes.bfloat16)
+    c = nf.lossless.compress(w, layout)
+    assert compressed.expanded(c.T).T.tobytes() == w.tobytes()

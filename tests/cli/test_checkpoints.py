@@ -50,7 +50,7 @@ def test_a_quantized_folder_is_scored_timed_and_described(run, refusal, model, t
     dense, stored = run("bench", "serve", out, *small)[1]["rows"]
     assert stored["scheme"] == "stored" and stored["linear_bytes"] < 0.7 * dense["linear_bytes"]
     printed, result = run("inspect", out)
-    assert len(result["quantized"]) == 14 and "compressed-tensors int-quantized" in printed
+    assert len(result["quantized"]) == 14 and "compressed-tensors pack-quantized" in printed
     assert "already quantized" in refusal("compare", out, *short)
     assert "already quantized" in refusal(
         "quantize", out, "--scheme", "fp8", *RTN, "-o", out.parent / "c"
@@ -116,3 +116,26 @@ def test_layout(run, refusal, tmp_path):
     assert "| w0,16 w0,0 " in printed and "| s0,0 " in printed and "codes is [b]lob" in printed
     assert "Not certain" in run(*command, "--name", "other")[0]
     assert "--name must pick" in refusal(*command)
+
+
+@pytest.mark.parametrize("activations", [(), ("--activations", "int8")])
+def test_int8_is_stored_as_vllm_takes_it(activations, run, model, tmp_path):
+    run("quantize", model, "--scheme", "int8", *activations, *RTN, "-o", tmp_path / "out")
+    config = json.loads((tmp_path / "out/config.json").read_bytes())["quantization_config"]
+    assert config["format"] == ("int-quantized" if activations else "pack-quantized")
+    stored = load_file(tmp_path / "out/model.safetensors")
+    codes = nf.quantize(load_file(model / "model.safetensors")[DOWN], "int8").codes
+    found = stored[DOWN] if activations else stored[DOWN + "_packed"].view(np.uint8) ^ 128
+    np.testing.assert_array_equal(found.view(np.uint8), codes)
+    assert load(tmp_path / "out")[DOWN].scheme == nf.get_scheme("int8")
+
+
+def test_experts_that_a_server_joins_share_a_tensor_scale(run, tmp_path):
+    moe = "model.layers.0.block_sparse_moe."
+    names = [f"{moe}experts.{expert}.w{n}.weight" for expert in (0, 1) for n in (1, 3, 2)]
+    tensors = {name: normal(16, 32, seed=i) for i, name in enumerate([*names, moe + "gate.weight"])}
+    source, out = save_folder(tmp_path / "a", tensors, None), tmp_path / "b"
+    result = run("quantize", source, "--scheme", "nvfp4", *RTN, "-o", out)[1]
+    assert result["left_alone"] == {moe + "gate.weight": "a router"}
+    scales = [float(load(out)[name].tensor_scale) for name in names]
+    assert scales[0] == scales[1] and scales[3] == scales[4] and len({*scales}) == 4

@@ -43,7 +43,7 @@ def test_compare_counts_the_cost_of_int8_activations(run, model):
 
 
 def test_compare_takes_an_element_format(run, model):
-    five, three = run("compare", model, "--scheme", "E2M2", "--scheme", "int3", *SHORT)[1]["rows"]
+    five, three = run("compare", model, "--scheme", "E2M2, int3", *SHORT)[1]["rows"]
     assert (five["scheme"], five["block"], three["scheme"]) == ("e2m2", 32, "int3")
     assert 5.5 <= five["bits_per_weight"] < 5.6 and 0 < five["kl"] < three["kl"]
 
@@ -74,6 +74,13 @@ def test_bench_ops(run):
         ("compare MODEL --embeddings lossless", "not a lossless one"),
         ("compare MODEL --length 65", "over the 64 positions"),
         ("compare MODEL --windows 0", "--windows"),
+        ("compare MODEL --windows 100000000", "100000000 is not from 1 to 65536"),
+        ("compare MODEL --block 1000000000", "to 65536"),
+        ("compare MODEL --field body", "--field needs --text"),
+        ("quantize MODEL --scheme int8 --strength nan -o out", "nan is not from 0 to 1"),
+        ("bench serve tiny --batch 1,999999", "from 1 to 65536, not 999999"),
+        ("bench train --width 65536 --layers 999", "the limit is this device's"),
+        ("plan 8B --context 99999999999", "to 1073741824"),
         ("compare MODEL --json no/such/out.json", "no folder"),
         ("compare MODEL --plot kl.txt", "must end in"),
         ("eval MODEL --length 16 --text short.txt", "too short: it has 3 tokens"),
@@ -116,8 +123,13 @@ def test_a_mistake_gets_one_line(arguments, cause, model, capsys, tmp_path, monk
     ],
 )
 def test_help_has_an_example(command, capsys):
-    assert main([*command.split(), "--help"]) == 0
-    assert "Example: nfmt" in capsys.readouterr().out
+    for flag in "--help", "-h":
+        assert main([*command.split(), flag]) == 0
+        assert "Example: nfmt" in capsys.readouterr().out
+
+
+def test_version(capsys):
+    assert main(["--version"]) == 0 and capsys.readouterr().out == f"nfmt {nf.__version__}\n"
 
 
 def test_the_core_loads_no_heavy_library():
@@ -148,7 +160,7 @@ def test_bench_train(run, tmp_path):
 
 def test_bench_serve(run):
     small = ["--prompt", 4, "--tokens", 2, "--rounds", 2, "--scheme", "int8", "--kv", "int8"]
-    batches = ["--batch", 1, "--batch", 9, "--batch", 999, "--memory", 0.0005]
+    batches = ["--batch", "1,9", "--batch", 999, "--memory", 0.0005]
     printed, result = run("bench", "serve", "tiny", *small, *batches)
     rows = [(row["scheme"], row["batch"], row["beyond_bf16"]) for row in result["rows"]]
     assert rows == [("bf16", 1, False), ("int8", 1, False), ("int8", 9, True)]

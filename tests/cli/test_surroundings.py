@@ -2,12 +2,14 @@
 
 import json
 import shutil
+import socket
 import subprocess
 import sys
 
 import huggingface_hub.constants
 import pytest
 
+from numfmt.checkpoints import hub
 from numfmt.checkpoints.atomic import atomically
 from numfmt.cli import main
 from numfmt.cli.tune import tune_if_needed
@@ -84,3 +86,21 @@ def test_a_cache_that_cannot_be_written_is_found_before_tuning(tmp_path, monkeyp
     assert main(["tune"]) == 2 and "set NUMFMT_CACHE" in capsys.readouterr().err
     tune_if_needed("bfloat16")
     assert "stays untuned" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "link", ["https://huggingface.co/me/tiny", "hf.co/me/tiny/tree/main", "me/tiny/"]
+)
+def test_a_pasted_link_names_the_model(link, run, refusal, offline, tmp_path):
+    assert run("plan", link)[1]["parameters"] == 19456
+    (config,) = tmp_path.glob("hub cache/**/config.json")
+    assert "the hub's cache" in refusal("plan", link, "--json", config)
+
+
+def test_a_hub_that_never_answers_is_given_up_on(refusal, offline, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        endpoint = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", endpoint)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(hub, "_PATIENCE", 0.2)
+        assert "not cached, and the hub is out of reach" in refusal("eval", "me/other")

@@ -1,5 +1,4 @@
 import itertools
-import json
 
 import jax
 import numpy as np
@@ -8,7 +7,6 @@ import pytest
 import numfmt as nf
 from numfmt.llm import budget, sites
 from numfmt.llm.sensitivity import sensitivities
-from numfmt.llm.text import text_windows
 from tests.llm.tiny import TOKENS, VARIANTS, save_model
 from tests.support import normal, relative_error
 
@@ -50,18 +48,3 @@ def test_a_budget_is_spent_as_brute_force_would():
         best = min(costs[plan].sum() for plan in plans if sizes[plan].sum() <= allowed)
         found = range(6), budget.cheapest_within(costs, sizes, allowed)
         assert sizes[found].sum() <= allowed and costs[found].sum() == pytest.approx(best)
-
-
-def test_json_lines_give_the_tokens_of_their_text(tmp_path):
-    tokenizer, documents = nf.llm.load_tokenizer(save_model(tmp_path)), ["a bad\ncafé"] * 5
-    (tmp_path / "a.txt").write_text("\n\n".join(documents), "utf-8")
-    expected = text_windows(tmp_path / "a.txt", tokenizer, 2, 8, spare=99)
-    lines = [json.dumps({"id": 1, "text": each}, ensure_ascii=False) + "\n\n" for each in documents]
-    path = tmp_path / "a.JSONL"
-    path.write_text("".join(lines), "utf-8-sig", newline="\r\n")
-    assert len(expected) == 7
-    np.testing.assert_array_equal(text_windows(path, tokenizer, 2, 8, spare=99), expected)
-    for line in '{"content": "a"}', '{"text": 5}', "[]", "a":
-        path.write_text(lines[0] + line, "utf-8")
-        with pytest.raises(ValueError, match="line 3 of"):
-            text_windows(path, tokenizer, 2, 8)

@@ -141,3 +141,14 @@ def test_smoothquant():
     assert error(searched) <= error(fixed) < 0.9 * error(1)
     scheme = nf.get_scheme("int8", block="tensor")
     assert nf.ptq.static_scale(statistics, scheme) == pytest.approx(np.abs(X).max() / 127)
+
+
+@pytest.mark.parametrize("padding", [50, np.nan])
+def test_a_row_of_weight_zero_is_absent(padding):
+    x, mask = normal(2, 6, 8), np.arange(12).reshape(2, 6) % 3 > 0
+    found = nf.ptq.Statistics.init(8).update(np.where(mask[..., None], x, padding * x), mask)
+    rows = np.float64(x[mask])
+    for statistic, expected in zip(
+        found, [rows.T @ rows, abs(rows).sum(0), abs(rows).max(0)], strict=True
+    ):
+        np.testing.assert_allclose(statistic, expected, atol=1e-5)

@@ -1,6 +1,5 @@
 """Which of a checkpoint's tensors make up each weight, and the `QArray` that they give."""
 
-import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -10,12 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from numfmt.checkpoints.buffers import from_buffers, state_entry
-from numfmt.checkpoints.conventions import CONVENTIONS, GGUF_LAYOUTS, Convention
-from numfmt.checkpoints.declarations import Declared
+from numfmt.checkpoints.conventions import CONVENTIONS
+from numfmt.checkpoints.conventions.tool import Convention, Declared, Tool, with_scheme
 from numfmt.checkpoints.headers import Entry
 from numfmt.checkpoints.layout import Layout
-from numfmt.checkpoints.packing import Shape
+from numfmt.checkpoints.packing import Shape, bytes_of, scatter
 from numfmt.formats import TableFormat
+from numfmt.formats.registry import E4M3
 from numfmt.quant import QArray, get_scheme
 from numfmt.quant.scheme import block_text
 
@@ -41,14 +41,13 @@ def weight_name(stem: str, codes: str) -> str:
 
 
 def recognised(
-    codes: Entry, stem: str, entries: Entries, tool: str | None, said: Declared
+    codes: Entry, stem: str, entries: Entries, tool: Tool | None, said: Declared
 ) -> tuple[Convention, dict[str, str]] | None:
     """The convention, and its tensors by role. None if the codes are just an array of bytes."""
     fitting = [
         each
-        for each in CONVENTIONS
-        if (each.tool == tool if tool else each.self_evident)
-        and (not tool or each.variant == said.variant)
+        for each in (tool.conventions if tool else CONVENTIONS)
+        if (each.variant == said.variant if tool else each.self_evident)
         and said.bits in (None, each.layout.bits)
         and (stem + each.parts["codes"], each.dtype) == (codes.name, codes.dtype)
     ]
@@ -64,10 +63,11 @@ def recognised(
     if tool and faults:
         raise ValueError(min(faults)[1])
     if tool:
-        stated = [tool, said.variant, said.bits and f"with {said.bits} bits"]
+        stated = [tool.name, said.variant, said.bits and f"with {said.bits} bits"]
         raise ValueError(
             f"{codes.name} is {codes.dtype}, which is no known convention of "
             + " ".join(filter(None, stated))  # type: ignore[arg-type]
+            + f"; see {tool.chosen_by} in its config"
         )
     if codes.name.endswith(_NEVER_PLAIN):
         raise ValueError(
@@ -87,15 +87,15 @@ def _fault(convention: Convention, wanted: Mapping[str, str], entries: Entries) 
     return None
 
 
-def orphan(names: Sequence[str], tool: str) -> str | None:
+def orphan(names: Sequence[str], tool: Tool) -> str | None:
     """A scale whose codes are missing or dense, among the tensors that no weight took."""
-    suffixes = {each.parts["scale"] for each in CONVENTIONS if each.tool == tool}
+    suffixes = {each.parts["scale"] for each in tool.conventions}
     ends = tuple(s if s.startswith("_") else "." + s for s in suffixes)
     return next((name for name in names if name.endswith(ends)), None)
 
 
 def built(convention: Convention, said: Declared, parts: Parts) -> QArray:
-    parts, layout = dict(parts), convention.layout
+    parts, layout = _without_placeholders(convention, said, parts), convention.layout
     fields: dict[str, Any] = {"block": said.block or layout.scheme.block}
     if layout.scale_format.bits > 8 and not layout.nested:
         fields["scale_format"] = parts["scale"].dtype
@@ -115,6 +115,8 @@ def built(convention: Convention, said: Declared, parts: Parts) -> QArray:
         *_, rows, columns = parts.pop("shape").tolist()
         shape = rows, columns
     layout = _with(layout, fields)
+    if not layout.scheme.symmetric and parts["zero_point"].itemsize < layout.zero_points.word_bytes:
+        parts["zero_point"] = _packed_zero_points(layout, parts["zero_point"])
     for role, (_, wanted) in layout.buffer_types(shape).items():
         if role != "tensor_scale" and _squeezed(parts[role].shape) != _squeezed((*stack, *wanted)):
             raise ValueError(
@@ -122,41 +124,44 @@ def built(convention: Convention, said: Declared, parts: Parts) -> QArray:
                 f"{shape[1]} weight with a scale per {block_text(layout.scheme.block)}, as the "
                 f"config has it, needs {(*stack, *wanted)}"
             )
-    return _stacked(lambda each: from_buffers(layout, each, shape), parts, tuple(stack))
+    q = stacked(lambda each: from_buffers(layout, each, shape), parts, tuple(stack))
+    return convention.converted(q)
 
 
-def built_from_gguf(kind: str, parts: Parts) -> QArray:
-    layout, parts = GGUF_LAYOUTS[kind], dict(parts)
-    vector = parts["codes"].ndim == 1
-    *stack, rows, row_bytes = np.atleast_2d(parts["codes"]).shape
-    assert isinstance(layout.scheme.block, int)
-    length = layout.together * layout.scheme.block
-    columns = row_bytes // layout.buffer_types((1, length))["codes"][1][1] * length
-    if layout.scheme.two_level:
-        parts["tensor_scale"] = np.asarray(parts.get("tensor_scale", 1), np.float32)
-    q = _stacked(lambda each: from_buffers(layout, each, (rows, columns)), parts, tuple(stack))
-    return jax.tree.map(lambda leaf: leaf[0] if leaf.ndim else leaf, q) if vector else q
+def _without_placeholders(convention: Convention, said: Declared, parts: Parts) -> dict[str, Any]:
+    """Older compressed-tensors files keep the tensors that a scheme never filled in."""
+    unset = {"zero_point": 0, "groups": -1} if convention.tool == "compressed-tensors" else {}
+    return {
+        role: part
+        for role, part in parts.items()
+        if role not in unset or role in said.needs or (part != unset[role]).any()
+    }
 
 
-def gguf_type(entry: Entry, metadata: Mapping[str, str]) -> str | None:
-    """A payload may also be a byte tensor in safetensors, with its type in the metadata."""
-    kind = metadata.get("ggml_type") if entry.dtype == "U8" else None
-    return kind or (entry.dtype if metadata.get("format") == "gguf" else None)
+def _packed_zero_points(layout: Layout, signed: np.ndarray) -> np.ndarray:
+    """They also give each zero point a byte."""
+    shape = len(signed), signed.size // len(signed)
+    words = layout.zero_points.buffer_shape(shape, layout.bits)
+    fields = np.zeros(math.prod(words) * 32 // layout.bits, np.uint8)
+    unsigned = signed.reshape(shape).astype(np.int16) + 2 ** (layout.bits - 1)
+    scatter(fields, layout.zero_points.places(shape, layout.bits), unsigned)
+    return bytes_of(fields, layout.bits).view("<i4").reshape(words)
 
 
 def _with(layout: Layout, fields: Mapping[str, Any]) -> Layout:
-    scheme = get_scheme(layout.scheme, **fields)
-    if scheme.name.startswith("fp8"):
-        tiled = "fp8-block" if isinstance(scheme.block, tuple) else "fp8"
-        scheme = get_scheme(scheme, name="fp8-tensor" if scheme.block == "tensor" else tiled)
-    return dataclasses.replace(layout, scheme=scheme)
+    layout = with_scheme(layout, **fields)
+    scheme = layout.scheme
+    if scheme.element != E4M3 or scheme.block == 32:
+        return layout
+    tiled = "fp8-block" if isinstance(scheme.block, tuple) else "fp8"
+    return with_scheme(layout, name="fp8-tensor" if scheme.block == "tensor" else tiled)
 
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:
     return [size for size in shape if size != 1]
 
 
-def _stacked(read: Callable[[Parts], QArray], parts: Parts, stack: tuple[int, ...]) -> QArray:
+def stacked(read: Callable[[Parts], QArray], parts: Parts, stack: tuple[int, ...]) -> QArray:
     """Experts are read one by one, since each is a matrix with its own scales."""
     if not stack:
         return read(parts)

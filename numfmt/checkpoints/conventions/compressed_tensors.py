@@ -1,0 +1,335 @@
+"""compressed-tensors, which llm-compressor writes and `nfmt quantize` does too."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from numfmt.checkpoints import roles
+from numfmt.checkpoints.buffers import to_buffers
+from numfmt.checkpoints.conventions.tool import (
+    PLAIN,
+    Convention,
+    Declared,
+    Json,
+    Module,
+    Tool,
+    layout_of,
+    left_out,
+    matches,
+    refuse,
+    setting,
+)
+from numfmt.checkpoints.headers import DTYPES
+from numfmt.checkpoints.packing import Packing
+from numfmt.formats import Format, IntFormat
+from numfmt.formats.registry import E2M1, E4M3, E8M0
+from numfmt.quant import QArray, Scheme, get_scheme
+from numfmt.quant.scheme import Block
+
+NAME = "compressed-tensors"
+_PACKED = {"codes": "weight_packed", "scale": "weight_scale"}
+_EXTRAS = {"zero_point": "weight_zero_point", "groups": "weight_g_idx"}
+_ARGUMENTS = """num_bits type symmetric group_size strategy block_structure dynamic actorder
+    scale_dtype zp_dtype observer observer_kwargs"""
+
+
+def _offset(q: QArray, element: str) -> QArray:
+    """The same values in signed or unsigned bytes: packed words hold INT8 plus 128."""
+    if q.scheme.element.bits != 8:
+        return q
+    zero = None if q._zero_point is None else q._zero_point ^ 128
+    scheme = get_scheme(q.scheme, element=element)
+    return dataclasses.replace(q, data=q.data ^ 128, _zero_point=zero, scheme=scheme)
+
+
+_CONVENTIONS = [
+    Convention(
+        NAME,
+        "nvfp4-pack-quantized",
+        layout_of("nvfp4", divides=True),
+        "U8",
+        _PACKED | {"tensor_scale": "weight_global_scale"},
+        self_evident=True,
+    ),
+    Convention(NAME, "mxfp4-pack-quantized", layout_of("mxfp4"), "U8", _PACKED, self_evident=True),
+    *(
+        Convention(
+            NAME,
+            "pack-quantized",
+            layout_of(
+                name,
+                Packing("words"),
+                element=f"u{name}",
+                symmetric=False,
+                zero_points=Packing("words", along="outputs"),
+            ),
+            "I32",
+            _PACKED | _EXTRAS | {"shape": "weight_shape"},
+            (*_EXTRAS, "shape"),
+            converted=lambda q: _offset(q, "int8"),
+        )
+        for name in ("int4", "int8")
+    ),
+    Convention(
+        NAME,
+        "int-quantized",
+        layout_of("int8", symmetric=False),
+        "I8",
+        PLAIN | _EXTRAS,
+        (*_EXTRAS,),
+    ),
+    Convention(NAME, "float-quantized", layout_of("fp8"), "F8_E4M3", PLAIN),
+    Convention(NAME, "mxfp8-quantized", layout_of("mxfp8"), "F8_E4M3", PLAIN),
+]
+
+
+def check_storage(config: Json) -> None:
+    refuse(config, "transform_config", "moe_sparsity_config")
+    if (stated := (config.get("sparsity_config") or {}).get("format", "dense")) != "dense":
+        raise ValueError(
+            f"the setting sparsity_config has {stated} storage, which is not supported"
+        )
+
+
+def _check(config: Json) -> None:
+    for name, group in (config.get("config_groups") or {}).items():
+        if not isinstance(group, dict):
+            raise ValueError(f"config_groups names the preset {name}; only full schemes are read")
+        if group.get("weights") and (group.get("format") or config.get("format")) == "dense":
+            raise ValueError(
+                "the setting format='dense' is not supported; save the model compressed, so that "
+                "its quantization_status says so"
+            )
+
+
+def _declared(config: Json, module: Module) -> Declared:
+    group = _group_of(config, module.name)
+    weights = _checked(group["weights"])
+    refuse(weights, "dynamic")
+    if weights["type"] == "float":
+        setting(weights, "symmetric", True)
+    needs = ["zero_point"] * (not weights["symmetric"])
+    needs += ["groups"] * (str(weights.get("actorder")).lower() in ("group", "dynamic", "true"))
+    variant = _variant_of(group.get("format") or config.get("format"), weights, module)
+    said = Declared(variant, weights["num_bits"], block_of(weights), tuple(needs))
+    if not (inputs := group.get("input_activations")):
+        return said
+    try:
+        inputs = _checked(inputs)
+        static = setting(inputs, "dynamic", False, True, "local") is not True
+        if static:
+            setting(inputs, "symmetric", True)
+            setting(inputs, "strategy", "tensor", "tensor_group")
+        return said._replace(activations=activation_scheme(inputs), static=static)
+    except ValueError as error:
+        return said._replace(obstacle=f"in input_activations, {error}")
+
+
+def _group_of(config: Json, module: str) -> Json:
+    """An exact name wins, then patterns in alphabetical order, and then the module's class."""
+    kind = "Embedding" if roles.role_of(module) == roles.EMBEDDING else "Linear"
+
+    def fits(target: str, key: str) -> bool:
+        if target.startswith("re:"):
+            return matches(target.removeprefix("re:"), module, key)
+        return target in (module, kind)
+
+    if any(fits(target, "ignore") for target in config.get("ignore") or ()):
+        raise left_out("ignore")
+    groups = (config.get("config_groups") or {}).values()
+    by_target = {target: group for group in groups for target in group["targets"]}
+    fitting = [target for target in by_target if fits(target, "targets")]
+    fitting.sort(key=lambda target: (target == kind, target != module, target))
+    # Files do not give a module's class, so any other that the config names may be its own.
+    fitting += [target for target in by_target if target.isidentifier() and target[0].isupper()]
+    if not fitting or not by_target[fitting[0]].get("weights"):
+        raise left_out("config_groups")
+    return by_target[fitting[0]]
+
+
+def _checked(arguments: Json) -> Json:
+    """With the writer's defaults."""
+    refuse(arguments, *(key for key in arguments if key not in _ARGUMENTS.split()))
+    kind = setting(arguments, "type", "int", "float")
+    return {"num_bits": 8, "symmetric": True, **arguments, "type": kind}
+
+
+def _cache_format(config: Json) -> Format | None:
+    for group in (config.get("config_groups") or {}).values():
+        refuse(group, "output_activations", *["input_activations"] * (not group.get("weights")))
+    scheme = config.get("kv_cache_scheme")
+    return static_cache_format(scheme) if scheme else None
+
+
+def static_cache_format(arguments: Json) -> Format:
+    try:
+        arguments = _checked(arguments)
+        refuse(arguments, "dynamic", "group_size")
+        setting(arguments, "symmetric", True)
+        setting(arguments, "strategy", "tensor", "attn_head")
+        setting(arguments, "num_bits", 8)
+    except ValueError as error:
+        raise ValueError(f"in kv_cache_scheme, {error}") from error
+    return E4M3 if arguments["type"] == "float" else IntFormat(8)
+
+
+def block_of(arguments: Json) -> Block:
+    size = arguments.get("group_size")
+    implied = "tensor" if size is None else "group" if size > 0 else "channel"
+    strategy: Any = (arguments.get("strategy") or implied).lower()
+    if strategy == "block":
+        given = arguments["block_structure"]
+        rows, columns = map(int, given.split("x") if isinstance(given, str) else given)
+        return rows, columns
+    blocks: dict[str, Any] = {"group": size, "tensor_group": size, "tensor": "tensor"}
+    blocks |= {"token": "channel", "channel": "channel"}
+    if strategy not in blocks:
+        raise ValueError(f"the strategy {strategy!r} is not supported")
+    return blocks[strategy]
+
+
+def _variant_of(stated: str | None, weights: Json, module: Module) -> str:
+    """Formats that differ only in name, and a mix of formats, resolve by what is stored."""
+    if stated not in (None, "naive-quantized", "mixed-precision"):
+        if (weights["type"] == "int") != (stated in ("int-quantized", "pack-quantized")):
+            raise ValueError(f"the format {stated!r} with the type {weights['type']!r} is not read")
+        return str(stated)
+    if weights["type"] == "int":
+        return "pack-quantized" if module.stored("weight_packed") else "int-quantized"
+    if weights["num_bits"] == 4:
+        return f"{'nv' if module.stored('weight_global_scale') else 'mx'}fp4-pack-quantized"
+    return "mxfp8-quantized" if weights.get("scale_dtype") == "torch.uint8" else "float-quantized"
+
+
+def activation_scheme(arguments: Json) -> Scheme:
+    kind, bits = arguments.get("type", "int"), arguments.get("num_bits", 8)
+    block, symmetric = block_of(arguments), arguments.get("symmetric", True)
+    if kind == "int":
+        return get_scheme(
+            "int8", element=IntFormat(bits), block=block, symmetric=symmetric, name=f"int{bits}"
+        )
+    if (kind, bits) not in (("float", 4), ("float", 8)):
+        raise ValueError(f"floats with num_bits={bits} are not supported")
+    if arguments.get("scale_dtype") == "torch.uint8":
+        return get_scheme(f"mxfp{bits}", block=block)
+    name = "nvfp4" if bits == 4 else "fp8-tensor" if block == "tensor" else "fp8"
+    return get_scheme(name, block=block)
+
+
+def variant_for(scheme: Scheme, activations: Scheme | None) -> str | None:
+    """The format that stores this scheme, if compressed-tensors has one that its clients read."""
+    element, block, fmt = scheme.element, scheme.block, scheme.scale_format
+    if element == E2M1 and (block, fmt, scheme.two_level) == (16, E4M3, True):
+        return "nvfp4-pack-quantized"
+    if element == E2M1 and (block, fmt, scheme.two_level) == (32, E8M0, False):
+        return "mxfp4-pack-quantized"
+    if fmt is None or fmt.bits < 16 or scheme.two_level:
+        return None
+    # vLLM takes int-quantized only with quantized activations, and asserts if there are none.
+    int8 = "int-quantized" if activations else "pack-quantized"
+    variants = {E4M3: "float-quantized", IntFormat(8): int8}
+    return (variants | {IntFormat(4, signed=False): "pack-quantized"}).get(element)
+
+
+def why_not_vllm(scheme: Scheme, activations: Scheme | None) -> str | None:
+    """From the source of vLLM 0.36, which has a kernel only for some pairs of schemes."""
+    integers = isinstance(scheme.element, IntFormat)
+    if integers and scheme.block not in ("channel", 32, 64, 128):
+        return f"{scheme.name} with a scale per {scheme.block}"
+    if activations is None:
+        return None
+    served = activations.element == scheme.element
+    if integers and scheme.element.bits == 4:
+        served = isinstance(activations.element, IntFormat) and activations.block != "tensor"
+    elif scheme.element == E2M1:
+        served = (activations.element, activations.block) == (E2M1, scheme.block)
+    return None if served else f"{scheme.name} with these {activations.name} activations"
+
+
+def stored_parts(module: str, q: QArray, activations: Scheme | None) -> dict[str, Any]:
+    key = variant_for(q.scheme, activations), q.scheme.element.bits
+    convention = next(c for c in _CONVENTIONS if (c.variant, c.layout.bits) == key)
+    if q.scheme.element == IntFormat(8) and convention.dtype == "I32":
+        q = _offset(q, "uint8")
+    buffers = to_buffers(dataclasses.replace(convention.layout, scheme=q.scheme), q)
+    if convention.dtype in ("I8", "F8_E4M3"):
+        for role in buffers.keys() & {"codes", "zero_point"}:
+            buffers[role] = buffers[role].view(DTYPES[convention.dtype])
+    if q.scheme.scale_format == E8M0:
+        buffers["scale"] = buffers["scale"].view(np.uint8)
+    if q.scheme.block == "tensor":
+        buffers["scale"] = buffers["scale"].reshape(1)
+    if "shape" in convention.parts:
+        buffers["shape"] = np.array(q.shape, np.int64)
+    return {f"{module}.{convention.parts[role]}": buffer for role, buffer in buffers.items()}
+
+
+def has_activations(scheme: Scheme) -> bool:
+    if scheme.element.bits not in (4, 8) or isinstance(scheme.block, tuple):
+        return False
+    return activation_scheme(_arguments(scheme, "token")) == scheme
+
+
+def config_for(
+    groups: Sequence[tuple[Scheme, Sequence[str]]],
+    activations: Scheme | None,
+    static: bool,
+    ignore: Sequence[str],
+) -> dict[str, Any]:
+    """`groups` pairs each scheme with its modules."""
+    variants = [variant_for(scheme, activations) for scheme, _ in groups]
+    inputs = activations and _arguments(activations, "token") | {"dynamic": not static}
+    if inputs and activations and activations.two_level:
+        inputs["dynamic"] = "local"
+    return {
+        "quant_method": NAME,
+        "quantization_status": "compressed",
+        "format": variants[0] if len(set(variants)) == 1 else "mixed-precision",
+        "config_groups": {
+            f"group_{index}": {
+                "targets": ["Linear"] if len(groups) == 1 else list(modules),
+                "format": variants[index],
+                "weights": _arguments(scheme, "channel"),
+                "input_activations": inputs,
+                "output_activations": None,
+            }
+            for index, (scheme, modules) in enumerate(groups)
+        },
+        "ignore": list(ignore),
+        "kv_cache_scheme": None,
+    }
+
+
+def _arguments(scheme: Scheme, whole_row: str) -> dict[str, Any]:
+    block = scheme.block
+    arguments: dict[str, Any] = {
+        "type": "int" if isinstance(scheme.element, IntFormat) else "float",
+        "num_bits": scheme.element.bits,
+        "symmetric": scheme.symmetric,
+        "dynamic": False,
+        "strategy": whole_row if block == "channel" else block,
+        "group_size": None,
+    }
+    if isinstance(block, tuple):
+        arguments |= {"strategy": "block", "block_structure": list(block)}
+    elif isinstance(block, int):
+        strategy = "tensor_group" if scheme.two_level else "group"
+        arguments |= {"strategy": strategy, "group_size": block}
+    if scheme.scale_format in (E4M3, E8M0):
+        narrow = "torch.uint8" if scheme.scale_format == E8M0 else "torch.float8_e4m3fn"
+        arguments["scale_dtype"] = narrow
+    return arguments
+
+
+TOOL = Tool(
+    NAME,
+    _CONVENTIONS,
+    _declared,
+    """config_groups format ignore kv_cache_scheme quantization_status global_compression_ratio
+    sparsity_config moe_sparsity_config transform_config version run_compressed""",
+    "format and num_bits",
+    _check,
+    _cache_format,
+)
