@@ -27,7 +27,7 @@ latest:
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/clang-format --dry-run --Werror numfmt/native/csrc/* tests/native/*.cc tests/native/*/*.h
+	$(BIN)/clang-format --dry-run --Werror $$(find numfmt tests -name '*.cc' -o -name '*.h')
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo --no-cache
 
@@ -38,18 +38,18 @@ research: $(VENV)/.installed
 	MPLBACKEND=agg $(BIN)/python -m research.refresh $(ARGS)
 
 scaling: $(VENV)/.installed
-	$(BIN)/python -m tests.scaling $(ARGS)
+	$(BIN)/python -m research.scripts.scaling $(ARGS)
 
 bench: $(VENV)/.installed
 	$(BIN)/nfmt bench ops $(ARGS)
 
 exhaustive: $(VENV)/.installed
-	$(BIN)/python -m tests.formats.exhaustive
+	$(BIN)/python -m research.scripts.exhaustive
 
 # An environment of its own, since transformers needs older versions of some of our dependencies.
 interop:
 	$(MAKE) .venv-interop/.installed VENV=.venv-interop EXTRAS=interop CONSTRAINTS=constraints/interop.txt
-	.venv-interop/bin/python -m tests.interop $(ARGS)
+	.venv-interop/bin/python -m research.scripts.interop $(ARGS)
 
 # Installs nothing: $(PYTHON) must already have JAX with CUDA, and pytest.
 gpu:

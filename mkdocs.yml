@@ -27,19 +27,19 @@ nav:
   - Tour: index.md
   - choosing.md
   - Guides:
-      - formats.md
-      - quantizing.md
-      - training.md
-      - models.md
-      - commands.md
-      - calibration.md
-      - serving.md
-      - lossless.md
-      - checkpoints.md
-      - cpu.md
-      - kernels.md
-      - testing.md
-      - migrating.md
+      - guides/formats.md
+      - guides/quantizing.md
+      - guides/training.md
+      - guides/models.md
+      - guides/commands.md
+      - guides/calibration.md
+      - guides/serving.md
+      - guides/lossless.md
+      - guides/checkpoints.md
+      - guides/cpu.md
+      - guides/kernels.md
+      - guides/testing.md
+      - guides/migrating.md
   - Reference:
       - measurements.md
       - api.md

@@ -5,17 +5,27 @@ from typing import TYPE_CHECKING, Any
 
 # Names load on first use, so that `nfmt --help` does not wait for JAX.
 if TYPE_CHECKING:
+    from numfmt import autotune as autotune
     from numfmt import bench as bench
     from numfmt import checkpoints as checkpoints
     from numfmt import llm as llm
     from numfmt import lossless as lossless
     from numfmt import nn as nn
+    from numfmt import pipeline as pipeline
+    from numfmt import planner as planner
     from numfmt import ptq as ptq
     from numfmt import testing as testing
     from numfmt import training as training
     from numfmt.checkpoints import infer_layout as infer_layout
     from numfmt.formats import *  # noqa: F403
     from numfmt.ops import *  # noqa: F403
+    from numfmt.pipeline import compare as compare
+    from numfmt.pipeline import compress_checkpoint as compress_checkpoint
+    from numfmt.pipeline import decompress_checkpoint as decompress_checkpoint
+    from numfmt.pipeline import evaluate_checkpoint as evaluate_checkpoint
+    from numfmt.pipeline import inspect_checkpoint as inspect_checkpoint
+    from numfmt.pipeline import quantize_checkpoint as quantize_checkpoint
+    from numfmt.planner import plan as plan
     from numfmt.quant import *  # noqa: F403
     from numfmt.training import BlockScaling as BlockScaling
     from numfmt.training import CurrentScaling as CurrentScaling
@@ -29,16 +39,20 @@ _EXPORTS = {
     "checkpoints": "infer_layout",
     "formats": "FloatFormat Format IntFormat TableFormat decode encode get_format pack round_to"
     " unpack",
-    "quant": "ErrorReport QArray Scheme dequantize error_report fake_quantize get_scheme quantize"
-    " quantize_tree",
+    "quant": "ErrorReport QArray Scheme concatenate dequantize error_report fake_quantize"
+    " get_scheme quantize quantize_tree stack",
     "ops": "Choice Prepared choose_implementation matmul prepare",
     "training": "BlockScaling CurrentScaling DelayedScaling MXFP8Scaling NVFP4Scaling",
+    "pipeline": "compare compress_checkpoint decompress_checkpoint evaluate_checkpoint"
+    " inspect_checkpoint quantize_checkpoint",
+    "planner": "plan",
 }
 _HOME = {name: package for package, names in _EXPORTS.items() for name in names.split()}
-_SUBPACKAGES = (*_EXPORTS, "bench", "llm", "lossless", "nn", "ptq")
+_SUBPACKAGES = (*_EXPORTS, "autotune", "bench", "llm", "lossless", "nn", "ptq")
 
 if not TYPE_CHECKING:
-    __all__ = sorted(_HOME)
+    # A star import loads no Flax.
+    __all__ = sorted(name for name in _HOME if _HOME[name] not in ("pipeline", "planner"))
 
     def __getattr__(name: str) -> Any:
         # `dir` leaves out testing, or `help` would fail where its extra is not installed.
@@ -50,4 +64,4 @@ if not TYPE_CHECKING:
         return globals()[name]
 
     def __dir__() -> list[str]:
-        return [*__all__, *_SUBPACKAGES]
+        return [*_HOME, *_SUBPACKAGES]

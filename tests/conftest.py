@@ -13,8 +13,6 @@ from numfmt.ops import blackwell
 from numfmt.quant import platforms
 from tests.support import forget_traces
 
-# The scripts here hold no test, and import peers that may be absent.
-collect_ignore = ["interop.py", "llm/write_golden.py"]
 CACHE = Path(__file__).parents[1] / ".cache"
 # Tests spend most of their time compiling small programs, and these make that three times as fast.
 QUICK_COMPILER = (
@@ -74,7 +72,7 @@ def pytest_runtest_makereport(item):
 
 @pytest.fixture(autouse=True)
 def private_cache(tmp_path_factory, monkeypatch):
-    """Each test has its own admission records. All share the native kernels."""
+    """Each test has its own tuning records. All share the native kernels."""
     folder = tmp_path_factory.mktemp("cache")
     (folder / "native").symlink_to(CACHE / "native")
     monkeypatch.setenv("NUMFMT_CACHE", str(folder))

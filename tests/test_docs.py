@@ -13,7 +13,7 @@ from tests.llm.tiny import save_model
 ROOT = Path(__file__).parents[1]
 PAGES = {
     page.name: re.findall(r"```(python|sh)\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 }
 MODELS = re.compile(
     r"HuggingFaceTB/[\w-]+|\bMODEL\b|\bORIGINAL\b|(?<=serve )8B|(?<=compare) (?=--)"

@@ -14,9 +14,11 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
-from numfmt.bench import tuning
-from numfmt.ops import admission
+from numfmt.autotune import tuning
+from numfmt.ops import tuning_record
+from numfmt.reporting import stages
 
+_REHEARSED_TEST = "tests/pallas_kernels/test_fp8.py::test_cast_of_every_bf16_pattern"
 _TEST_SECONDS = 150
 _SERVING_SECONDS = 150
 
@@ -25,30 +27,38 @@ def run_tests(rehearse: bool) -> dict[str, Any]:
     """Workers that crash are replaced, so one kernel's fault does not stop the other tests."""
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder) / "tests.xml"
-        workers = 1 if rehearse else min(len(os.sched_getaffinity(0)), 12)
-        command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", f"-n{workers}"]
+        workers = min(len(os.sched_getaffinity(0)), 12)
+        chosen = [_REHEARSED_TEST, "-m", "kernel"] if rehearse else ["-m", "gpu", f"-n{workers}"]
+        command = [sys.executable, "-m", "pytest", "-q", *chosen]
         command += [f"--junitxml={log}", f"--timeout={_TEST_SECONDS - 30}"]
         status = subprocess.run(command, timeout=_TEST_SECONDS, check=False).returncode
-        cases = list(ElementTree.parse(log).iter("testcase"))
+        return summary(log, status)
+
+
+def summary(log: Path, status: int) -> dict[str, Any]:
+    """A skipped test has shown nothing, so it is a failure."""
+    cases = list(ElementTree.parse(log).iter("testcase"))
+    faults = "failure", "error", "skipped"
     failures = [
         f"{case.get('classname')}.{case.get('name')}: {fault.get('message')}"[:500]
         for case in cases
-        for fault in [*case.iter("failure"), *case.iter("error")]
+        for fault in case
+        if fault.tag in faults
     ]
-    skipped = sum(case.find("skipped") is not None for case in cases)
+    passed = sum(not {*faults} & {e.tag for e in case} for case in cases)
     return {
-        "passed": len(cases) - skipped - len(failures),
-        "skipped": skipped,
+        "passed": passed,
+        "skipped": sum(case.find("skipped") is not None for case in cases),
         "failures": failures or ([f"pytest ended with status {status}"] if status else []),
     }
 
 
-def run_tuning(rehearse: bool) -> admission.Record:
-    return tuning.tune(lambda *_: lambda: None, rehearse)
+def run_tuning(rehearse: bool) -> tuning_record.Record:
+    return tuning.recorded(stages(None), rehearse)
 
 
 def run_benchmarks(rehearse: bool) -> dict[str, Any]:
-    return tuning.benchmark(lambda *_: lambda: None, rehearse)
+    return tuning.benchmark(stages(None), rehearse)
 
 
 def run_serving(rehearse: bool) -> dict[str, Any]:
@@ -64,7 +74,7 @@ def run_serving(rehearse: bool) -> dict[str, Any]:
 
 def write_report(path: Path, parts: Mapping[str, Callable[[bool], Any]], rehearse: bool) -> bool:
     """Run each part, whatever became of the last. True if nothing failed."""
-    report: dict[str, Any] = admission.identity() | {"date": str(datetime.date.today())}
+    report: dict[str, Any] = tuning_record.identity() | {"date": str(datetime.date.today())}
     if rehearse:
         report["rehearsal"] = "run on the CPU interpreter; no time here is a GPU result"
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -92,7 +102,9 @@ def main() -> int:
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # many processes share the GPU
     if options.rehearse:
         os.environ.setdefault("PJRT_NPROC", "8")  # the interpreter can hang with too few threads
-    obstacle = admission.why_no_interpreter() if options.rehearse else admission.why_no_kernels()
+    obstacle = (
+        tuning_record.why_no_interpreter() if options.rehearse else tuning_record.why_no_kernels()
+    )
     if obstacle:
         parser.exit(2, f"make gpu: {obstacle}\n")
     parts = {

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from numfmt.bench.offline import machine_code
-from numfmt.ops import admission
+from numfmt.ops import tuning_record
 from numfmt.ops.backends.pallas import untuned_config
 from pallas_kernels.weight_only.config import TILE_INPUTS, TILE_OUTPUTS
 from pallas_kernels.weight_only.layout import FLOAT_KINDS, Kind, Layout
@@ -23,7 +23,7 @@ FORMS = [
 
 
 def check_tools() -> None:
-    if obstacle := admission.why_no_interpreter():
+    if obstacle := tuning_record.why_no_interpreter():
         raise ValueError(obstacle)
     if importlib.util.find_spec("jax_cuda13_plugin") is None:
         raise ValueError(

@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from numfmt.bench.comparisons import Comparison, Form, compared, has, jitted
-from numfmt.checkpoints.records import crc32
+from numfmt.checkpoints.archive.records import crc32
 from numfmt.formats import encode
 from numfmt.lossless import archive
 from numfmt.quant import quantize

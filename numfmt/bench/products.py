@@ -11,9 +11,9 @@ import numpy as np
 from numfmt.bench.comparisons import Comparison, Form, compared, has, jitted, threads
 from numfmt.bench.ops import IN_QWIX, qwix_quantize
 from numfmt.lossless import compress
-from numfmt.nn.lossless import lossless_layout
+from numfmt.lossless.naming import Lossless, Storage
 from numfmt.ops import matmul, prepare
-from numfmt.quant import Scheme, quantize
+from numfmt.quant import get_scheme, quantize
 from numfmt.quant.platforms import likely_platform
 from numfmt.quant.qarray import leaf_bytes
 
@@ -32,20 +32,21 @@ class Products:
         self.x = jnp.asarray(np.random.default_rng(1).standard_normal((PREFILL_ROWS, len(w)), "f4"))
         self._dense = functools.cache(self._dense_forms)
 
-    def of(self, scheme: Scheme) -> list[Comparison]:
-        layout, w = lossless_layout(scheme.name), self.w
-        stored = compress(w.astype(jnp.bfloat16), layout) if layout else quantize(w, scheme)
-        weights, four_bits = (
-            self._copies(prepare(stored.T)),
-            not layout and scheme.element.bits == 4,
-        )
+    def of(self, scheme: Storage) -> list[Comparison]:
+        stored: Any
+        if isinstance(scheme, Lossless):
+            stored, four_bits = compress(self.w.astype(jnp.bfloat16), scheme.layout), False
+        else:
+            stored, four_bits = quantize(self.w, scheme), scheme.element.bits == 4
+        weights = self._copies(prepare(stored.T))
+        in_qwix = next((name for name in IN_QWIX if get_scheme(name) == scheme), None)
         found = []
         for rows in 1, *_FEW_ROWS[: None if four_bits else 1]:
             peers = dict(self._dense(rows, "float32"))
             if four_bits and self.with_torch:
                 peers["torch"] = {"INT4": self._torch_int4(rows)}
-            if rows == 1 and has("qwix") and scheme.name in IN_QWIX:
-                peers["qwix"] = self._qwix(scheme.name)
+            if rows == 1 and has("qwix") and in_qwix:
+                peers["qwix"] = self._qwix(in_qwix)
             work = f"{scheme.name} matmul, {rows} row{'s' * (rows > 1)}"
             found += compared(work, _chain(matmul, self.x[:rows], weights), peers, self.rounds)
         for dtype in "float32", "bfloat16":
@@ -67,8 +68,10 @@ class Products:
             forms["bf16, torch"] = self._torch_dense(rows)
         if rows == 1:  # XLA's fastest reader, for the bandwidth; or on a GPU, its fastest product
             plain = w if likely_platform(w) == "cpu" else w.astype(jnp.bfloat16)
-            turned = _chain(lambda x, w: (w @ x[0].astype(w.dtype))[None], x, self._copies(plain))
-            forms[f"{plain.dtype}, XLA"] = turned
+            transposed = _chain(
+                lambda x, w: (w @ x[0].astype(w.dtype))[None], x, self._copies(plain)
+            )
+            forms[f"{plain.dtype}, XLA"] = transposed
         return {"dense": forms}
 
     @functools.cached_property

@@ -10,13 +10,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from numfmt.autotune.timing import Timing
 from numfmt.bench.hardware import Meter
-from numfmt.bench.timing import Timing, seconds_per_call
 from numfmt.checkpoints.reading import Checkpoint
-from numfmt.llm import Llama, compression, generation, pair_projections
+from numfmt.llm import Llama, generation, pair_projections
 from numfmt.llm.model import hidden_states, likeliest, logits
 from numfmt.llm.packing import backend_of, packed, quantize_embeddings, with_embeddings
-from numfmt.quant import Scheme
+from numfmt.lossless.naming import Storage
+from numfmt.pipeline import in_memory
+from numfmt.quant import Scheme, get_scheme
 from numfmt.quant.qarray import leaf_bytes
 
 BASELINE, STORED = "bf16", "stored"
@@ -48,20 +50,20 @@ class Setup:
 
 def variants(
     model: Llama,
-    schemes: Sequence[Scheme],
+    schemes: Sequence[Storage],
     activations: Scheme | None,
     embeddings: Scheme | None,
     kv: Scheme | None,
     on_variant: Callable[[], None],
 ) -> list[Variant]:
     """The baseline, and then one for each scheme."""
-    linear = leaf_bytes(compression.block_kernels(model))
+    linear = leaf_bytes(in_memory.block_kernels(model))
     rest, dense = leaf_bytes(model) - linear, packed(model)
     found = [Variant(BASELINE, _on_host(dense), None, rest + linear, linear)]
     ends, saved = (dense, 0) if embeddings is None else quantize_embeddings(model, embeddings)
     for scheme in schemes:
-        if scheme.name != BASELINE:
-            small, footprint = compression.quantize_blocks(model, scheme, activations=activations)
+        if scheme != get_scheme(BASELINE):
+            small, footprint = in_memory.quantize_blocks(model, scheme, activations=activations)
             size, running = footprint.model_bytes, _on_host(with_embeddings(small, ends))
             found.append(Variant(scheme.name, running, kv, size - saved, size - rest))
         on_variant()
@@ -109,19 +111,6 @@ def measure(
             on_turn()
     timed = (np.array(own[1:]) for own in turns)  # the first turn compiles
     return [_row(variant, batch, setup, own) for variant, own in zip(group, timed, strict=True)]
-
-
-def decode_turn(model: Llama, tokens: int) -> Callable[[], float]:
-    """A function that times `tokens` steps at batch 1, in seconds. It is compiled on return."""
-    decode, no_stops = generation.decoder(model), jnp.zeros(0, jnp.int32)
-
-    def turn(steps: int = tokens) -> float:
-        first = jnp.full(1, model.config.start_token)
-        state = jax.block_until_ready(generation.begin(model.init_cache(1, tokens), first, tokens))
-        return seconds_per_call(lambda: decode(state, steps, no_stops, 0.0, None))
-
-    turn(0)
-    return turn
 
 
 @functools.partial(jax.jit, static_argnums=(0, 3, 4))

@@ -3,43 +3,21 @@
 import collections
 import math
 import re
-import statistics
 import tempfile
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
+
+from numfmt.autotune.timing import Timing, seconds_per_call
 
 # A dot, or a library call or fusion that XLA made from one, or one of our product kernels.
 _PRODUCT = re.compile(
     r"%(\S+) = .*(?: dot\(|(?:custom-call\(|kind=kCustom).*op_name=\"[^\"]*(?:dot_general|matmul))"
 )
 _SETTLING_SECONDS = 0.02  # OpenMP's threads spin for a while after their work, and slow the next
-
-
-class Timing(NamedTuple):
-    """Seconds a call: the median, and the first and third quartiles."""
-
-    median: float
-    low: float
-    high: float
-
-    @classmethod
-    def of(cls, seconds: list[float]) -> "Timing":
-        if len(seconds) == 1:
-            return cls(*seconds * 3)
-        low, median, high = statistics.quantiles(seconds, method="inclusive")
-        return cls(median, low, high)
-
-
-def seconds_per_call(function: Callable[[], Any], calls: int = 1) -> float:
-    start = time.perf_counter()
-    for _ in range(calls):
-        result = function()
-    jax.block_until_ready(result)
-    return (time.perf_counter() - start) / calls
 
 
 def interleaved(

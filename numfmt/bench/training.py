@@ -16,9 +16,9 @@ from flax.linen import fp8_ops
 from numfmt import nn, training
 from numfmt.bench.timing import interleaved, matmul_share
 from numfmt.llm import Config, Llama
-from numfmt.llm.compression import in_a_block
-from numfmt.llm.corpus import Corpus, at_least
+from numfmt.llm.text.corpus import Corpus, at_least
 from numfmt.nn.swap import replace_layers
+from numfmt.pipeline.in_memory import in_a_block
 from numfmt.training.gradients import dot_states
 
 RECIPES: dict[str, training.Recipe] = {

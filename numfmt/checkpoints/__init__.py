@@ -1,10 +1,10 @@
 """Files of tensors: ours, other tools', and those whose layout is unknown."""
 
-from numfmt.checkpoints.buffers import from_buffers, to_buffers
-from numfmt.checkpoints.inference import InferredLayout, infer_layout
-from numfmt.checkpoints.layout import Layout
-from numfmt.checkpoints.native import save
-from numfmt.checkpoints.packing import Packing
+from numfmt.checkpoints.conventions.own import save
+from numfmt.checkpoints.layouts.buffers import from_buffers, to_buffers
+from numfmt.checkpoints.layouts.inference import InferredLayout, infer_layout
+from numfmt.checkpoints.layouts.layout import Layout
+from numfmt.checkpoints.layouts.packing import Packing
 from numfmt.checkpoints.reading import load
 
 __all__ = [

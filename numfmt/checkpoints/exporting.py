@@ -9,12 +9,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numfmt.checkpoints import native, roles, sources
-from numfmt.checkpoints.conventions import compressed_tensors, own
-from numfmt.checkpoints.folders import MANIFEST
-from numfmt.checkpoints.native import Tensor
-from numfmt.quant import QArray, Scheme, get_scheme
+from numfmt.checkpoints import sources
+from numfmt.checkpoints.archive.folders import MANIFEST
+from numfmt.checkpoints.containers import safetensors_file
+from numfmt.checkpoints.containers.folder import INDEX, read_json
+from numfmt.checkpoints.conventions import compressed_tensors, own, roles
+from numfmt.checkpoints.conventions.own import Tensor
+from numfmt.quant import QArray, Scheme
 from numfmt.quant.qarray import leaf_bytes
+from numfmt.quant.scheme import without_rule
 
 SHARD_BYTES = 2**28  # a shard is held in memory until it is written
 # What a model on the hub needs beside its weights.
@@ -55,8 +58,8 @@ def write_model(
     written = Written()
     places: dict[str, int] = {}
     for index, shard in enumerate(_shards(_stored(tensors, tool, inputs, written))):
-        arrays, metadata = native.flattened(shard) if tool == native.TOOL else (shard, {})
-        native.write(folder / str(index), arrays, metadata)
+        arrays, metadata = own.flattened(shard) if tool == own.NAME else (shard, {})
+        safetensors_file.write(folder / str(index), arrays, metadata)
         places |= dict.fromkeys(arrays, index)
         written.total_bytes += leaf_bytes(arrays)
         arrays.clear()  # or this shard would stay in memory while the next one fills
@@ -65,7 +68,7 @@ def write_model(
     config: dict[str, Any] = {}
     for path in sorted(original.iterdir()) if original else ():
         if path.name == "config.json":
-            config = sources.read_json(path)
+            config = read_json(path)
         elif path.is_file() and path.name[0] != "." and not path.name.endswith(_WEIGHT_FILES):
             shutil.copyfile(path, folder / path.name)
     config["quantization_config"] = _quantization_config(written, tool, inputs)
@@ -83,15 +86,15 @@ def _stored(
             written.dense_modules += [module] * (module != name and tensor.ndim == 2)
             yield {name: tensor}
             continue
-        written.schemes[module] = get_scheme(tensor.scheme, scale="absmax")  # not stored
+        written.schemes[module] = without_rule(tensor.scheme)
         written.quantized_values += tensor.size
         written.quantized_bytes += tensor.nbytes
         parts: Any = {name: tensor}
-        if tool != native.TOOL:
+        if tool != own.NAME:
             parts = compressed_tensors.stored_parts(module, tensor, inputs and inputs.scheme)
         if inputs is not None and inputs.scales:
             scale = np.array([inputs.scales[name]], np.float32)
-            if inputs.scheme.two_level and tool != native.TOOL:
+            if inputs.scheme.two_level and tool != own.NAME:
                 parts[f"{module}.input_global_scale"] = 1 / scale
             else:
                 parts[f"{module}.input_scale"] = scale
@@ -119,14 +122,12 @@ def _name_shards(folder: Path, places: Mapping[str, int], size: int) -> None:
     for index, name in enumerate(names):
         (folder / str(index)).rename(folder / name)
     weight_map = {tensor: names[index] for tensor, index in sorted(places.items())}
-    _write_json(
-        folder / sources.INDEX, {"metadata": {"total_size": size}, "weight_map": weight_map}
-    )
+    _write_json(folder / INDEX, {"metadata": {"total_size": size}, "weight_map": weight_map})
 
 
 def _quantization_config(written: Written, tool: str, inputs: Inputs | None) -> dict[str, Any]:
     scheme, static = inputs and inputs.scheme, bool(inputs and inputs.scales)
-    if tool == native.TOOL:
+    if tool == own.NAME:
         return own.config_for(scheme, static)
     groups: dict[Scheme, list[str]] = {}
     for module, each in written.schemes.items():

@@ -10,15 +10,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from numfmt.checkpoints import conventions, native, sources
-from numfmt.checkpoints.conventions import assembly, ggml
+from numfmt.checkpoints import conventions, sources
+from numfmt.checkpoints.containers.folder import Source
+from numfmt.checkpoints.containers.safetensors_file import DTYPES
+from numfmt.checkpoints.conventions import assembly, ggml, own
+from numfmt.checkpoints.conventions.own import Tensor
 from numfmt.checkpoints.conventions.tool import Declared, Module, Tool
 from numfmt.checkpoints.faults import interpreting
-from numfmt.checkpoints.headers import DTYPES
-from numfmt.checkpoints.native import Tensor
-from numfmt.checkpoints.sources import Source
+from numfmt.quant.where import Where, predicate
 
-Where = Callable[[str], bool]
+Wanted = Callable[[str], bool]
 
 
 class Assembly(NamedTuple):
@@ -39,9 +40,18 @@ def load(source: Source, *, where: Where | None = None) -> dict[str, Tensor]:
 
     Args:
       source: the convention is recognised from its config, metadata and tensor names.
-      where: called with each name; says whether to read that tensor.
+      where: `where(name)` says whether to read that tensor.
+
+    Returns:
+      The tensors, by name.
+
+    Raises:
+      FileNotFoundError: if neither the disk nor the hub has the source.
+      ValueError: if a file is damaged, or has a setting that cannot be honoured.
     """
-    return {name: _on_device(tensor) for name, tensor in Checkpoint(source, where).tensors()}
+    takes = predicate(where, offers_value=False)
+    checkpoint = Checkpoint(source, lambda name: takes(name, None))
+    return {name: _on_device(tensor) for name, tensor in checkpoint.tensors()}
 
 
 def _on_device(tensor: Tensor) -> Tensor:
@@ -54,16 +64,16 @@ def _on_device(tensor: Tensor) -> Tensor:
 class Checkpoint:
     """What a source holds, found from its headers alone."""
 
-    def __init__(self, source: Source, where: Where | None = None) -> None:
+    def __init__(self, source: Source, where: Wanted | None = None) -> None:
         self.source, self.paths = source, sources.shards(source, *conventions.SIDE_FILES)
         self.wants = where or (lambda _: True)
         self.listing = sources.listing(source, self.paths)
         self.entries, self.metadata = self.listing.entries, self.listing.metadata
         self.assemblies: dict[str, Assembly] = {}
         self._dtypes: dict[str, str] = {}
-        own = [path for path in self.paths if native.TOOL in self.metadata[path]]
+        ours = [path for path in self.paths if own.NAME in self.metadata[path]]
         first = self.metadata[self.paths[0]]
-        alone = (own and Path(source).is_file()) or first.get("format") == "gguf"
+        alone = (ours and Path(source).is_file()) or first.get("format") == "gguf"
         folder = self.paths[0].parent
         self.config = None if alone else conventions.quantization_config(folder, first)
         self.tool: Tool | None = None
@@ -71,15 +81,15 @@ class Checkpoint:
             codes = (name for name, e in self.entries.items() if assembly.stem_of(e) is not None)
             with self._blaming(next(codes, None)):
                 self.tool = conventions.checked_tool(self.config)
-        if own:
-            for path in own:
+        if ours:
+            for path in ours:
                 self._find_ours(path)
         elif "ggml_type" in first or first.get("format") == "gguf":
             self._find_gguf(first)
         else:
             self._find_foreign()
 
-    def tensors(self, where: Where | None = None) -> Iterator[tuple[str, Tensor]]:
+    def tensors(self, where: Wanted | None = None) -> Iterator[tuple[str, Tensor]]:
         """One at a time, each as soon as its parts have been read."""
         homes = {
             stored: (name, role)
@@ -95,7 +105,7 @@ class Checkpoint:
             name, role = homes.get(entry.name, (entry.name, None))
             with self._blaming(name):
                 if entry.name in self._dtypes:
-                    tensor = native.retyped(np.asarray(tensor), self._dtypes[entry.name])
+                    tensor = own.retyped(np.asarray(tensor), self._dtypes[entry.name])
                 if role is not None:
                     waiting.setdefault(name, {})[role] = sources.dense(tensor)
                     if len(waiting[name]) < len(self.assemblies[name].parts):
@@ -105,7 +115,7 @@ class Checkpoint:
 
     def _find_ours(self, path: Path) -> None:
         with self._blaming(None):
-            content = native.description(self.metadata[path])
+            content = own.description(self.metadata[path])
             self._dtypes |= content["dtypes"]
             described = content["tensors"].items()
         for name, entry in described:
@@ -117,8 +127,8 @@ class Checkpoint:
                 said = conventions.declared(
                     self.config, Module(name.removesuffix(".weight"), {}, {})
                 )
-                build = functools.partial(native.assembled, entry)
-                self.assemblies[name] = Assembly(native.TOOL, entry["parts"], build, said)
+                build = functools.partial(own.assembled, entry)
+                self.assemblies[name] = Assembly(own.NAME, entry["parts"], build, said)
 
     def _find_gguf(self, metadata: Mapping[str, str]) -> None:
         for name, entry in self.entries.items():

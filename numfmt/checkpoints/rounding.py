@@ -6,9 +6,10 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from numfmt.checkpoints import roles, sources
+from numfmt.checkpoints import sources
+from numfmt.checkpoints.conventions import roles
+from numfmt.checkpoints.conventions.own import Tensor
 from numfmt.checkpoints.finite import check_finite
-from numfmt.checkpoints.native import Tensor
 from numfmt.checkpoints.selection import Selection
 from numfmt.formats.widening import to_device
 from numfmt.quant import QArray, Scheme

@@ -4,12 +4,11 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from numfmt.checkpoints import native, roles, sources
-from numfmt.checkpoints.conventions import compressed_tensors
+from numfmt.checkpoints.containers.folder import Source, fetch, read_json
+from numfmt.checkpoints.containers.safetensors_file import Entry
+from numfmt.checkpoints.conventions import compressed_tensors, own, roles
 from numfmt.checkpoints.exporting import COMPANIONS
-from numfmt.checkpoints.headers import Entry
 from numfmt.checkpoints.reading import Checkpoint
-from numfmt.checkpoints.sources import Source
 from numfmt.formats import IntFormat
 from numfmt.quant import Scheme, get_scheme
 
@@ -45,33 +44,33 @@ def select(
     checkpoint = Checkpoint(source)
     if checkpoint.config is not None or checkpoint.assemblies:
         raise ValueError(f"{source} is already quantized; start from the original weights")
-    folder = None if Path(source).is_file() else sources.fetch(source, *COMPANIONS)
+    folder = None if Path(source).is_file() else fetch(source, *COMPANIONS)
     has_config = folder is not None and (folder / "config.json").is_file()
-    config = sources.read_json(folder / "config.json") if folder and has_config else {}
+    config = read_json(folder / "config.json") if folder and has_config else {}
     axis = 0 if config.get("model_type") in roles.TRANSPOSED else 1
     reasons = {name: _why_not(entry) for name, entry in checkpoint.entries.items()}
     widths = {n: e.shape[axis] for n, e in checkpoint.entries.items() if reasons[n] is None}
     tool, notes = compressed_tensors.NAME, []
     lacks = ["[in, out] weights"] * (axis == 0)
-    stored_as = {each.name: compressed_tensors.variant_for(each, activations) for each in schemes}
-    lacks += [f"this form of {name}" for name, variant in stored_as.items() if not variant]
+    stored_as = {each: compressed_tensors.variant_for(each, activations) for each in schemes}
+    lacks += [f"this form of {each.name}" for each, variant in stored_as.items() if not variant]
     if activations is not None and not compressed_tensors.has_activations(activations):
         lacks.append(f"{activations.name} activations")
     if lacks:
-        tool = native.TOOL
+        tool = own.NAME
         notes.append(f"compressed-tensors has no place for {lacks[0]}, so only numfmt reads this.")
     at_the_ends = (roles.HEAD, roles.EMBEDDING) if embeddings else ()
     tables = [name for name, reason in reasons.items() if reason in at_the_ends]
     if embeddings and not tables:
         raise ValueError(f"{source} has no embedding or output head for --embeddings to quantize")
     if tables and not lacks:
-        tool = native.TOOL
+        tool = own.NAME
         notes.append(
             "Quantized embeddings take numfmt's own convention, so only numfmt reads this."
         )
     schemes = list(schemes)
     for index, scheme in enumerate(schemes):
-        if tool == native.TOOL or not isinstance(scheme.block, int):
+        if tool == own.NAME or not isinstance(scheme.block, int):
             continue
         block = _dividing_block(scheme, widths, block_is_chosen)
         if block != scheme.block:
@@ -81,7 +80,7 @@ def select(
             )
         schemes[index] = get_scheme(scheme, block=block)
         reasons |= {n: f"{block} does not divide its width" for n, w in widths.items() if w % block}
-    for scheme in schemes if tool != native.TOOL else ():
+    for scheme in schemes if tool != own.NAME else ():
         if unserved := compressed_tensors.why_not_vllm(scheme, activations):
             notes.append(f"transformers loads this, but vLLM has no kernel for {unserved}.")
     left_alone = {name: reason for name, reason in reasons.items() if reason and name not in tables}

@@ -1,32 +1,22 @@
-"""Where a model's files are: a file, a folder, or the Hugging Face hub."""
+"""Which files hold a model's tensors, and the tensors in them as they are stored."""
 
-import json
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from numfmt.checkpoints import compressed, ggufs, headers, hub
-from numfmt.checkpoints.compressed import SUFFIX
-from numfmt.checkpoints.faults import blaming, refuse_lfs_pointer
-from numfmt.checkpoints.headers import Entry
+from numfmt.checkpoints.archive import compressed
+from numfmt.checkpoints.archive.compressed import SUFFIX
+from numfmt.checkpoints.containers import gguf_file, hub, safetensors_file
+from numfmt.checkpoints.containers.folder import INDEX, Source, existing, fetch, weight_map
+from numfmt.checkpoints.containers.safetensors_file import Entry
+from numfmt.checkpoints.faults import refuse_lfs_pointer
 from numfmt.lossless import Compressed
 
-Source = str | os.PathLike[str]
-INDEX = "model.safetensors.index.json"
 FILES = ".safetensors", ".gguf", SUFFIX
 PICKLES = ".bin", ".pt", ".pth", ".ckpt", ".pkl"
-
-
-def fetch(source: Source, *patterns: str) -> Path:
-    """The folder that holds the model, with these files downloaded if it is on the hub."""
-    if Path(source).is_dir():
-        return Path(source)
-    if Path(source).is_file():
-        raise NotADirectoryError(f"{source} is a file; give the model's folder")
-    return hub.download(os.fspath(source), patterns)
 
 
 def shards(source: Source, *also: str) -> list[Path]:
@@ -48,8 +38,8 @@ def shards(source: Source, *also: str) -> list[Path]:
 
     names = ["model.safetensors"]
     if not stored(names[0]).is_file():
-        names = sorted(set(_weight_map(folder).values())) or _only_file(folder) or names
-    return [_existing(stored(name)) for name in names]
+        names = sorted(set(weight_map(folder).values())) or _only_file(folder) or names
+    return [existing(stored(name)) for name in names]
 
 
 def _holds_tensors(path: Path) -> bool:
@@ -58,16 +48,6 @@ def _holds_tensors(path: Path) -> bool:
         return bool(read_header(path))
     except ValueError:
         return False
-
-
-def _weight_map(folder: Path) -> dict[str, str]:
-    indexes = sorted(folder.glob("*.safetensors.index.json"), key=lambda path: path.name != INDEX)
-    if not indexes:
-        return {}
-    places = read_json(indexes[0]).get("weight_map")
-    if not isinstance(places, dict) or not all(isinstance(each, str) for each in places.values()):
-        raise ValueError(f"{indexes[0]} has no weight_map from tensors to files")
-    return places
 
 
 def _only_file(folder: Path) -> list[str]:
@@ -101,14 +81,17 @@ class Listing(NamedTuple):
 def listing(source: Source, paths: Sequence[Path]) -> Listing:
     """Where two shards have a tensor, the index says which is current."""
     found = Listing({}, {}, {})
-    index = _weight_map(paths[0].parent) if len(paths) > 1 else {}
+    index = weight_map(paths[0].parent) if len(paths) > 1 else {}
     for path in paths:
         refuse_lfs_pointer(path)
-        if ggufs.is_gguf(path):
-            entries, found.metadata[path] = [e for e, _ in ggufs.tensors(path)], {"format": "gguf"}
+        if gguf_file.is_gguf(path):
+            entries, found.metadata[path] = gguf_file.header(path).entries, {"format": "gguf"}
         else:
             header = read_header(path)
-            entries, found.metadata[path] = headers.entries(header), headers.metadata(header)
+            entries, found.metadata[path] = (
+                safetensors_file.entries(header),
+                safetensors_file.metadata(header),
+            )
         for entry in entries:
             if entry.name in found.entries and entry.name not in index:
                 raise ValueError(f"{source} has {entry.name} in two shards")
@@ -125,14 +108,14 @@ def stored_tensors(
     path: Path, wanted: Callable[[str], bool] = lambda _: True
 ) -> Iterator[tuple[Entry, np.ndarray | Compressed]]:
     """A file's tensors, one in memory at a time."""
-    if ggufs.is_gguf(path):  # copied, so that no result depends on the file's mapping
-        yield from ((entry, a.copy()) for entry, a in ggufs.tensors(path) if wanted(entry.name))
+    if gguf_file.is_gguf(path):
+        yield from gguf_file.tensors(path, wanted)
         return
     if compressed.is_compressed(path):
         yield from (pair for pair in compressed.tensors(path) if wanted(pair[0].name))
         return
     with path.open("rb") as file:
-        for entry in headers.entries(headers.read_header(path, file)):
+        for entry in safetensors_file.entries(safetensors_file.read_header(path, file)):
             if wanted(entry.name):
                 yield entry, entry.array(file.read(entry.size))
             else:
@@ -147,19 +130,4 @@ def read_header(path: Path) -> bytes:
     if compressed.is_compressed(path):
         return compressed.read_header(path)
     with path.open("rb") as file:
-        return headers.read_header(path, file)
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    refuse_lfs_pointer(_existing(path))
-    with blaming(path, (ValueError, RecursionError)):
-        content = json.loads(path.read_bytes())
-        if not isinstance(content, dict):
-            raise ValueError("it does not hold a JSON object")
-    return content
-
-
-def _existing(path: Path) -> Path:
-    if not path.is_file():
-        raise FileNotFoundError(f"the model in {path.parent} has no {path.name}")
-    return path
+        return safetensors_file.read_header(path, file)

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from numfmt.checkpoints import compressed, sources
+from numfmt.checkpoints import sources
+from numfmt.checkpoints.archive import compressed
 from numfmt.checkpoints.finite import is_finite
 from numfmt.checkpoints.reading import Checkpoint
 from numfmt.formats import FloatFormat

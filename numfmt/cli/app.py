@@ -8,17 +8,19 @@ from typing import Annotated
 import typer
 
 from numfmt import __version__
-from numfmt.cli import (
-    bench,
+from numfmt.cli.commands import (
+    bench_kernels,
+    bench_ops,
+    bench_serve,
+    bench_train,
     compare,
     compress,
+    decompress,
     evaluate,
     inspect,
     layout,
     plan,
     quantize,
-    serve,
-    train,
     tune,
 )
 from numfmt.cli.output import say
@@ -52,15 +54,15 @@ app.command()(quantize.quantize)
 # So that a negative value is not read as an option.
 app.command(context_settings={"ignore_unknown_options": True})(inspect.inspect)
 app.command()(compress.compress)
-app.command()(compress.decompress)
+app.command()(decompress.decompress)
 app.command()(layout.layout)
 app.command()(plan.plan)
 app.command()(tune.tune)
 benchmarks = typer.Typer(help="Measure speed on this machine.\n\nExample: nfmt bench ops")
-benchmarks.command()(bench.ops)
-benchmarks.command()(train.train)
-benchmarks.command()(serve.serve)
-benchmarks.command()(bench.kernels)
+benchmarks.command()(bench_ops.ops)
+benchmarks.command()(bench_train.train)
+benchmarks.command()(bench_serve.serve)
+benchmarks.command()(bench_kernels.kernels)
 app.add_typer(benchmarks, name="bench")
 
 

@@ -2,22 +2,12 @@
 
 import enum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
-import numfmt as nf
 from numfmt.cli.output import count, within
-
-if TYPE_CHECKING:
-    from numfmt.llm.corpus import Corpus
-    from numfmt.quant import Scheme
-
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
-CALIBRATION_WINDOWS = 16
-# Each is far above real use.
-MOST_WINDOWS = MOST_BLOCK = MOST_BATCH = 2**16
-MOST_TOKENS, MOST_ROUNDS = 2**24, 10**4
+from numfmt.defaults import MOST_TOKENS, MOST_WINDOWS
 
 
 class Dtype(enum.StrEnum):
@@ -70,30 +60,3 @@ Embeddings = Annotated[
         metavar="NAME", help="Quantize the embedding and the output head too, as in int8."
     ),
 ]
-
-
-def corpus_of(text: Path | None, field: str | None, model: str | None) -> "Corpus | None":
-    from numfmt.llm.corpus import Corpus
-
-    if text is None and field is not None:
-        raise ValueError("--field needs --text")
-    return None if text is None else Corpus(text, field, model)
-
-
-def embedding_scheme(name: str | None) -> "Scheme | None":
-    if name is not None and name.lower().startswith("lossless"):
-        raise ValueError(
-            "--embeddings takes a scheme that rounds, such as int8; not a lossless one"
-        )
-    return None if name is None else schemes_named([name], None)[0]
-
-
-def schemes_named(names: list[str], block: int | None) -> list["Scheme"]:
-    from numfmt.llm.compression import scheme_named
-
-    schemes = [scheme_named(name) for name in dict.fromkeys(map(str.lower, names))]
-    if block is None:
-        return schemes
-    if not any(isinstance(each.block, int) for each in schemes):
-        raise ValueError(f"--block does not apply to {', '.join(names)}, only to schemes like int4")
-    return [nf.get_scheme(s, block=block) if isinstance(s.block, int) else s for s in schemes]

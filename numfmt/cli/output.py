@@ -1,19 +1,15 @@
-"""Tables on stdout, progress on stderr, and JSON files."""
+"""Results on stdout and in JSON files, and the options that name outputs."""
 
 import json
 import math
 import os
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, TextIO
 
 import typer
-from rich import box
-from rich.console import Console
-from rich.table import Table
 
-_CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+from numfmt.reporting import Report, printable
 
 
 def writable(path: Path | None) -> Path | None:
@@ -55,17 +51,12 @@ def protect(
     reports: Iterable[Path | None], *used: str | Path | None, whole_folders: bool = False
 ) -> None:
     """Refuse a `--json` or `--plot` that would overwrite another file of this command."""
-    from numfmt.checkpoints.model_files import check_report
+    from numfmt.checkpoints.containers.model_files import check_report
 
     taken = [each for each in used if each is not None]
     for report in filter(None, reports):
         check_report(report, taken, whole_folders)
         taken.append(report)
-
-
-def printable(text: str) -> str:
-    """With control characters spelled out, since files may hold any."""
-    return _CONTROLS.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
 def say(*lines: str, file: TextIO | None = None) -> None:
@@ -86,15 +77,6 @@ def _strict(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], left: int = 1) -> None:
-    """The first `left` columns align left. No cell is cut or read as markup."""
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for index, header in enumerate(headers):
-        table.add_column(header, justify="left" if index < left else "right")
-    for row in rows:
-        table.add_row(*map(printable, row))
-    Console(markup=False, emoji=False, highlight=False, width=200).print(table)
-
-
-def number(value: float | None, spec: str, suffix: str = "") -> str:
-    return "-" if value is None else f"{value:{spec}}{suffix}"
+def show(result: Report, json_file: Path | None) -> None:
+    print(result, flush=True)
+    write_json(json_file, result)

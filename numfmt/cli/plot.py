@@ -6,7 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
-from numfmt.cli.output import printable, writable
+from numfmt.cli.output import writable
+from numfmt.reporting import printable
 
 _SUFFIXES = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
 
@@ -23,7 +24,7 @@ PlotFile = Annotated[
 
 
 def plot_kl_against_size(
-    path: Path, setting: dict[str, Any], baseline: dict[str, Any], rows: list[dict[str, Any]]
+    path: Path, setting: dict[str, Any], baseline: dict[str, Any], rows: list[Any]
 ) -> None:
     from matplotlib.figure import Figure
 

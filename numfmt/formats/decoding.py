@@ -16,6 +16,12 @@ from numfmt.formats.types import FloatFormat, Format, IntFormat, code_dtype
 def decode(codes: ArrayLike, fmt: FormatLike) -> jax.Array:
     """The float32 values of unpacked integer codes. Bits above the format's width are ignored.
 
+    Returns:
+      float32, in the shape of `codes`.
+
+    Raises:
+      TypeError: if the codes are not integers.
+
     Examples:
       >>> float(decode(0b0_0111_100, "e4m3"))
       1.5

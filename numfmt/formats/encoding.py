@@ -37,6 +37,12 @@ def encode(
     Without it they become infinity, or else NaN; a format that has neither still clamps.
     In a format with no NaN, NaN becomes a zero, as in ml_dtypes; `round_to` keeps it.
 
+    Returns:
+      One code for each value, in the narrowest unsigned type that holds it.
+
+    Raises:
+      ValueError: if the format or the rounding is unknown, or `key` does not suit the rounding.
+
     Examples:
       >>> encode(jnp.array([1.5, -1000.0]), "e4m3").tolist()
       [60, 254]
@@ -56,6 +62,12 @@ def round_to(
     """The values that `encode` picks, in `x`'s dtype, with a straight-through gradient.
 
     NaN stays NaN in every format. Integer input gives float32.
+
+    Returns:
+      An array like `x`.
+
+    Raises:
+      ValueError: as `encode` does.
 
     Examples:
       >>> float(round_to(jnp.pi, "bf16"))

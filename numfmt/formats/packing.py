@@ -14,6 +14,12 @@ from numfmt.formats.decoding import as_codes
 def pack(codes: ArrayLike, bits: int, axis: int = -1) -> jax.Array:
     """Pack codes along `axis` into `ceil(length * bits / 8)` bytes; spare bits are zero.
 
+    Returns:
+      uint8. The first code takes the lowest bits.
+
+    Raises:
+      ValueError: unless `bits` is from 1 to 8.
+
     Examples:
       >>> pack(jnp.array([1, 2, 3]), 4).tolist()
       [33, 3]
@@ -26,6 +32,13 @@ def pack(codes: ArrayLike, bits: int, axis: int = -1) -> jax.Array:
 
 def unpack(packed: ArrayLike, bits: int, axis: int = -1, *, length: int | None = None) -> jax.Array:
     """Undo `pack`. `length` is the number of codes, by default all that the bytes can hold.
+
+    Returns:
+      uint8, with one code in each.
+
+    Raises:
+      TypeError: unless `packed` is uint8.
+      ValueError: if the bytes hold fewer than `length` codes.
 
     Examples:
       >>> unpack(jnp.array([33, 3], jnp.uint8), 4, length=3).tolist()

@@ -62,6 +62,12 @@ def get_format(fmt: FormatLike) -> Format:
     Any other `eXmY` is a signed float with the usual bias. As in the OCP formats, it has no
     infinity or NaN when under 8 bits; otherwise it follows IEEE 754.
 
+    Returns:
+      A `FloatFormat`, `IntFormat` or `TableFormat`.
+
+    Raises:
+      ValueError: if the name is unknown.
+
     Examples:
       >>> get_format("E4M3").max, get_format("float8_e4m3").max, get_format("e2m2").max
       (448.0, 240.0, 7.0)

@@ -1,5 +1,6 @@
 """The KV cache: for each layer, keys and values of `[batch, heads, capacity, head_dim]`."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,22 @@ from numfmt.lossless.appending import Appendable
 from numfmt.quant import QArray, Scheme, dequantize, get_scheme, quantize
 from numfmt.quant.qarray import leaf_bytes
 from numfmt.quant.scheme import SchemeLike
+from numfmt.quant.serialization import serializable
+
+
+@serializable
+@jax.tree_util.register_pytree_with_keys_class
+class _Growing(QArray):
+    """New positions are quantized by its scale rule, so here that is part of the type."""
+
+    def tree_flatten_with_keys(self) -> tuple[list, Any]:
+        leaves, structure = super().tree_flatten_with_keys()
+        return leaves, dataclasses.replace(structure, storage=self.scheme)
+
+
+def _quantized(x: jax.Array, scheme: Scheme) -> QArray:
+    return _Growing(**vars(quantize(x, scheme)))
+
 
 Stored = jax.Array | QArray | Appendable
 KeysValues = tuple[Stored, Stored]
@@ -75,7 +92,7 @@ def empty(shape: tuple[int, ...], dtype: DTypeLike, scheme: SchemeLike | None) -
             raise ValueError(f"a lossless cache holds bfloat16, but the model computes in {dtype}")
         return appending.empty(shape)
     zeros = jnp.zeros(shape, dtype)
-    return zeros if scheme is None else quantize(zeros, cache_scheme(scheme))
+    return zeros if scheme is None else _quantized(zeros, cache_scheme(scheme))
 
 
 def joined(stored: Stored, new: jax.Array, start: jax.Array) -> tuple[jax.Array, Any]:
@@ -83,7 +100,7 @@ def joined(stored: Stored, new: jax.Array, start: jax.Array) -> tuple[jax.Array,
     if isinstance(stored, Appendable):
         old, bits = appending.decoded_bits(stored), new.view(jnp.uint16)
         return lax.dynamic_update_slice_in_dim(old, bits, start, 2).view(jnp.bfloat16), new
-    part = quantize(new, stored.scheme) if isinstance(stored, QArray) else new
+    part = _quantized(new, stored.scheme) if isinstance(stored, QArray) else new
     whole = jax.tree.map(lambda a, b: lax.dynamic_update_slice_in_dim(a, b, start, 2), stored, part)
     return dequantize(whole, new.dtype) if isinstance(whole, QArray) else whole, whole
 

@@ -55,6 +55,12 @@ def evaluate(
       windows: rows of two or more token ids. Each counts equally, and one is held at a time.
       kv: a scheme for the cache from which the others read their keys and values.
       on_window: called after each model's pass over a window.
+
+    Returns:
+      A `Score` for each model, the reference's first.
+
+    Raises:
+      ValueError: if vocabularies differ, or there is no window.
     """
     if isinstance(others, Llama):
         raise TypeError("others is a list of models; pass [model]")

@@ -49,6 +49,13 @@ def generate(
       stop_tokens: a row repeats the first of these that it produces. Work ends when all have.
       on_token: called with each step's `[batch]` tokens, for which the loop pauses.
       kv: a scheme for the cache, such as `"fp8"` or `"int8"`; or `"lossless"`.
+
+    Returns:
+      int32 token ids, without the prompt.
+
+    Raises:
+      ValueError: if the prompt is ragged or outside the vocabulary, or only one of `temperature`
+        and `key` is given.
     """
     if isinstance(prompt, list | tuple) and len(lengths := {*map(np.size, prompt)}) > 1:
         raise ValueError(f"the prompt's rows have lengths {sorted(lengths)}; generate them apart")

@@ -13,11 +13,11 @@ from jax.typing import DTypeLike
 from tokenizers import Tokenizer
 
 from numfmt.checkpoints import sources
+from numfmt.checkpoints.containers.folder import Source, fetch, read_json
 from numfmt.checkpoints.conventions import quantization_config
 from numfmt.checkpoints.faults import blaming, interpreting
 from numfmt.checkpoints.finite import check_finite
 from numfmt.checkpoints.reading import Checkpoint
-from numfmt.checkpoints.sources import Source, fetch, read_json
 from numfmt.llm import extras
 from numfmt.llm.config import Config
 from numfmt.llm.model import Llama, abstract_model, tensor_name
@@ -38,6 +38,9 @@ def load_model(source: Source, *, dtype: DTypeLike = jnp.float32, dense: bool = 
     that are stored quantized or in a lossless layout stay so, and so does a quantized embedding.
     Inputs, keys and values are rounded as the checkpoint says. With `dense`, all weights are
     decoded instead, and nothing is rounded.
+
+    Returns:
+      The model, on the default device.
 
     Raises:
       ValueError: if a tensor is missing, left over or not finite, or a setting is not supported.
@@ -127,7 +130,14 @@ def load_config(source: Source) -> Config:
 
 
 def load_tokenizer(source: Source) -> Any:
-    """The model's `tokenizers` object, with `encode` and `decode`, and no padding or truncation."""
+    """The model's `tokenizers` object, with `encode` and `decode`, and no padding or truncation.
+
+    Returns:
+      The tokenizer.
+
+    Raises:
+      FileNotFoundError: if the model has no `tokenizer.json`.
+    """
     path = fetch(source, "tokenizer.json") / "tokenizer.json"
     settings = read_json(path) | {"padding": None, "truncation": None}
     with blaming(path, Exception):  # the only type that the library raises

@@ -54,11 +54,11 @@ class CacheRounding(nnx.Module):
         """Keys are rounded as a cache holds them, which is after their rotation."""
         scales = self.scales[...][None, None, :, None]
         heads = scales.size // 2
-        turned, v = lax.split(qkv, (qkv.shape[2] - heads, heads), 2)
-        turned = turned if rotations is None else rotate(turned, *rotations)
-        kv = jnp.concatenate([turned[:, :, -heads:], v], 2).astype(jnp.float32)
+        rotated, v = lax.split(qkv, (qkv.shape[2] - heads, heads), 2)
+        rotated = rotated if rotations is None else rotate(rotated, *rotations)
+        kv = jnp.concatenate([rotated[:, :, -heads:], v], 2).astype(jnp.float32)
         rounded = round_to(divide(kv, scales), self.element) * scales
-        return jnp.concatenate([turned[:, :, :-heads], rounded.astype(qkv.dtype)], 2)
+        return jnp.concatenate([rotated[:, :, :-heads], rounded.astype(qkv.dtype)], 2)
 
 
 class Attention(Projections):

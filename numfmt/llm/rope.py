@@ -83,5 +83,5 @@ def rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
     """Turn `[batch, positions, heads, head_dim]`, pairing indices that are half a head apart."""
     first, second = jnp.split(x.astype(jnp.float32), 2, -1)
     cos, sin = cos[None, :, None], sin[None, :, None]
-    turned = [first * cos - second * sin, second * cos + first * sin]
-    return jnp.concatenate(turned, -1).astype(x.dtype)
+    rotated = [first * cos - second * sin, second * cos + first * sin]
+    return jnp.concatenate(rotated, -1).astype(x.dtype)

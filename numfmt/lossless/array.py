@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from numfmt.formats.printing import has_shapes
+from numfmt.quant.operators import Operand
 from numfmt.quant.qarray import decoded_array, leaf_bytes, size_text, static
 from numfmt.quant.serialization import serializable
 from pallas_kernels.lossless.runs import RUN
@@ -27,10 +28,10 @@ _GROWABLE = "_stream", "_positions", "_values"
 @serializable
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Compressed:
+class Compressed(Operand):
     """Make one with `compress`. `layout` is `"raw"` where coding would have saved nothing.
 
-    It has `shape`, `T` and `bits_per_weight`, as a `QArray` does.
+    It has `shape`, `dtype`, `T`, `bits_per_weight` and `@`, as a `QArray` does.
     """
 
     _base: jax.Array
@@ -47,11 +48,11 @@ class Compressed:
     _values: jax.Array | None
     layout: Layout = static()
     _shape: tuple[int, ...] = static()
-    _turned: bool = static(default=False)
+    _transposed: bool = static(default=False)
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (*self._base.shape, *(self._shape[::-1] if self._turned else self._shape))
+        return (*self._base.shape, *(self._shape[::-1] if self._transposed else self._shape))
 
     @property
     def ndim(self) -> int:
@@ -60,6 +61,10 @@ class Compressed:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(jnp.bfloat16)
 
     @property
     def nbytes(self) -> int:
@@ -79,7 +84,17 @@ class Compressed:
     def T(self) -> "Compressed":
         if self._base.shape:
             raise ValueError("transpose the tensors of a stack before stacking them")
-        return dataclasses.replace(self, _turned=len(self._shape) > 1 and not self._turned)
+        return dataclasses.replace(self, _transposed=len(self._shape) > 1 and not self._transposed)
+
+    @property
+    def mT(self) -> "Compressed":
+        if len(self._shape) != 2:
+            raise ValueError(f"mT needs a matrix or a stack of them, not {self}")
+        return dataclasses.replace(self, _transposed=not self._transposed)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Pickles from 0.2.0 have another name for one field."""
+        vars(self).update({"_transposed" if k == "_turned" else k: v for k, v in state.items()})
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         from numfmt.lossless.decoding import decompress
@@ -105,7 +120,14 @@ def lanes_and_runs(columns: int) -> tuple[int, int]:
 
 
 def stack(tensors: Sequence[Compressed]) -> Compressed:
-    """Stack tensors of one shape and layout along a new first axis, for `scan` or `vmap`."""
+    """Stack tensors of one shape and layout along a new first axis, for `scan` or `vmap`.
+
+    Returns:
+      One `Compressed`, with its side lists padded alike.
+
+    Raises:
+      ValueError: if shapes or layouts differ.
+    """
     if len({jax.tree.structure(each) for each in tensors}) != 1:
         raise ValueError(f"only tensors of one shape and layout stack, not {list(tensors)}")
     return jax.tree.map(lambda *leaves: jnp.stack(leaves), *padded_alike(tensors))

@@ -14,7 +14,14 @@ from pallas_kernels.lossless.runs import RUN
 
 
 def decompress(c: Compressed) -> jax.Array:
-    """The bf16 array that was compressed, bit for bit."""
+    """The bf16 array that was compressed, bit for bit.
+
+    Returns:
+      A bfloat16 array.
+
+    Raises:
+      TypeError: unless it is given a `Compressed`.
+    """
     if not isinstance(c, Compressed):
         raise TypeError(f"decompress takes the result of compress, not {type(c).__name__}")
     return _decompress(c)
@@ -30,7 +37,7 @@ def _decompress(c: Compressed) -> jax.Array:
         bits = coded_bits(c, 0, rows)[:columns].T.astype(jnp.uint16).reshape(-1)
         bits = bits.at[c._positions].set(c._values, mode="drop", indices_are_sorted=True)
     bits = bits.reshape(c._shape)
-    return (bits.T if c._turned else bits).view(jnp.bfloat16)
+    return (bits.T if c._transposed else bits).view(jnp.bfloat16)
 
 
 def decompress_on_host(c: Compressed) -> np.ndarray:
@@ -43,7 +50,7 @@ def decompress_on_host(c: Compressed) -> np.ndarray:
     used = (positions >= 0) & (positions < bits.size)
     bits.reshape(-1)[positions[used]] = values[used]
     w = bits.reshape(c._shape).view(jnp.bfloat16)
-    return w.T if c._turned else w
+    return w.T if c._transposed else w
 
 
 @functools.partial(jax.jit, static_argnums=2)

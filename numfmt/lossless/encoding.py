@@ -39,6 +39,12 @@ def compress(
         fast and tiered elsewhere.
       capacity: the side list's length. By default it is rounded up to one of a few sizes.
 
+    Returns:
+      A `Compressed`, which `matmul` takes.
+
+    Raises:
+      TypeError: unless the array is bfloat16.
+
     Examples:
       >>> w = jax.random.normal(jax.random.key(0), (256, 512), jnp.bfloat16)
       >>> round(compress(w).bits_per_weight, 2)

@@ -33,12 +33,22 @@ class Entropy(NamedTuple):
 
 
 def entropy(w: ArrayLike | QArray, fmt: FormatLike | None = None) -> Entropy:
-    """Of a bf16, fp16 or FP8 array, of a `QArray`'s codes, or of integer codes in `fmt`."""
+    """Of a bf16, fp16 or FP8 array, of a `QArray`'s codes, or of integer codes in `fmt`.
+
+    Returns:
+      Bits a value, for the whole code and for each field.
+    """
     return entropy_of_counts(*code_counts(w, fmt))
 
 
 def exponent_entropy(w: ArrayLike | QArray) -> float:
     """The bits of information in each exponent.
+
+    Returns:
+      Bits a value.
+
+    Raises:
+      TypeError: if the values have no exponents.
 
     Examples:
       >>> exponent_entropy(np.float16([1, 1.5, 2, 3]))

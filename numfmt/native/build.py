@@ -39,7 +39,7 @@ def built(instruction_set: str | None) -> Path:
     host = "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native"
     flags = [*FLAGS, host, "-fPIC", "-fvisibility=hidden"]
     flags += [f"-DNUMFMT_{instruction_set.upper()}"] if instruction_set else []
-    sources = [path.read_bytes() for path in sorted(SOURCE.iterdir())]
+    sources = [path.read_bytes() for path in sorted(SOURCE.rglob("*.*"))]
     key = _digest(repr((sources, flags, _processor(), jaxlib.__version__)).encode())
     folder = cache_folder() / "native"
     try:
@@ -53,7 +53,9 @@ def built(instruction_set: str | None) -> Path:
             print("numfmt is building its CPU kernels, once.", file=sys.stderr)
         with tempfile.TemporaryDirectory(dir=folder, prefix=".") as scratch:
             draft = Path(scratch) / "library.so"
-            _compile_with_any(compilers, [*flags, "-isystem", jax.ffi.include_dir()], draft)
+            _compile_with_any(
+                compilers, [*flags, f"-I{SOURCE}", "-isystem", jax.ffi.include_dir()], draft
+            )
             return draft.replace(folder / f"{key}-{_digest(draft.read_bytes())}.so")
     except OSError as error:
         raise BuildError(
@@ -76,7 +78,7 @@ def compile_and_link(
 
 
 def _compile_with_any(compilers: list[list[str]], flags: list[str], output: Path) -> None:
-    sources = sorted(SOURCE.glob("*.cc"), reverse=True)  # the slowest to compile come first
+    sources = sorted(SOURCE.rglob("*.cc"), reverse=True)  # the slowest to compile come first
     failures = []
     for compiler in compilers:
         try:

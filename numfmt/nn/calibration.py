@@ -9,11 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from numfmt.nn.swap import Filter, Model, replace_layers, swap_linears
-from numfmt.ptq import feedback
+from numfmt.nn.swap import Model, replace_layers, swap_linears
+from numfmt.ptq.gptq import DAMPING, FALLBACK, solve
 from numfmt.ptq.statistics import as_floats, dot
-from numfmt.quant import QArray, get_scheme, quantize
+from numfmt.quant import QArray, get_scheme, quantize, stack
 from numfmt.quant.scheme import SchemeLike
+from numfmt.quant.where import Where
 
 
 class _Recording(nnx.Module):
@@ -35,7 +36,7 @@ def gptq_model(
     scheme: SchemeLike,
     batches: Iterable[Any],
     *,
-    where: Filter | None = None,
+    where: Where | None = None,
     activations: SchemeLike | None = None,
     call: Callable[[Model, Any], Any] = lambda model, batch: model(batch),
     copy: bool = False,
@@ -44,6 +45,12 @@ def gptq_model(
 
     `call(model, batch)` runs once for each of `batches`, on a copy of the dense model. A layer that
     it never reaches is rounded plainly, with a warning.
+
+    Returns:
+      The quantized model.
+
+    Raises:
+      ValueError: if no layer is chosen, or none was called.
     """
     scheme = get_scheme(scheme)
     slots: dict[str, np.ndarray] = {}
@@ -53,8 +60,8 @@ def gptq_model(
         hessians[int(slot)] = hessians.get(int(slot), 0) + np.asarray(hessian)
 
     def recording(path: str, layer: nnx.Linear) -> _Recording:
-        stack, first = layer.kernel.shape[:-2], sum(each.size for each in slots.values())
-        slots[path] = first + np.arange(np.prod(stack, dtype=int)).reshape(stack)
+        shape, first = layer.kernel.shape[:-2], sum(each.size for each in slots.values())
+        slots[path] = first + np.arange(np.prod(shape, dtype=int)).reshape(shape)
         return _Recording(layer, slots[path], record)
 
     observed = replace_layers(nnx.clone(model), (nnx.Linear,), recording, where)
@@ -67,11 +74,11 @@ def gptq_model(
     def quantized(path: str, kernel: jax.Array, slot: np.ndarray) -> QArray:
         if slot.ndim:
             layers = [quantized(path, *each) for each in zip(kernel, slot, strict=True)]
-            return jax.tree.map(lambda *leaves: jnp.stack(leaves), *layers)
+            return stack(layers)
         w, hessian = as_floats(kernel.T), hessians.pop(int(slot), np.zeros((len(kernel),) * 2))
-        q, damping = feedback.solve(w, as_floats(hessian), scheme, feedback.DAMPING)
+        q, damping = solve(w, as_floats(hessian), scheme, DAMPING)
         if np.isinf(damping):
-            warnings.warn(f"{path}: {feedback.FALLBACK}", stacklevel=2)
+            warnings.warn(f"{path}: {FALLBACK}", stacklevel=2)
             return quantize(w, scheme).T
         return q.T
 

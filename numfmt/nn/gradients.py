@@ -25,6 +25,12 @@ def value_and_grad(
     The result returns `(loss, grads)`, or `((loss, aux), grads)`. It updates the scaling state and
     the other variables of all its arguments in place. A model that is differentiated tracks its
     scales even after `eval()`. For microbatches pass `advance=False`, and call `advance` last.
+
+    Returns:
+      The function that differentiates `fun`.
+
+    Raises:
+      ValueError: from that function, if a state was used without being threaded.
     """
     if fun is None:
         return functools.partial(value_and_grad, argnums=argnums, has_aux=has_aux, advance=advance)

@@ -9,14 +9,9 @@ from flax import nnx
 
 from numfmt.lossless import Compressed, compress, stack
 from numfmt.lossless.array import padded_alike
+from numfmt.quant.where import predicate
 
-_LAYOUTS = {"lossless": "auto", "lossless-fixed": "fixed", "lossless-tiered": "tiered"}
 _MOST_PADDING = 1.02
-
-
-def lossless_layout(scheme: Any) -> Any:
-    """The layout that a scheme's name asks for, or None if it is not a lossless one."""
-    return _LAYOUTS.get(scheme.lower()) if isinstance(scheme, str) else None
 
 
 def lossless_kernels(
@@ -33,7 +28,7 @@ def lossless_kernels(
     kernels = {
         name: compressed(layer.kernel[...])
         for name, layer in layers.items()
-        if isinstance(layer, nnx.Linear) and (where is None or where(name, layer))
+        if isinstance(layer, nnx.Linear) and predicate(where)(name, layer)
     }
     shared = sharing_compilations(kernels)
     return lambda name, _: shared[name]

@@ -8,22 +8,23 @@ from typing import Any, TypeVar
 import jax
 from flax import nnx
 
+from numfmt.lossless.naming import Lossless, get_storage
 from numfmt.nn.dot import Dot
 from numfmt.nn.linear import QuantizedLinear
-from numfmt.nn.lossless import lossless_kernels, lossless_layout
+from numfmt.nn.lossless import lossless_kernels
 from numfmt.ops.prepared import Weight
-from numfmt.quant import QArray, get_scheme, quantize
+from numfmt.quant import QArray, quantize
 from numfmt.quant.scheme import SchemeLike
+from numfmt.quant.where import Where, predicate
 
 Model = TypeVar("Model", bound=nnx.Module)
-Filter = Callable[[str, Any], bool]
 
 
 def quantize_model(
     model: Model,
     scheme: SchemeLike,
     *,
-    where: Filter | None = None,
+    where: Where | None = None,
     activations: SchemeLike | None = None,
     copy: bool = False,
 ) -> Model:
@@ -36,23 +37,29 @@ def quantize_model(
       model: any NNX module.
       scheme: for the weights. `"lossless"` keeps bf16 weights exact, in the layout that suits the
         device; `"lossless-fixed"` and `"lossless-tiered"` name one.
-      where: called with a path such as `"layers/0/mlp/up_proj"` and the layer; says whether to
-        replace it.
+      where: `where(name)` gets a layer's path, such as `"layers/0/mlp/up_proj"`, and says whether
+        to replace it.
       activations: a scheme for each layer's input, or None to leave inputs as they are.
       copy: whether the other variables, such as biases and norms, are copied. If not, they are
         shared, and training one model moves the other.
+
+    Returns:
+      The quantized model.
+
+    Raises:
+      ValueError: if no layer is chosen.
 
     Examples:
       >>> model = nnx.Sequential(nnx.Linear(64, 8, rngs=nnx.Rngs(0)), nnx.relu)
       >>> type(quantize_model(model, "int8").layers[0]).__name__
       'QuantizedLinear'
     """
-    if layout := lossless_layout(scheme):
-        return swap_linears(model, lossless_kernels(model, layout, where), where, activations, copy)
-    scheme = get_scheme(scheme)
+    if isinstance(storage := get_storage(scheme), Lossless):
+        exact = lossless_kernels(model, storage.layout, where)
+        return swap_linears(model, exact, where, activations, copy)
 
     def quantized_kernel(_: str, kernel: jax.Array) -> QArray:
-        convert = functools.partial(quantize, scheme=scheme, axis=0)
+        convert = functools.partial(quantize, scheme=storage, axis=0)
         for _axis in kernel.shape[:-2]:  # layers stacked for a scan each get their own scales
             convert = jax.vmap(convert)
         return convert(kernel)
@@ -63,7 +70,7 @@ def quantize_model(
 def swap_linears(
     model: Model,
     quantized_kernel: Callable[[str, jax.Array], Weight],
-    where: Filter | None,
+    where: Where | None,
     activations: SchemeLike | None,
     copy: bool = False,
 ) -> Model:
@@ -97,14 +104,14 @@ def with_kernel(layer: nnx.Linear, kernel: Weight, **rounding: Any) -> Quantized
 
 
 def replace_layers(
-    model: Model, kinds: tuple[type, ...], replace: Callable[[str, Any], Any], where: Filter | None
+    model: Model, kinds: tuple[type, ...], replace: Callable[[str, Any], Any], where: Where | None
 ) -> Model:
     """A copy of `model` with `replace(path, layer)` for each chosen layer of these kinds."""
-    replaced = []
+    replaced, takes = [], predicate(where)
 
     def visit(path: tuple, node: Any) -> Any:
         name = "/".join(map(str, path))
-        if not isinstance(node, kinds) or (where is not None and not where(name, node)):
+        if not isinstance(node, kinds) or not takes(name, node):
             return node
         if _has_own_product(node, kinds):
             warnings.warn(f"{name} has its own product, so it is left alone", stacklevel=2)

@@ -8,8 +8,9 @@ from flax import nnx
 
 from numfmt import training
 from numfmt.nn.dot import Dot, Scaling
-from numfmt.nn.swap import Filter, Model, replace_layers, stack_of, unshared
+from numfmt.nn.swap import Model, replace_layers, stack_of, unshared
 from numfmt.ops.choice import Implementation
+from numfmt.quant.where import Where
 from numfmt.training import DotState, Recipe
 
 
@@ -37,7 +38,7 @@ def convert_for_training(
     model: Model,
     recipe: Recipe = training.DelayedScaling(),  # noqa: B008
     *,
-    where: Filter | None = None,
+    where: Where | None = None,
     implementation: Implementation | None = None,
     copy: bool = False,
 ) -> Model:
@@ -45,6 +46,12 @@ def convert_for_training(
 
     The result shares its variables with `model`, under the same paths, so training one moves the
     other. With `copy` it has its own. `where` is as in `quantize_model`.
+
+    Returns:
+      The converted model, for `value_and_grad`.
+
+    Raises:
+      ValueError: if no layer is chosen.
     """
     root, numbers = jax.random.key(getattr(recipe, "seed", 0)), itertools.count()
 

@@ -63,7 +63,7 @@ def tiled_product(x: jax.Array, w: Compressed, cpu: bool) -> jax.Array:
 
 
 def contracts_columns(w: Compressed) -> bool:
-    return w._turned or len(w._shape) == 1
+    return w._transposed or len(w._shape) == 1
 
 
 def _padded(x: jax.Array, w: Compressed) -> jax.Array:

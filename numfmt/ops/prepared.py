@@ -9,11 +9,14 @@ import jax
 import jax.numpy as jnp
 
 from numfmt.lossless import Compressed
-from numfmt.ops import backends, unpacked
+from numfmt.ops import backends
 from numfmt.ops.choice import Choice, Implementation, Problem
-from numfmt.ops.unpacked import LOSSLESS, interchanged
+from numfmt.ops.layouts import unpacked
+from numfmt.ops.layouts.unpacked import LOSSLESS, interchanged
 from numfmt.quant import QArray, Scheme, platforms, qarray
+from numfmt.quant.operators import Operand
 from numfmt.quant.qarray import leaf_bytes, static
+from numfmt.quant.scheme import difference, without_rule
 from numfmt.quant.serialization import serializable
 from numfmt.quant.sharding import is_sharded, partitioned, spec_of
 
@@ -23,7 +26,7 @@ Weight = QArray | Compressed
 @serializable
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Prepared:
+class Prepared(Operand):
     """A weight laid out for `matmul`, as a pytree. The layout may change: save the `QArray`."""
 
     _layout: Any
@@ -59,6 +62,12 @@ def prepare(
 
     A sequence of matrices that share a scheme and an input, such as gate and up projections, is
     laid side by side: one product then gives all their outputs, concatenated.
+
+    Returns:
+      The weight, for `matmul` alone.
+
+    Raises:
+      ValueError: if its blocks do not run along K, or matrices cannot lie side by side.
     """
     if isinstance(w, Prepared):
         return w
@@ -77,7 +86,8 @@ def prepare(
         spec = [spec_of(w.data)[axis] for axis in w._axes][-2:] + [None] * (w.ndim == 1)
     prepared = partitioned(lambda w: _prepare(w, choice), spec, w)
     layout = backends.named(choice.implementation).shrink(prepared._layout, w)
-    return dataclasses.replace(prepared, _layout=layout)
+    scheme = without_rule(w.scheme) if isinstance(w, QArray) else prepared.scheme
+    return dataclasses.replace(prepared, _layout=layout, scheme=scheme)
 
 
 def as_prepared(w: Weight | Prepared) -> Prepared:
@@ -88,7 +98,7 @@ def as_prepared(w: Weight | Prepared) -> Prepared:
         return Prepared(w, None, LOSSLESS, w.shape[w._base.ndim :], 0, True)
     q = qarray.as_matrices(w)
     layout = _each_matrix(unpacked.from_qarray, len(w.shape[:-2]))(q)
-    return Prepared(layout, q.permutation, w.scheme, w.shape[-2:], 2)
+    return Prepared(layout, q.permutation, without_rule(w.scheme), w.shape[-2:], 2)
 
 
 def matrix_shape(w: Weight | Prepared) -> tuple[int, int]:
@@ -124,8 +134,10 @@ def why_not_side_by_side(parts: Sequence[Any]) -> str | None:
     permutations = (w._permutation if isinstance(w, Prepared) else w.permutation for w in parts)
     if not parts or any(len(w.shape) != 2 for w in parts) or jax.tree.leaves([*permutations]):
         return "they must be plain matrices, with no permutation"
-    if len({(w.scheme, w.shape[0]) for w in parts}) > 1:
-        return f"they must share a scheme and a number of inputs, but are {list(parts)}"
+    if len(widths := {w.shape[0] for w in parts}) > 1:
+        return f"they must share a number of inputs, but have {sorted(widths)}"
+    if fault := next(filter(None, (difference(parts[0].scheme, w.scheme) for w in parts)), None):
+        return f"they must share a scheme, but {fault}"
     return None
 
 
@@ -187,4 +199,4 @@ def _side_by_side(parts: Sequence[QArray | Prepared], choice: Choice) -> Prepare
     joined = unpacked.side_by_side(each)
     layout = backends.named(choice.implementation).lay_out(joined, choice._config)
     rank = jax.tree.leaves(layout)[0].ndim
-    return Prepared(layout, None, parts[0].scheme, joined.codes.shape[::-1], rank)
+    return Prepared(layout, None, joined.scheme, joined.codes.shape[::-1], rank)

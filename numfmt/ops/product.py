@@ -37,6 +37,13 @@ def matmul(
         the CPU interpreter), `"xla"`, or None for the best one on the operands' platform. A named
         one that cannot run raises and says why.
 
+    Returns:
+      The product, as a dense array.
+
+    Raises:
+      ValueError: if the shapes or the blocks' axis do not fit, or a named back end cannot run.
+      TypeError: if `w` is dense.
+
     Examples:
       >>> import numfmt as nf
       >>> w = nf.quantize(jnp.full((8, 32), 3.0), "mxfp4")  # [out, in]
@@ -62,7 +69,14 @@ def matmul(
 def choose_implementation(
     x: ArrayLike | QArray | jax.ShapeDtypeStruct, w: Weight | Prepared
 ) -> Choice:
-    """What `matmul(x, w)` would run, and why. `x` needs only a shape and a dtype."""
+    """What `matmul(x, w)` would run, and why. `x` needs only a shape and a dtype.
+
+    Returns:
+      The back end's name, and the reason in words.
+
+    Raises:
+      ValueError: as `matmul` does.
+    """
     if not isinstance(x, QArray | jax.Array):
         x = jax.eval_shape(jnp.asarray, x)
     problem = _problem(x, w)
@@ -106,7 +120,8 @@ def _takes_quantized(x: Any, w: Weight | Prepared, choice: Choice, problem: Prob
         return False
     permutations = x.permutation, w._permutation if isinstance(w, Prepared) else None
     permuted = jax.tree.leaves([permutations, getattr(w, "permutation", None)])
-    along_inputs = (x.axis == -1 or x.scheme.transposable) and not permuted
+    by_row = x.tensor_scale is not None and x.tensor_scale.ndim > 0
+    along_inputs = (x.axis == -1 or x.scheme.transposable) and not permuted and not by_row
     return along_inputs and backends.named(choice.implementation).takes_quantized(x.scheme, problem)
 
 

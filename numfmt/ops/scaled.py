@@ -21,7 +21,7 @@ def has_outer_scales(scheme: Scheme) -> bool:
     return plain and scheme.block in ("tensor", "channel") and not scheme.implied_zero
 
 
-def reach_tensor_cores(a: Scheme, b: Scheme, inputs: int) -> bool:
+def fit_tensor_cores(a: Scheme, b: Scheme, inputs: int) -> bool:
     """Whether a GPU takes operands in these schemes as they are."""
     formats = {a.element, b.element}
     if has_outer_scales(a) and has_outer_scales(b):

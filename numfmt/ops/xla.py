@@ -12,9 +12,9 @@ from jax import lax
 from numfmt.formats import TableFormat
 from numfmt.formats.packing import pad_axis
 from numfmt.native.launch import varying_like
-from numfmt.ops import words
-from numfmt.ops.unpacked import Layout
-from numfmt.ops.words import RUN, Words
+from numfmt.ops.layouts import words
+from numfmt.ops.layouts.unpacked import Layout
+from numfmt.ops.layouts.words import RUN, Words
 from numfmt.quant.sharding import is_sharded
 
 _TILE_WEIGHTS = 2**20  # 4 MiB once decoded, which stays in cache

@@ -1,9 +1,9 @@
 """Calibrated quantization: arrays in, arrays out. Weights are `[out, in]`."""
 
-from numfmt.ptq.feedback import gptq
-from numfmt.ptq.mixed import Mixed, keep_salient
-from numfmt.ptq.salience import awq, awq_scales
-from numfmt.ptq.smoothing import smoothquant_scales, static_scale
+from numfmt.ptq.awq import awq, awq_scales
+from numfmt.ptq.gptq import gptq
+from numfmt.ptq.mixed_precision import Mixed, keep_salient
+from numfmt.ptq.smoothquant import smoothquant_scales, static_scale
 from numfmt.ptq.statistics import Statistics
 
 __all__ = [

@@ -1,7 +1,6 @@
 """Arrays to `QArray`s and back."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -19,10 +18,12 @@ from numfmt.native import library
 from numfmt.quant import native, platforms, qarray
 from numfmt.quant.blocks import from_blocks, spread, to_blocks
 from numfmt.quant.elements import Grid, decode_elements, encode_elements
+from numfmt.quant.operators import Operand
 from numfmt.quant.qarray import QArray
 from numfmt.quant.scales import Scales, choose_scales
 from numfmt.quant.scheme import Scheme, SchemeLike, get_scheme
 from numfmt.quant.sharding import is_sharded, partitioned, spec_of
+from numfmt.quant.where import Where, predicate
 
 
 def quantize(
@@ -39,6 +40,13 @@ def quantize(
     Scales are rounded to their stored type before the elements are encoded; `rounding` and `key`
     apply to the elements. A block that holds NaN or infinity decodes to NaN throughout.
     `implementation` is `"native"`, `"xla"`, or None for the faster; all give the same bits.
+
+    Returns:
+      A `QArray` of `w`'s shape.
+
+    Raises:
+      ValueError: if the scheme or the rounding is unknown, `key` does not suit the rounding, or a
+        named implementation cannot run.
 
     Examples:
       >>> quantize(jnp.ones((64, 256)), "mxfp4").bits_per_weight
@@ -57,7 +65,14 @@ def quantize(
 
 
 def dequantize(q: QArray, dtype: DTypeLike = jnp.float32) -> jax.Array:
-    """The values of `q`, computed in float32 and then converted to `dtype`."""
+    """The values of `q`, computed in float32 and then converted to `dtype`.
+
+    Returns:
+      A dense array of `q.shape`.
+
+    Raises:
+      TypeError: unless `q` is a `QArray`.
+    """
     if not isinstance(q, QArray):
         raise TypeError(f"dequantize takes a QArray, not {type(q).__name__}")
     spec = [spec_of(q.data)[axis] for axis in q._axes]
@@ -72,7 +87,14 @@ def fake_quantize(
     rounding: Rounding = "nearest_even",
     key: jax.Array | None = None,
 ) -> jax.Array:
-    """`dequantize(quantize(w, ...))` in `w`'s dtype, with a straight-through gradient."""
+    """`dequantize(quantize(w, ...))` in `w`'s dtype, with a straight-through gradient.
+
+    Returns:
+      An array like `w`.
+
+    Raises:
+      ValueError: as `quantize` does.
+    """
 
     def round_trip(w: jax.Array, key: jax.Array | None) -> jax.Array:
         return dequantize(quantize(w, scheme, axis, rounding=rounding, key=key))
@@ -84,7 +106,7 @@ def quantize_tree(
     params: Any,
     scheme: SchemeLike,
     axis: int = 0,
-    where: Callable[[str, Any], bool] | None = None,
+    where: Where | None = None,
 ) -> Any:
     """Quantize the leaves of any pytree. The default axis suits Flax's `[in, out]` kernels.
 
@@ -92,19 +114,22 @@ def quantize_tree(
       params: the tree. Leaves that are not float arrays, and `QArray`s, pass through.
       scheme: a `Scheme` or its name.
       axis: the axis along which blocks run.
-      where: called with a path such as `"layers/0/kernel"` and a float leaf; says whether to
-        quantize it. By default, every float leaf with two or more axes is.
+      where: `where(name)` gets a float leaf's path, such as `"layers/0/kernel"`, and says whether
+        to quantize it. By default, every float leaf with two or more axes is.
+
+    Returns:
+      A tree of the same structure, with a `QArray` for each chosen leaf.
     """
-    scheme = get_scheme(scheme)
+    scheme, takes = get_scheme(scheme), predicate(where or (lambda _, leaf: leaf.ndim >= 2))
 
     def convert(path: jax.tree_util.KeyPath, leaf: Any) -> Any:
-        if not hasattr(leaf, "dtype") or not jnp.issubdtype(leaf.dtype, jnp.floating):
+        is_array = hasattr(leaf, "dtype") and not isinstance(leaf, Operand)
+        if not is_array or not jnp.issubdtype(leaf.dtype, jnp.floating):
             return leaf
         name = jax.tree_util.keystr(path, simple=True, separator="/")
-        chosen = leaf.ndim >= 2 if where is None else where(name, leaf)
-        return quantize(leaf, scheme, axis) if chosen else leaf
+        return quantize(leaf, scheme, axis) if takes(name, leaf) else leaf
 
-    return jax.tree.map_with_path(convert, params, is_leaf=lambda leaf: isinstance(leaf, QArray))
+    return jax.tree.map_with_path(convert, params, is_leaf=lambda leaf: isinstance(leaf, Operand))
 
 
 def stored_grid(q: QArray, shape: tuple[int, ...]) -> Grid:
@@ -152,7 +177,7 @@ def quantize_with(
         raise ValueError(f"implementation='native' cannot run: {obstacle}")
     only_cpu = implementation or possible == ("cpu",)
     where = ("default",) if obstacle else ("cpu",) if only_cpu else ("cpu", "default")
-    return _quantize(w, scheme, axis, rounding, where, key, amax, given)
+    return qarray.labelled(_quantize(w, scheme, axis, rounding, where, key, amax, given), scheme)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))

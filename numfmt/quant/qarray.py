@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -17,7 +17,8 @@ from numfmt.formats.packing import packed_length
 from numfmt.formats.printing import has_shapes
 from numfmt.quant.blocks import scale_shape
 from numfmt.quant.checks import checked_codes, checked_permutation, checked_scale
-from numfmt.quant.scheme import Scheme, SchemeLike, get_scheme
+from numfmt.quant.operators import Operand
+from numfmt.quant.scheme import Scheme, SchemeLike, get_scheme, without_rule
 from numfmt.quant.serialization import serializable
 
 
@@ -42,20 +43,35 @@ def size_text(tensor: Any) -> str:
     return f"{tensor.nbytes:,} bytes, {tensor.bits_per_weight:.2f} bits a weight"
 
 
+_LEAVES = "data", "_scale", "_zero_point", "tensor_scale", "permutation"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Structure:
+    """What is static in a `QArray`. Tensors that differ only in their scale rule have one type."""
+
+    storage: Scheme
+    scheme: Scheme = dataclasses.field(compare=False, repr=False)
+    rest: tuple
+
+
 @serializable
-@jax.tree_util.register_dataclass
+@jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class QArray:
+class QArray(Operand):
     """A quantized tensor. Make one with `quantize` or `QArray.from_codes`.
 
     The leaves always hold the quantized axis last, and a static order says how the last few axes
     appear. So transposing copies nothing, and leading axes can be stacked, scanned or vmapped.
 
+    Indexing, `reshape`, `stack` and `concatenate` move codes and scales, and round nothing. They
+    raise `ValueError` where that would split a block. `x @ q` is `matmul(x, q)`.
+
     Attributes:
       data: the packed codes.
       tensor_scale: one float32 for each tensor in a stack, or None.
       permutation: position `i` of the stored axis holds index `permutation[i]`, or None.
-      scheme: how to read all this.
+      scheme: how to read all this. Its scale rule and its name are no part of the pytree's type.
     """
 
     data: jax.Array
@@ -63,12 +79,22 @@ class QArray:
     _zero_point: jax.Array | None
     tensor_scale: jax.Array | None
     permutation: jax.Array | None
-    scheme: Scheme = static()
+    scheme: Scheme
     # For each of the last axes, the stored one, counted from the end.
-    _order: tuple[int, ...] = static()
+    _order: tuple[int, ...]
     # How many codes, and zero points, would still fit in a row's last byte.
-    _spare: tuple[int, int] = static()
-    _scalar: bool = static(default=False)
+    _spare: tuple[int, int]
+    _scalar: bool = False
+
+    def tree_flatten_with_keys(self) -> tuple[list, _Structure]:
+        leaves = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in _LEAVES]
+        rest = self._order, self._spare, self._scalar
+        return leaves, _Structure(without_rule(self.scheme), self.scheme, rest)
+
+    @classmethod
+    def tree_unflatten(cls, structure: _Structure, leaves: Any) -> "QArray":
+        fields: list[Any] = [*leaves, structure.scheme, *structure.rest]
+        return cls(*fields)
 
     @classmethod
     def from_codes(
@@ -93,6 +119,12 @@ class QArray:
           zero_point: integers shaped like `scale`, for an asymmetric scheme.
           tensor_scale: a number, for a two-level scheme; 1 unless given.
           permutation: position `i` along `axis` of `codes` holds index `permutation[i]`.
+
+        Returns:
+          A tensor with the shape of `codes`.
+
+        Raises:
+          ValueError: if a part is missing, has the wrong shape, or does not fit its format.
         """
         scheme = get_scheme(scheme)
         scheme_name = scheme.name
@@ -150,6 +182,11 @@ class QArray:
         return math.prod(self.shape)
 
     @property
+    def dtype(self) -> np.dtype:
+        """Of the values, as `dequantize` gives them. The codes are in `scheme.element`."""
+        return np.dtype(np.float32)
+
+    @property
     def axis(self) -> int:
         """The axis along which blocks run, counted from the end."""
         return self._axes.index(-1) - len(self._axes)
@@ -193,6 +230,28 @@ class QArray:
         if self.ndim < 2:
             raise ValueError(f"mT needs at least two axes, but the shape is {self.shape}")
         return self._transposed((*self._axes[:-2], self._axes[-1], self._axes[-2]))
+
+    def reshape(self, *shape: Any) -> "QArray":
+        """With other axes before and after the quantized one, which must stay whole."""
+        from numfmt.quant.shaping import reshaped
+
+        return reshaped(self, shape[0] if len(shape) == 1 and np.ndim(shape[0]) else shape)
+
+    def __getitem__(self, index: Any) -> "QArray":
+        from numfmt.quant.indexing import indexed
+
+        return indexed(self, index)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a QArray with no axes has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator["QArray"]:
+        return (self[index] for index in range(len(self)))
+
+    def __bool__(self) -> bool:
+        return True
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         from numfmt.quant.conversion import dequantize
@@ -251,6 +310,11 @@ def spare_codes(length: int, bits: int) -> int:
     return packed_length(length, bits) * 8 // bits - length
 
 
+def labelled(q: QArray, scheme: Scheme) -> QArray:
+    """A jitted function gives the names of its first caller, as they are outside equality."""
+    return dataclasses.replace(q, scheme=scheme)
+
+
 def as_scalar(q: QArray, scalar: bool) -> QArray:
     return dataclasses.replace(q, _scalar=scalar)
 
@@ -260,7 +324,7 @@ def as_matrices(q: QArray) -> QArray:
     batch = q.shape[:-2]
     rank = len(batch) + 2
 
-    def turned(stored: Any) -> Any:
+    def transposed(stored: Any) -> Any:
         if stored is None:
             return None
         array = stored[None] if q.ndim == 1 else from_stored(q, stored).mT
@@ -273,11 +337,11 @@ def as_matrices(q: QArray) -> QArray:
         leaf = jnp.expand_dims(leaf, range(stacked, rank - 2))
         return jnp.broadcast_to(leaf, (*batch, *leaf.shape[rank - 2 :]))
 
-    zero = None if q.scheme.symmetric else turned(stored_zero_codes(q))
-    parts = turned(stored_codes(q)), turned(q._scale), zero, for_each(q.tensor_scale, 0)
+    zero = None if q.scheme.symmetric else transposed(stored_zero_codes(q))
+    parts = transposed(stored_codes(q)), transposed(q._scale), zero, for_each(q.tensor_scale, 0)
     stack = assemble(*parts, q.scheme, (-1,))
     if q.axis == max(-q.ndim, -2):  # already packed along K
-        stack = dataclasses.replace(stack, data=turned(q.data))
+        stack = dataclasses.replace(stack, data=transposed(q.data))
     return dataclasses.replace(stack, permutation=for_each(q.permutation, 1))
 
 

@@ -36,7 +36,14 @@ class ErrorReport(NamedTuple):
 
 
 def error_report(w: ArrayLike, q: QArray | SchemeLike) -> ErrorReport:
-    """Compare `w` with its quantized form `q`, or with `quantize(w, q)` if `q` is a scheme."""
+    """Compare `w` with its quantized form `q`, or with `quantize(w, q)` if `q` is a scheme.
+
+    Returns:
+      The SQNR, and the shares clipped and flushed.
+
+    Raises:
+      ValueError: if the shapes differ.
+    """
     w = to_device(as_real(w))
     q = q if isinstance(q, QArray) else quantize(w, q)
     if w.shape != q.shape:

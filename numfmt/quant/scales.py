@@ -57,30 +57,30 @@ def choose_scales(
     finite = largest < INFINITY
     if scheme.symmetric:
         below = None
-        reach = from_bits(largest)
+        extent = from_bits(largest)
     else:  # halved, so that the sum cannot overflow
         below = _below_zero(bits)
         above = from_bits(_block_max(jnp.where(bits >= SIGN, 0, bits)))
-        reach = above / 2 + below / 2
-    reach, top = jnp.where(finite, reach, 0), levels(scheme)
+        extent = above / 2 + below / 2
+    extent, top = jnp.where(finite, extent, 0), levels(scheme)
 
     tensor = given if scheme.two_level else None
     if scheme.two_level and given is None:
-        tensor = tensor_scale(reach if amax is None else jnp.maximum(reach, amax), scheme)
-    ideal = divide(reach, top if tensor is None else top * tensor)
+        tensor = tensor_scale(extent if amax is None else jnp.maximum(extent, amax), scheme)
+    ideal = divide(extent, top if tensor is None else top * tensor)
     if fmt == E8M0 and scheme.scale != "ceil":
-        exponent = (to_bits(reach) >> 23).astype(jnp.int32) - math.floor(math.log2(top))
+        exponent = (to_bits(extent) >> 23).astype(jnp.int32) - math.floor(math.log2(top))
         ideal = decode(jnp.clip(exponent, 0, 254), E8M0)
     elif fmt == E8M0:  # the quotient may have flushed, or rounded down to a power of two
-        ideal = jnp.where(reach > top * 2.0**-127, jnp.maximum(ideal, SMALLEST_NORMAL), 0)
+        ideal = jnp.where(extent > top * 2.0**-127, jnp.maximum(ideal, SMALLEST_NORMAL), 0)
     elif has_zero(scheme.element):  # any other needs its least scale to come near zero
-        ideal = jnp.where(to_bits(reach) == 0, 1, ideal)
+        ideal = jnp.where(to_bits(extent) == 0, 1, ideal)
     if given is not None and not scheme.two_level:
         ideal = jnp.broadcast_to(given, ideal.shape)
     codes = _storable(ideal, tensor, scheme, "up" if scheme.scale == "ceil" else "nearest_even")
     scales = _with_zero_point(Scales(codes, scheme.implied_zero, tensor), below, scheme)
     if scheme.scale == "search":
-        scales = _search(blocks, scales, below, reach, scheme, importance)
+        scales = _search(blocks, scales, below, extent, scheme, importance)
     nan = encode(np.float32(np.nan), fmt)
     return lax.optimization_barrier(scales._replace(codes=jnp.where(finite, scales.codes, nan)))
 
@@ -112,8 +112,8 @@ def levels(scheme: Scheme) -> float:
     return scheme.range[1] if scheme.symmetric else (element.max - element.min) / 2
 
 
-def tensor_scale(reach: jax.Array, scheme: Scheme) -> jax.Array:
-    return _tensor_scale(reach, levels(scheme), scheme)
+def tensor_scale(extent: jax.Array, scheme: Scheme) -> jax.Array:
+    return _tensor_scale(extent, levels(scheme), scheme)
 
 
 def has_zero(fmt: Format) -> bool:
@@ -153,10 +153,10 @@ def _block_max(magnitudes: jax.Array) -> jax.Array:
     return lax.optimization_barrier(magnitudes.max(-1, keepdims=True, initial=0))
 
 
-def _tensor_scale(reach: jax.Array, levels: float, scheme: Scheme) -> jax.Array:
+def _tensor_scale(extent: jax.Array, levels: float, scheme: Scheme) -> jax.Array:
     # A search also tries larger scales. Halving keeps every absmax scale among those storable.
     top = _scale_format(scheme).max / (2 if scheme.scale == "search" else 1)
-    largest = from_bits(to_bits(reach).max(initial=0))
+    largest = from_bits(to_bits(extent).max(initial=0))
     least = SMALLEST_NORMAL * (1 if levels >= 1 else 2 / levels)  # times `levels`, it stays normal
     return jnp.maximum(divide(largest, levels * top), least)
 
@@ -193,13 +193,13 @@ def _search(
     blocks: jax.Array,
     start: Scales,
     below: jax.Array | None,
-    reach: jax.Array,
+    extent: jax.Array,
     scheme: Scheme,
     importance: jax.Array | None,
 ) -> Scales:
     """Try scales around `start`, and keep each block's best. None ends worse than it began."""
     fmt = _scale_format(scheme)
-    unit = 1 / jnp.clip(reach, 2.0**-120, 2.0**120)  # keeps the squares within float32
+    unit = 1 / jnp.clip(extent, 2.0**-120, 2.0**120)  # keeps the squares within float32
 
     def rounded(scales: Scales) -> jax.Array:
         grid = scales.grid(scheme)

@@ -1,6 +1,7 @@
 """Schemes: an element format, and how scales are shared, stored and chosen."""
 
 import dataclasses
+import re
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from numfmt.formats import FloatFormat, Format, IntFormat, get_format
@@ -162,15 +163,48 @@ NAMED_SCHEMES = {
 def get_scheme(scheme: SchemeLike, **options: Any) -> Scheme:
     """Look up a scheme by name (in any case), and replace any of `Scheme`'s fields.
 
+    An element format that names no scheme, such as `"e2m2"` or `"int5"`, gets a bf16 scale for
+    each 32 values.
+
+    Returns:
+      The scheme. One that is given with no options comes back as it is.
+
+    Raises:
+      ValueError: if the name is unknown, or the fields do not go together.
+
     Examples:
-      >>> get_scheme("int4", block=64, symmetric=True).block
-      64
+      >>> get_scheme("int4", block=64, symmetric=True).block, get_scheme("e2m2").block
+      (64, 32)
     """
     if not isinstance(scheme, Scheme):
-        if not isinstance(scheme, str) or scheme.lower() not in NAMED_SCHEMES:
-            raise ValueError(
-                f"unknown scheme {scheme!r}; use one of {', '.join(NAMED_SCHEMES)}, or give an "
-                "element format its scales, as in Scheme('e2m2', block=32)"
-            )
-        scheme = NAMED_SCHEMES[scheme.lower()]
+        scheme = _named(scheme)
     return dataclasses.replace(scheme, **options) if options else scheme
+
+
+def _named(given: Any) -> Scheme:
+    name = given.lower() if isinstance(given, str) else ""
+    if name in NAMED_SCHEMES:
+        return NAMED_SCHEMES[name]
+    if name.startswith("lossless"):
+        raise ValueError("this takes a scheme that rounds, such as int8; not a lossless one")
+    if not re.fullmatch(r"e\d+m\d+|u?int\d+", name):
+        raise ValueError(
+            f"unknown scheme {given!r}; use one of {', '.join(NAMED_SCHEMES)}, or an element "
+            "format such as e2m2 or int5"
+        )
+    return Scheme(get_format(name), block=32, scale_format=BF16, name=name)
+
+
+def without_rule(scheme: Scheme) -> Scheme:
+    """What says how to read a tensor. The rule that chose its scales is no part of that."""
+    return scheme if scheme.scale == "absmax" else dataclasses.replace(scheme, scale="absmax")
+
+
+def difference(a: Scheme, b: Scheme) -> str | None:
+    """The first field in which two ways to store a tensor differ, in words."""
+    for name in "element", "block", "scale_format", "symmetric", "two_level":
+        if getattr(a, name) != getattr(b, name):
+            return (
+                f"{name} is {getattr(a, name)!r} in {a.name} and {getattr(b, name)!r} in {b.name}"
+            )
+    return None

@@ -21,6 +21,9 @@ def assert_bit_identical(actual: Any, expected: Any, *, any_nan: bool = False) -
 
     So -0 differs from 0, and NaN matches only itself, unless `any_nan` lets it match any NaN.
 
+    Raises:
+      AssertionError: naming the first place that differs.
+
     Examples:
       >>> assert_bit_identical(jnp.array([0.0, jnp.nan]), np.float32([0, np.nan]))
     """
@@ -47,6 +50,9 @@ def assert_within_format_bound(
 
     That is half a step for the nearest modes, and a whole step for the others. NaN must stay NaN.
 
+    Raises:
+      AssertionError: naming a value that is too far.
+
     Examples:
       >>> assert_within_format_bound(jnp.array([0.3125, 448]), jnp.array([0.3, 1000]), "e4m3")
     """
@@ -72,6 +78,9 @@ def assert_within_scheme_bound(
     The bound allows for rounding the element and its scale, and for what that scale may clip.
     NaN and infinity must not become numbers, and the rest of their block is not judged. With
     `scale="search"`, a block's root sum of squares bounds each of its values.
+
+    Raises:
+      AssertionError: naming a value that is too far.
 
     Examples:
       >>> import numfmt as nf

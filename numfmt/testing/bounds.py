@@ -36,15 +36,15 @@ def scheme_bound(x: np.ndarray, scheme: Scheme, steps: float) -> np.ndarray:
     if scheme.scale_format is None:
         return format_bound(x, element, steps)
     if scheme.symmetric:
-        reach, levels = per_block(np.maximum, np.abs(x), scheme), scheme.range[1]
+        extent, levels = per_block(np.maximum, np.abs(x), scheme), scheme.range[1]
     else:
-        reach = np.add(*(per_block(np.maximum, side.clip(0), scheme) for side in (x, -x)))
+        extent = np.add(*(per_block(np.maximum, side.clip(0), scheme) for side in (x, -x)))
         levels = element.max - element.min
-    least, greatest = _scale_range(reach / levels, scheme, scheme.scale_format)
+    least, greatest = _scale_range(extent / levels, scheme, scheme.scale_format)
     if scheme.symmetric:
         clipped = np.maximum(x - scheme.range[1] * least, scheme.range[0] * least - x)
     else:  # the zero point is rounded too, and a step past float32 is not taken
-        clipped = greatest / 2 + reach - levels * least
+        clipped = greatest / 2 + extent - levels * least
         clipped = np.where(np.abs(x) + greatest > _HUGE, np.maximum(clipped, greatest), clipped)
     if isinstance(element, FloatFormat):
         nearest_zero = element.smallest * (1 if element.subnormals else 2)

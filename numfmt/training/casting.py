@@ -1,4 +1,4 @@
-"""One cast of a tensor, with the tally of what it did."""
+"""One cast of a tensor, with counts of what it did."""
 
 import math
 from collections.abc import Callable
@@ -19,7 +19,7 @@ from numfmt.quant.conversion import quantize_with
 from numfmt.quant.division import divide
 from numfmt.quant.report import error_report, limits
 from numfmt.quant.sharding import is_sharded
-from numfmt.training import tally
+from numfmt.training import counters
 from numfmt.training.state import usable_amax
 
 HADAMARD_POINTS = 16
@@ -64,7 +64,7 @@ def cast_tensor(x: jax.Array, amax: jax.Array, element: Format) -> tuple[QArray,
     )
     codes = encode(jnp.where(magnitude < INFINITY, scaled, jnp.nan), element)
     q = with_one_scale(codes, amax, element)
-    return qarray.as_scalar(q, x.ndim == 0), tally.of_cast(amax_of(values), x.size, *totals)
+    return qarray.as_scalar(q, x.ndim == 0), counters.of_cast(amax_of(values), x.size, *totals)
 
 
 def with_one_scale(codes: jax.Array, amax: jax.Array, element: Format) -> QArray:
@@ -83,7 +83,7 @@ def cast_blocks(
     rounding: Any = "nearest_even" if key is None else "stochastic"
     q = quantize_with(x, scheme, axis, rounding, key, amax, implementation="xla")  # so it can fuse
     report, size = error_report(x, q), float(x.size)
-    return q, tally.of_cast(amax_of(x), x.size, report.clipped * size, report.flushed * size)
+    return q, counters.of_cast(amax_of(x), x.size, report.clipped * size, report.flushed * size)
 
 
 def hadamard(x: jax.Array, seed: int) -> jax.Array:

@@ -44,6 +44,13 @@ def dot_general(
       out_sharding: as in `lax.dot_general`.
       implementation: as in `matmul`.
 
+    Returns:
+      The product, and the state with this use noted.
+
+    Raises:
+      TypeError: unless the operands are floats and the state is from `init_dot`.
+      ValueError: if a precision is given, or the state is a stack.
+
     Examples:
       >>> import numfmt as nf
       >>> state = nf.DelayedScaling().init_dot()

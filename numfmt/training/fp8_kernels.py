@@ -15,7 +15,7 @@ from numfmt.quant import QArray
 from numfmt.quant.division import divide
 from numfmt.quant.platforms import is_traced, likely_platform
 from numfmt.quant.sharding import is_sharded
-from numfmt.training import casting, tally
+from numfmt.training import casting, counters
 from numfmt.training.recipes import DotState
 from pallas_kernels.fp8.config import TILE, Config
 
@@ -56,7 +56,7 @@ def choose(
 def cast(
     x: jax.Array, amax: jax.Array, element: Format, choice: Choice
 ) -> tuple[QArray, QArray, jax.Array]:
-    """`x` quantized, then the same stored transposed, then the tally."""
+    """`x` quantized, then the same stored transposed, then the counts."""
     from pallas_kernels.fp8 import cast
 
     *copies, seen = per_device(
@@ -66,14 +66,14 @@ def cast(
         dtype=native_dtype(element),
         interpret=choice.implementation == "interpret",
     )
-    plain, turned = (casting.with_one_scale(c.view(jnp.uint8), amax, element) for c in copies)
-    return plain, turned.T, tally.of_cast(seen.amax, x.size, seen.saturated, seen.flushed)
+    plain, transposed = (casting.with_one_scale(c.view(jnp.uint8), amax, element) for c in copies)
+    return plain, transposed.T, counters.of_cast(seen.amax, x.size, seen.saturated, seen.flushed)
 
 
 def cast_product(
     x: jax.Array, amax: jax.Array, element: Format, w: QArray, choice: Choice
 ) -> tuple[jax.Array, jax.Array]:
-    """The product with no FP8 copy of `x` in memory, and the tally of `x`."""
+    """The product with no FP8 copy of `x` in memory, and the counts of `x`."""
     from pallas_kernels.fp8 import fused
 
     assert w.scale is not None
@@ -86,4 +86,4 @@ def cast_product(
         config=choice._config,
         interpret=choice.implementation == "interpret",
     )
-    return y, tally.of_cast(seen.amax, x.size, seen.saturated, seen.flushed)
+    return y, counters.of_cast(seen.amax, x.size, seen.saturated, seen.flushed)

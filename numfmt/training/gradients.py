@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from numfmt.training import misuse, recipes, tally
+from numfmt.training import counters, misuse, recipes
 from numfmt.training.recipes import DotState
 
 
@@ -27,6 +27,12 @@ def value_and_grad(
         `((loss, aux), grads, state)`.
       advance: whether the call ends a step. For microbatches pass False, and call `advance` after
         the last.
+
+    Returns:
+      The function that differentiates `fun`.
+
+    Raises:
+      ValueError: from that function, if there is no state, or one was not threaded.
     """
 
     @functools.wraps(fun)
@@ -53,12 +59,10 @@ def value_and_grad(
         grads, probes = pull_back(seeds)
 
         after = dot_states(state)
-        tallies = [probe[..., 0] for probe in probes]
-        faults = dict(
-            zip(_names(state), map(misuse.is_broken, tallies, before, after), strict=True)
-        )
-        tallies = misuse.unless_broken(tallies, faults, pull_back, seeds)
-        after = [_with_gradient(*pair) for pair in zip(after, tallies, strict=True)]
+        counts = [probe[..., 0] for probe in probes]
+        faults = dict(zip(_names(state), map(misuse.is_broken, counts, before, after), strict=True))
+        counts = misuse.unless_broken(counts, faults, pull_back, seeds)
+        after = [_with_gradient(*pair) for pair in zip(after, counts, strict=True)]
         state = _replaced(state, recipes.advance(after) if advance else after)
         return (loss, *aux) if has_aux else loss, grads, state
 
@@ -98,5 +102,5 @@ def _checked(result: Any, given: Any, has_aux: bool) -> tuple:
 
 
 def _with_gradient(state: DotState, seen: jax.Array) -> DotState:
-    grad = dataclasses.replace(state.grad, _this_step=tally.added(state.grad._this_step, seen))
+    grad = dataclasses.replace(state.grad, _this_step=counters.added(state.grad._this_step, seen))
     return dataclasses.replace(state, grad=grad)

@@ -7,24 +7,32 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import jaxprs_in_params
+from jax.extend.core import jaxprs_in_params, primitives
 
-from numfmt.training import tally
+from numfmt.training import counters
 from numfmt.training.recipes import DotState
 
-_COMBINING = ("add", "sum", "dot", "mul", "broadcast")  # in the names of primitives
+_COMBINING = {
+    primitives.add_jaxvals_p,
+    lax.add_p,
+    lax.broadcast_in_dim_p,
+    lax.cumsum_p,
+    lax.dot_general_p,
+    lax.mul_p,
+    lax.scatter_add_p,
+}
 
 
 def is_broken(seen: jax.Array, old: DotState, new: DotState) -> jax.Array:
     """Every use shows in the cotangent, but only those that were threaded show in the state."""
     threaded = new.lhs._this_step - old.lhs._this_step
-    return (threaded != seen)[..., tally.CASTS].any()
+    return (threaded != seen)[..., counters.CASTS].any()
 
 
 def unless_broken(
-    tallies: list[jax.Array], named: dict[str, jax.Array], pull_back: Callable, seeds: Any
+    counts: list[jax.Array], named: dict[str, jax.Array], pull_back: Callable, seeds: Any
 ) -> list[jax.Array]:
-    """`tallies`, or an error that names the state; under `jit`, when the step runs."""
+    """`counts`, or an error that names the state; under `jit`, when the step runs."""
 
     def complain(faults: np.ndarray) -> np.ndarray:
         if faults.any():
@@ -43,14 +51,15 @@ def unless_broken(
     elif _combines_probes(jax.make_jaxpr(pull_back)(seeds).jaxpr):
         # A callback keeps a program out of the compilation cache, so only a suspect one gets it.
         faults = lax.cond(faults.any(), call, lambda faults: faults, faults)
-    return [jnp.where(faults[index], jnp.inf, seen) for index, seen in enumerate(tallies)]
+    return [jnp.where(faults[index], jnp.inf, seen) for index, seen in enumerate(counts)]
 
 
 def _combines_probes(jaxpr: Any) -> bool:
     """Whether anything shaped like a probe is summed or made up, rather than just passed on."""
     for equation in jaxpr.eqns:
         shapes = [getattr(result.aval, "shape", ())[-2:] for result in equation.outvars]
-        if (tally.SIZE, 1) in shapes and any(w in equation.primitive.name for w in _COMBINING):
+        reduces = "axes" in equation.params  # over array axes or mesh axes
+        if (counters.SIZE, 1) in shapes and (reduces or equation.primitive in _COMBINING):
             return True
         if any(map(_combines_probes, jaxprs_in_params(equation.params))):
             return True

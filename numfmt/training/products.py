@@ -10,7 +10,7 @@ from jax import lax
 
 from numfmt.ops import Choice, scaled
 from numfmt.quant import QArray
-from numfmt.training import casting, fp8_kernels, tally
+from numfmt.training import casting, counters, fp8_kernels
 from numfmt.training.recipes import DelayedScaling, DotState, NVFP4Scaling, Recipe, Role
 from numfmt.training.state import ScalingState
 
@@ -33,7 +33,7 @@ class Options(NamedTuple):
 def product(
     x: jax.Array, w: jax.Array, probe: jax.Array | None, state: DotState, options: Options
 ) -> tuple[jax.Array, jax.Array | None, jax.Array, jax.Array]:
-    """The result, the probe unchanged, and the tallies of `x` and `w`."""
+    """The result, the probe unchanged, and the counts of `x` and `w`."""
     # Under vmap, JAX will not sum a shared operand's gradients beside a shared result such as the
     # probe. So they go to carriers, which have every lane and whose values are never computed.
     x_values, w_values = lax.stop_gradient((x, w))
@@ -83,7 +83,7 @@ def _backward(options: Options, residuals: tuple, cotangents: tuple) -> tuple:
     dx = _multiply(g.last, w.mT, choice).astype(options.dtypes[0])
     dw = _multiply(x.mT, g.first, choice).astype(options.dtypes[1])
     if later is not None:
-        later = tally.noted(later.reshape(-1), g.seen).reshape(later.shape)
+        later = counters.noted(later.reshape(-1), g.seen).reshape(later.shape)
     return None, None, (dx, dw), later, None
 
 

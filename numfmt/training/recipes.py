@@ -34,7 +34,7 @@ class DotState:
     rhs: ScalingState
     grad: ScalingState
     _key: jax.Array | None
-    # Only inside `value_and_grad`: zeros, whose cotangent brings back the gradient's tally.
+    # Only inside `value_and_grad`: zeros, whose cotangent brings back the gradient's counts.
     # It has a last axis of 1, by which `misuse` knows it in a jaxpr.
     _probe: jax.Array | None
     recipe: "Recipe" = static()
@@ -223,7 +223,14 @@ class NVFP4Scaling(Recipe):
 
 
 def advance(state: Tree) -> Tree:
-    """End a step for each `DotState` in a pytree, by its own recipe."""
+    """End a step for each `DotState` in a pytree, by its own recipe.
+
+    Returns:
+      The tree, with each state advanced.
+
+    Raises:
+      ValueError: if it holds no state.
+    """
     return _advance_each(state, None)
 
 

@@ -12,7 +12,7 @@ from numfmt.formats.printing import has_values, shown
 from numfmt.quant.division import divide
 from numfmt.quant.qarray import static
 from numfmt.quant.serialization import serializable
-from numfmt.training import tally
+from numfmt.training import counters
 
 _PRINTED = {
     "scale": ".4g",
@@ -52,17 +52,17 @@ class ScalingState:
     @property
     def latest_amax(self) -> jax.Array:
         """The largest magnitude in this step so far, or else in the last; infinite for NaN."""
-        return self._latest[..., tally.AMAX]
+        return self._latest[..., counters.AMAX]
 
     @property
     def saturation(self) -> jax.Array:
         """The share of values beyond the format's range, in this step so far or else the last."""
-        return self._share(tally.SATURATED)
+        return self._share(counters.SATURATED)
 
     @property
     def underflow(self) -> jax.Array:
         """The share of values that became zero, in this step so far or else the last."""
-        return self._share(tally.FLUSHED)
+        return self._share(counters.FLUSHED)
 
     def __repr__(self) -> str:
         if not all(map(has_values, jax.tree.leaves(self) or [None])):
@@ -76,29 +76,31 @@ class ScalingState:
 
     @property
     def _latest(self) -> jax.Array:
-        return jnp.where(self._this_step[..., tally.CASTS, None], self._this_step, self._last_step)
+        return jnp.where(
+            self._this_step[..., counters.CASTS, None], self._this_step, self._last_step
+        )
 
     def _share(self, field: int) -> jax.Array:
-        return self._latest[..., field] / jnp.maximum(self._latest[..., tally.VALUES], 1)
+        return self._latest[..., field] / jnp.maximum(self._latest[..., counters.VALUES], 1)
 
 
 def initial(element: Format, history: int) -> ScalingState:
     window, this_step, last_step = (
-        jnp.zeros(size, jnp.float32) for size in (history, tally.SIZE, tally.SIZE)
+        jnp.zeros(size, jnp.float32) for size in (history, counters.SIZE, counters.SIZE)
     )
     amax = jnp.float32(element.max)
     return ScalingState(window, amax, jnp.int32(0), this_step, last_step, element)
 
 
 def with_cast(state: ScalingState, cast: jax.Array) -> ScalingState:
-    return dataclasses.replace(state, _this_step=tally.noted(state._this_step, cast))
+    return dataclasses.replace(state, _this_step=counters.noted(state._this_step, cast))
 
 
 def advanced(state: ScalingState, reduce: Callable[[jax.Array], jax.Array]) -> ScalingState:
     """End the step. One with no cast changes nothing."""
     if state.amax.ndim:
         return jax.vmap(lambda each: advanced(each, reduce))(state)
-    seen, used = state._this_step[tally.AMAX], state._this_step[tally.CASTS] > 0
+    seen, used = state._this_step[counters.AMAX], state._this_step[counters.CASTS] > 0
     enters = used & jnp.isfinite(seen)
     history = jnp.where(enters, jnp.append(seen, state.history[:-1]), state.history)
     amax = reduce(history)

@@ -24,7 +24,7 @@ def cast_transpose(
     tiles = x.shape[0] // TILE, x.shape[1] // TILE
 
     def body(x_gmem: Any, multiplier_gmem: Any, *refs: Any) -> None:
-        plain_gmem, turned_gmem, seen_gmem, x_smem, plain_smem, turned_smem, filled = refs
+        plain_gmem, transposed_gmem, seen_gmem, x_smem, plain_smem, transposed_smem, filled = refs
         i, j = lax.axis_index("row"), lax.axis_index("column")
         rows, columns = pl.ds(i * TILE, TILE), pl.ds(j * TILE, TILE)
         # Three blocks fit on an SM, and each hides the others' wait.
@@ -38,18 +38,18 @@ def cast_transpose(
             seen = elements.also_seen(seen, plain, factor, dtype)
             plain_smem[half] = elements.to_fp8(plain, factor, dtype, interpret)
             # The hardware transposes 16-bit values only, so the cast is done twice.
-            turned = plgpu.load(x_smem.at[:, half].T, layout=plgpu.Layout.WGMMA_TRANSPOSED)
-            turned = plgpu.layout_cast(turned, plgpu.Layout.WGMMA)
-            turned_smem[half] = elements.to_fp8(turned, factor, dtype, interpret)
+            transposed = plgpu.load(x_smem.at[:, half].T, layout=plgpu.Layout.WGMMA_TRANSPOSED)
+            transposed = plgpu.layout_cast(transposed, plgpu.Layout.WGMMA)
+            transposed_smem[half] = elements.to_fp8(transposed, factor, dtype, interpret)
         plgpu.commit_smem()
         plgpu.copy_smem_to_gmem(plain_smem, plain_gmem.at[rows, columns])
-        plgpu.copy_smem_to_gmem(turned_smem, turned_gmem.at[columns, rows])
+        plgpu.copy_smem_to_gmem(transposed_smem, transposed_gmem.at[columns, rows])
         elements.store_seen(seen_gmem.at[i, j], seen)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
     copies = [jax.ShapeDtypeStruct(shape, dtype) for shape in (x.shape, x.shape[::-1])]
     buffers = [plgpu.SMEM((TILE, TILE), t, transforms=swizzled(t)) for t in (x.dtype, dtype, dtype)]
-    plain, turned, seen = plgpu.kernel(
+    plain, transposed, seen = plgpu.kernel(
         body,
         out_type=[*copies, elements.seen_type(*tiles)],
         scratch_types=[*buffers, plgpu.Barrier()],
@@ -57,4 +57,4 @@ def cast_transpose(
         grid_names=("row", "column"),
         interpret=interpreter(interpret),
     )(x, multiplier.reshape(1))
-    return plain, turned, elements.seen_in_all(seen)
+    return plain, transposed, elements.seen_in_all(seen)

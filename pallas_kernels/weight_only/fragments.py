@@ -1,4 +1,4 @@
-"""Operations on 32-bit words that each hold two bf16, as PTX and as plain twins.
+"""Operations on 32-bit words that each hold two bf16, as PTX and as plain references.
 
 For a block of 16 columns of a wgmma's left operand, thread `32 * warp + 4 * quad + lane` has four
 registers. Register `2 * column_half + row_half` holds row `16 * warp + 8 * row_half + quad` at
@@ -147,7 +147,7 @@ class Ptx:
 
 
 class Plain:
-    """The twins of `Ptx`, for the interpreter, which runs no PTX and flushes subnormals."""
+    """The references of `Ptx`, for the interpreter, which runs no PTX and flushes subnormals."""
 
     @staticmethod
     def pairwise(operation: Operation, a: jax.Array, b: Word) -> jax.Array:

@@ -5,8 +5,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import numfmt as nf
-from numfmt.checkpoints.resuming import Kept
 from numfmt.cli import main
+from numfmt.pipeline.calibration.resuming import Kept
 from tests.llm.tiny import TOKENS, save_model
 from tests.support import relative_error
 

@@ -9,16 +9,16 @@ import sys
 import huggingface_hub.constants
 import pytest
 
-from numfmt.checkpoints import hub
-from numfmt.checkpoints.atomic import atomically
+from numfmt.autotune.tuning import tune_if_needed
+from numfmt.checkpoints.containers import hub
+from numfmt.checkpoints.containers.atomic import atomically
 from numfmt.cli import main
-from numfmt.cli.tune import tune_if_needed
-from numfmt.ops import admission
+from numfmt.ops import tuning_record
 
 SHORT = "--windows", 2, "--length", 16
 KILLED = """
 import os, sys
-from numfmt.checkpoints import records
+from numfmt.checkpoints.archive import records
 from numfmt.cli import main
 records.Writer.put = lambda *_: os._exit(9)
 main(sys.argv[1:])
@@ -80,12 +80,12 @@ def test_configs_as_windows_saves_them(run, model, tmp_path, encoding):
 
 
 def test_a_cache_that_cannot_be_written_is_found_before_tuning(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(admission, "why_no_kernels", lambda: None)
+    monkeypatch.setattr(tuning_record, "why_no_kernels", lambda: None)
     (tmp_path / "file").touch()  # root may write anywhere else
     monkeypatch.setenv("NUMFMT_CACHE", str(tmp_path / "file" / "cache"))
     assert main(["tune"]) == 2 and "set NUMFMT_CACHE" in capsys.readouterr().err
-    tune_if_needed("bfloat16")
-    assert "stays untuned" in capsys.readouterr().err
+    with pytest.warns(UserWarning, match="stays untuned"):
+        tune_if_needed("bfloat16", None)
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import numfmt as nf
-from numfmt.llm.compression import block_kernels
-from numfmt.llm.text import text_windows
+from numfmt.llm.text.windows import text_windows
+from numfmt.pipeline.in_memory import block_kernels
 from tests.support import shared
 
 pytestmark = pytest.mark.model

@@ -95,12 +95,12 @@ def test_capacity_and_mistakes():
 
 
 @LAYOUTS
-@pytest.mark.parametrize(("rows", "turned"), [(1, True), (3, True), (1, False)])
-def test_matmul_and_its_gradient(layout, rows, turned):
+@pytest.mark.parametrize(("rows", "transposed"), [(1, True), (3, True), (1, False)])
+def test_matmul_and_its_gradient(layout, rows, transposed):
     w = weights(701, 1600)  # two lanes, and two tiles that overlap
     c, dense = compress(w, layout), w.astype(float)
     assert c.layout == layout
-    c, dense = (c.T, dense.T) if turned else (c, dense)
+    c, dense = (c.T, dense.T) if transposed else (c, dense)
     x, dy = normal(rows, len(dense), seed=1), normal(rows, dense.shape[1], seed=2)
     for w in c, nf.prepare(c):  # XLA's forms, and then the default's
         y, pull_back = jax.vjp(functools.partial(nf.matmul, w=w), x)

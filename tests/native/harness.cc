@@ -5,8 +5,8 @@
 #include <thread>
 #include <vector>
 
-#include "call.h"
-#include "simd.h"
+#include "runtime/call.h"
+#include "simd/simd.h"
 
 namespace {
 

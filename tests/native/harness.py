@@ -19,7 +19,7 @@ WARNINGS = "-Wall", "-Wextra", "-Werror", "-Wno-psabi"
 
 
 def compiled(compiler, flags, folder):
-    sources = [path for path in build.SOURCE.glob("*.cc") if path.name != "ffi.cc"]
+    sources = [path for path in build.SOURCE.rglob("*.cc") if path.name != "ffi.cc"]
     command = [compiler, *build.FLAGS, *WARNINGS, *flags, "-I", build.SOURCE]
     try:
         build.compile_and_link(command, [*sources, HERE / "harness.cc"], folder / "harness")

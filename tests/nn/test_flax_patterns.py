@@ -172,8 +172,8 @@ def test_control_flow_and_batching():
 
 def test_surgery():
     model = trained()
-    for twin in copy.deepcopy(model), nnx.clone(model), pickle.loads(pickle.dumps(model)):
-        assert_bit_identical(nnx.state(twin), nnx.state(model))
+    for duplicate in copy.deepcopy(model), nnx.clone(model), pickle.loads(pickle.dumps(model)):
+        assert_bit_identical(nnx.state(duplicate), nnx.state(model))
     model.layers.append(model.layers[0])
     nf.nn.value_and_grad(loss)(model)
     assert all(history(model)[:2])

@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 
 import numfmt as nf
-from numfmt.ops import admission, backends, tiles
+from numfmt.ops import backends, tuning_record
 from numfmt.ops.backends import pallas
+from numfmt.ops.layouts import tiles
 from numfmt.ops.prepared import columns
 from tests.native.test_kernels import INPUTS, stored
 from tests.ops.test_matmul import exact
@@ -27,7 +28,7 @@ def operands():
 
 @pytest.fixture
 def pretend_hopper(monkeypatch, as_on_a_gpu):
-    monkeypatch.setattr(admission, "why_no_kernels", lambda: None)
+    monkeypatch.setattr(tuning_record, "why_no_kernels", lambda: None)
     pallas._say_once.cache_clear()
 
 
@@ -40,7 +41,7 @@ def save_case(**case):
         "config": CONFIG,
         "xla_us": 8,
     }
-    return admission.save({"cases": [known | case]})
+    return tuning_record.save({"cases": [known | case]})
 
 
 @pytest.mark.usefixtures("native")
@@ -121,24 +122,24 @@ def test_without_a_record_xla_runs_and_says_so_once(operands, pretend_hopper):
 
 def test_the_record_decides(operands, pretend_hopper):
     x, q = operands
-    save_case(admitted=True, kernel_us=2)
+    save_case(enabled=True, kernel_us=2)
     w = nf.prepare(q)
     chosen = nf.choose_implementation(x, w)
     assert chosen.implementation == "pallas" and "4.00x" in chosen.reason
     assert "prepare(w)" in nf.choose_implementation(x, q).reason
     assert "bfloat16" in nf.choose_implementation(x.astype(jnp.float32), w).reason
     assert relative_error(nf.matmul(x, w, "xla"), exact(x, q)) < 2**-8
-    save_case(admitted=False, kernel_us=16)
+    save_case(enabled=False, kernel_us=16)
     assert nf.choose_implementation(x, w).implementation == "xla"
 
 
 def test_a_weight_laid_out_for_the_kernel_keeps_it_at_any_row_count(operands, pretend_hopper):
     case = {"kernel": "nvfp4", "inputs": 512, "outputs": 64, "config": CONFIG, "xla_us": 8}
     won, lost = (
-        {"rows": 1, "admitted": True, "kernel_us": 2},
-        {"rows": 64, "admitted": False, "kernel_us": 9},
+        {"rows": 1, "enabled": True, "kernel_us": 2},
+        {"rows": 64, "enabled": False, "kernel_us": 9},
     )
-    admission.save({"cases": [case | won, case | lost]})
+    tuning_record.save({"cases": [case | won, case | lost]})
     x = jnp.ones((64, 300), jnp.bfloat16)
     assert nf.choose_implementation(x, nf.prepare(operands[1])).implementation == "pallas"
 
@@ -150,25 +151,29 @@ def test_a_records_key_follows_the_code_and_not_its_comments(tmp_path):
 
     def key_after(path, text):
         (tmp_path / path).write_text((tmp_path / path).read_text() + text)
-        return admission.source_hash.__wrapped__(tmp_path)
+        return tuning_record.source_hash.__wrapped__(tmp_path)
 
     keys = [key_after("pallas_kernels/common.py", '\n# A comment.\n"""And a docstring."""\n')]
-    assert keys == [admission.source_hash()]
-    for path in "numfmt/ops/tiles.py", "numfmt/training/fp8_kernels.py", "numfmt/bench/trials.py":
+    assert keys == [tuning_record.source_hash()]
+    for path in (
+        "numfmt/ops/layouts/tiles.py",
+        "numfmt/training/fp8_kernels.py",
+        "numfmt/autotune/trials.py",
+    ):
         keys.append(key_after(path, "CHANGED = 1\n"))
     assert len(set(keys)) == 4
 
 
 def test_a_record_for_other_kernel_source_is_not_used(monkeypatch):
-    save_case(admitted=True, kernel_us=2)
-    monkeypatch.setattr(admission, "source_hash", lambda: "edited")
-    assert admission.load() is None
+    save_case(enabled=True, kernel_us=2)
+    monkeypatch.setattr(tuning_record, "source_hash", lambda: "edited")
+    assert tuning_record.load() is None
 
 
 def test_a_damaged_record_names_the_fix():
     save_case().write_text("{")
     with pytest.raises(ValueError, match="damaged; run `nfmt tune`"):
-        admission.load()
+        tuning_record.load()
 
 
 @pytest.mark.parametrize(
@@ -205,7 +210,7 @@ def test_the_kernels_layouts_keep_the_weights(scheme, pretend_hopper):
     kind = tiles.kind_of(parts[0].scheme)
     expected = np.eye(200) @ np.hstack([nf.dequantize(part) for part in parts])
     for lookup in {False, "fp" in kind}:
-        save_case(kernel=kind, admitted=True, kernel_us=2, config={"lookup": lookup})
+        save_case(kernel=kind, enabled=True, kernel_us=2, config={"lookup": lookup})
         paired = nf.prepare(parts)
         assert paired._layout.layout.lookup == lookup
         np.testing.assert_allclose(nf.matmul(jnp.eye(200), paired), expected, rtol=3e-7)

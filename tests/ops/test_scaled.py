@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import numfmt as nf
+from numfmt.ops import blackwell
 from tests.support import normal, relative_error
 
 
@@ -16,26 +17,35 @@ def operands(scheme, *batch):
 
 @pytest.mark.parametrize(
     ("scheme", "batch"),
-    [
-        *((name, (2, 3)) for name in ("fp8", "fp8-tensor", "int8", "mxfp4", "mxfp8", "nvfp4")),
-        ("fp8", ()),
-        ("nvfp4", ()),
-    ],
+    [*((name, (2, 3)) for name in ("fp8", "fp8-tensor", "int8", "mxfp4", "mxfp8")), ("fp8", ())],
 )
-def test_native_products_match_float64(scheme, batch, as_on_a_gpu, blackwell_here, monkeypatch):
-    # JAX has this product only for GPUs, so stand in for it.
-    monkeypatch.setattr(
-        jax.nn,
-        "scaled_matmul",
-        lambda a, b, s, t: (
-            (a.astype("f4") * s.astype("f4").repeat(16, 2))
-            @ (b.astype("f4") * t.astype("f4").repeat(16, 2)).mT
-        ),
-    )
+def test_native_products_match_float64(scheme, batch, as_on_a_gpu, blackwell_here):
     x, w = operands(scheme, *batch)
     assert "tensor cores" in nf.choose_implementation(x, w).reason
     expected = np.float64(nf.dequantize(x)) @ np.float64(nf.dequantize(w))
     assert relative_error(nf.matmul(x, w), expected) < 1e-6
+
+
+@pytest.mark.parametrize("batch", [(2, 3), ()])
+def test_cudnn_gets_the_nvfp4_operands_that_it_documents(batch, as_on_a_gpu, blackwell_here):
+    """It runs only on a GPU, so stop at its call: JAX has checked the shapes by then."""
+    x, w = operands("nvfp4", *batch)
+    program = jax.make_jaxpr(blackwell.product)(x, w)
+    equations = program.jaxpr.eqns
+    (at,) = (i for i, each in enumerate(equations) if "scaled_matmul" in str(each))
+    before = program.jaxpr.replace(eqns=equations[:at], outvars=equations[at].invars)
+    given = jax.core.eval_jaxpr(before, program.consts, *jax.tree.leaves((x, w)))
+    assert [a.dtype.name for a in given] == ["float4_e2m1fn"] * 2 + ["float8_e4m3fn"] * 2
+    for q, codes, scale in zip((x, w.T), given[:2], given[2:], strict=True):
+        values = np.float32(codes) * (np.float32(scale) * q.tensor_scale).repeat(16, -1)
+        np.testing.assert_array_equal(values, np.asarray(q).reshape(1, -1, 512))
+
+    after = program.jaxpr.replace(
+        eqns=equations[at + 1 :], invars=[*program.jaxpr.invars, *equations[at].outvars]
+    )
+    ones = np.ones(equations[at].outvars[0].aval.shape, np.float32)
+    (y,) = jax.core.eval_jaxpr(after, program.consts, *jax.tree.leaves((x, w)), ones)
+    np.testing.assert_array_equal(y, np.full((*batch, 256), x.tensor_scale * w.tensor_scale))
 
 
 @pytest.mark.kernel

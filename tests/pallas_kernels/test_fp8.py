@@ -39,10 +39,10 @@ def test_cast_of_every_bf16_pattern(dtype, interpret):
 
     x = np.random.default_rng(0).permutation(2**16).astype(np.uint16).view(ml_dtypes.bfloat16)
     x = x.reshape(128, 512)
-    plain, turned, seen = cast_transpose(x, jnp.float32(1.37), dtype, interpret)
+    plain, transposed, seen = cast_transpose(x, jnp.float32(1.37), dtype, interpret)
     expected, expected_seen = plain_cast(x, 1.37, dtype)
     assert_same_floats(plain, expected)
-    assert_same_floats(np.asarray(turned).T, expected)
+    assert_same_floats(np.asarray(transposed).T, expected)
     np.testing.assert_array_equal(seen, expected_seen)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import numfmt as nf
-from numfmt.ops import lossless_tiles
+from numfmt.ops.layouts import lossless_tiles
 from pallas_kernels.lossless import layout as packing
 from pallas_kernels.weight_only.config import Config
 from tests.lossless.test_layouts import LAYOUTS, weights

@@ -144,10 +144,10 @@ def test_search_never_loses_to_absmax_in_any_row(name):
 def test_ceil_never_clips(name):
     w = normal(32, 256)
     q = nf.quantize(w, nf.get_scheme(name, scale="ceil"))
-    reach = np.asarray(q.scale).astype(F32) * q.scheme.element.max
-    reach *= 1 if q.tensor_scale is None else float(q.tensor_scale) * (1 + 1e-6)
+    extent = np.asarray(q.scale).astype(F32) * q.scheme.element.max
+    extent *= 1 if q.tensor_scale is None else float(q.tensor_scale) * (1 + 1e-6)
     largest = amax(w.reshape(32, -1, q.scheme.block))[..., 0]
-    assert (largest <= reach).all() and (largest > reach / 2).all()
+    assert (largest <= extent).all() and (largest > extent / 2).all()
 
 
 @pytest.mark.parametrize("name", NAMED_SCHEMES)
@@ -199,7 +199,7 @@ def test_error_report_counts_what_happened():
 @pytest.mark.parametrize(
     ("call", "cause"),
     [
-        (lambda: nf.get_scheme("int3"), "unknown scheme 'int3'.*nvfp4"),
+        (lambda: nf.get_scheme("fp3"), "unknown scheme 'fp3'.*nvfp4"),
         (lambda: nf.get_scheme("nvfp4", block=0), "positive integer"),
         (lambda: nf.get_scheme("nvfp4", scale="best"), "unknown scale rule"),
         (lambda: nf.get_scheme("fp8", symmetric=False), "integer elements"),

@@ -61,19 +61,19 @@ def test_shard_map_without_its_checks_is_refused():
 def test_kernels_run_on_local_shards_and_gather_nothing(monkeypatch):
     pytest.importorskip("jax_cuda13_plugin")
     from numfmt.bench.offline import offline_devices
-    from numfmt.ops import admission
+    from numfmt.ops import tuning_record
 
-    monkeypatch.setattr(admission, "why_no_kernels", lambda: None)
+    monkeypatch.setattr(tuning_record, "why_no_kernels", lambda: None)
     case = {
         "rows": 512,
         "inputs": 512,
         "outputs": 512,
         "kernel_us": 1,
         "xla_us": 2,
-        "admitted": True,
+        "enabled": True,
     }
     kernels = "fp8_two_step", "fp8_forward"
-    admission.save({"cases": [case | {"kernel": k, "config": {"wide": True}} for k in kernels]})
+    tuning_record.save({"cases": [case | {"kernel": k, "config": {"wide": True}} for k in kernels]})
 
     def product(x, w):
         state = nf.DelayedScaling().init_dot()

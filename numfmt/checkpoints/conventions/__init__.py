@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from numfmt.checkpoints.containers.folder import read_json
 from numfmt.checkpoints.conventions import (
     awq,
     bitsandbytes,
@@ -19,7 +20,6 @@ from numfmt.checkpoints.conventions import (
 )
 from numfmt.checkpoints.conventions.tool import Declared, Json, Module, Tool
 from numfmt.checkpoints.faults import blaming, interpreting
-from numfmt.checkpoints.sources import read_json
 
 TOOLS: dict[str, Tool] = {
     each.TOOL.name: each.TOOL

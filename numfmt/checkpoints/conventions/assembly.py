@@ -8,14 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from numfmt.checkpoints.buffers import from_buffers, state_entry
+from numfmt.checkpoints.containers.safetensors_file import Entry
 from numfmt.checkpoints.conventions import CONVENTIONS
 from numfmt.checkpoints.conventions.tool import Convention, Declared, Tool, with_scheme
-from numfmt.checkpoints.headers import Entry
-from numfmt.checkpoints.layout import Layout
-from numfmt.checkpoints.packing import Shape, bytes_of, scatter
+from numfmt.checkpoints.layouts.buffers import from_buffers, state_entry
+from numfmt.checkpoints.layouts.layout import Layout
+from numfmt.checkpoints.layouts.packing import Shape, bytes_of, scatter
 from numfmt.formats import TableFormat
-from numfmt.formats.registry import E4M3
+from numfmt.formats.registry import E4M3, E8M0
 from numfmt.quant import QArray, get_scheme
 from numfmt.quant.scheme import block_text
 
@@ -80,7 +80,7 @@ def _fault(convention: Convention, wanted: Mapping[str, str], entries: Entries) 
     if missing := sorted(name for name in wanted.values() if name not in entries):
         return f"it lacks the tensor {missing[0]}, which {convention.name} needs"
     layout, scale = convention.layout, entries[wanted["scale"]]
-    narrow = {"e4m3": ["F8_E4M3"], "e8m0": ["F8_E8M0", "U8"]}.get(layout.scale_format.name)
+    narrow = {E4M3: ["F8_E4M3"], E8M0: ["F8_E8M0", "U8"]}.get(layout.scale_format)
     allowed = ["U8"] if layout.nested else narrow or _WIDE_SCALES
     if scale.dtype not in allowed:
         return f"{scale.name} is {scale.dtype}, and {convention.name} has {' or '.join(allowed)}"

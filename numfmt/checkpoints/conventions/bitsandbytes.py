@@ -11,7 +11,7 @@ from numfmt.checkpoints.conventions.tool import (
     refuse,
     setting,
 )
-from numfmt.checkpoints.packing import Packing
+from numfmt.checkpoints.layouts.packing import Packing
 
 _PARTS = {"codes": "weight", "scale": "weight.absmax", "table": "weight.quant_map"}
 _PARTS |= {"state": "weight.quant_state.bitsandbytes__nf4"}

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from numfmt.checkpoints import roles
-from numfmt.checkpoints.buffers import to_buffers
+from numfmt.checkpoints.containers.safetensors_file import DTYPES
+from numfmt.checkpoints.conventions import roles
 from numfmt.checkpoints.conventions.tool import (
     PLAIN,
     Convention,
@@ -21,8 +21,8 @@ from numfmt.checkpoints.conventions.tool import (
     refuse,
     setting,
 )
-from numfmt.checkpoints.headers import DTYPES
-from numfmt.checkpoints.packing import Packing
+from numfmt.checkpoints.layouts.buffers import to_buffers
+from numfmt.checkpoints.layouts.packing import Packing
 from numfmt.formats import Format, IntFormat
 from numfmt.formats.registry import E2M1, E4M3, E8M0
 from numfmt.quant import QArray, Scheme, get_scheme

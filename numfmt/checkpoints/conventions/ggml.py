@@ -2,14 +2,13 @@
 
 from collections.abc import Mapping
 
-import jax
 import numpy as np
 
-from numfmt.checkpoints.buffers import from_buffers
+from numfmt.checkpoints.containers.safetensors_file import Entry
 from numfmt.checkpoints.conventions.assembly import Parts, stacked
 from numfmt.checkpoints.conventions.tool import layout_of
-from numfmt.checkpoints.headers import Entry
-from numfmt.checkpoints.packing import Packing
+from numfmt.checkpoints.layouts.buffers import from_buffers
+from numfmt.checkpoints.layouts.packing import Packing
 from numfmt.quant import QArray
 
 _HALVES = Packing("halves")
@@ -35,7 +34,7 @@ def built(kind: str, parts: Parts) -> QArray:
     if layout.scheme.two_level:
         parts["tensor_scale"] = np.asarray(parts.get("tensor_scale", 1), np.float32)
     q = stacked(lambda each: from_buffers(layout, each, (rows, columns)), parts, tuple(stack))
-    return jax.tree.map(lambda leaf: leaf[0] if leaf.ndim else leaf, q) if vector else q
+    return q[0] if vector else q
 
 
 def type_of(entry: Entry, metadata: Mapping[str, str]) -> str | None:

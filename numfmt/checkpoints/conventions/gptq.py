@@ -13,7 +13,7 @@ from numfmt.checkpoints.conventions.tool import (
     refuse,
     setting,
 )
-from numfmt.checkpoints.packing import Packing
+from numfmt.checkpoints.layouts.packing import Packing
 from numfmt.quant.scheme import Block
 
 PARTS = {"codes": "qweight", "scale": "scales", "zero_point": "qzeros"}

@@ -5,9 +5,9 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from numfmt.checkpoints.headers import Entry
-from numfmt.checkpoints.layout import Layout
-from numfmt.checkpoints.packing import Packing
+from numfmt.checkpoints.containers.safetensors_file import Entry
+from numfmt.checkpoints.layouts.layout import Layout
+from numfmt.checkpoints.layouts.packing import Packing
 from numfmt.formats import Format
 from numfmt.quant import QArray, Scheme, get_scheme
 from numfmt.quant.scheme import Block

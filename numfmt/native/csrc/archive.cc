@@ -1,8 +1,8 @@
 // Decodes a piece of an archive's `huffman` code. See numfmt/lossless/archive.py.
 #include <algorithm>
 
-#include "call.h"
-#include "simd.h"
+#include "runtime/call.h"
+#include "simd/simd.h"
 
 namespace {
 

@@ -1,8 +1,8 @@
 // RoPE, the write to the cache, and causal attention with grouped queries, in float32.
 #include <algorithm>
 
-#include "simd.h"
-#include "threads.h"
+#include "runtime/threads.h"
+#include "simd/simd.h"
 
 namespace {
 
@@ -14,7 +14,7 @@ struct Operands {
   Array qkv, cos, sin, start, old_keys, old_values, out, keys, values;
 };
 
-// A head at a position, turned by RoPE if there are angles.
+// A head at a position, rotated by RoPE if there are angles.
 void Rotate(const Operands& a, int64_t position, const float* from, float* to) {
   const int64_t half = a.qkv.columns() / 2;
   if (!a.cos.size()) return void(std::copy_n(from, a.qkv.columns(), to));

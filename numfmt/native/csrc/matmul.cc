@@ -1,7 +1,7 @@
 // x @ w: picks a form, packs the activations, and shares the panels among threads.
 #include "product.h"
 #include "rows.h"
-#include "threads.h"
+#include "runtime/threads.h"
 
 namespace {
 

@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <vector>
 
-#include "call.h"
-#include "simd.h"
+#include "runtime/call.h"
+#include "simd/simd.h"
 
 constexpr int kPanel = 2 * kLanes;  // columns
 constexpr int kStep = 16;           // inputs; a block of weights is a whole number of steps

@@ -1,7 +1,7 @@
 // `quantize` by the absmax rule, to nearest even. It gives the very bits of quant/scales.py and
 // quant/elements.py, so each operation here is one of theirs.
 #include "rows.h"
-#include "threads.h"
+#include "runtime/threads.h"
 
 namespace {
 
@@ -45,13 +45,13 @@ bool ChooseScales(const Encoding& e, Bounds bounds, bool symmetric, int count, B
     const I32 above = Load<I32>(b.above + i), below = symmetric ? I32{} : Load<I32>(b.below + i);
     const I32 finite = Max(above, below) < kInfinity;
     const F32 both = symmetric ? F32(above) : Pinned(F32(above) / 2) + Pinned(F32(below) / 2);
-    const F32 reach = finite ? both : F32{};
+    const F32 extent = finite ? both : F32{};
     I32 code;
     if (shift == 23) {  // E8M0, by the floor rule
-      code = Max((I32(reach) >> 23) - e.levels_exponent, I32{});
+      code = Max((I32(extent) >> 23) - e.levels_exponent, I32{});
     } else {
-      code =
-          I32(e.has_zero ? (I32(reach) == 0 ? 1 : reach / bounds.divisor) : reach / bounds.divisor);
+      code = I32(e.has_zero ? (I32(extent) == 0 ? 1 : extent / bounds.divisor)
+                            : extent / bounds.divisor);
       if (shift) {
         const I32 normal = (code - rebias + (1 << (shift - 1)) - 1 + (code >> shift & 1)) >> shift;
         code = code < lowest << 23 && lowest > 1 ? I32(F32(code) + Load<float>(&magic)) - magic

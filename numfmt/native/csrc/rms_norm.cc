@@ -1,6 +1,6 @@
 // Rows of float32 over their root mean square, times a scale.
 #include "rows.h"
-#include "threads.h"
+#include "runtime/threads.h"
 
 void kernels::rms_norm(const Call& call) {
   const Array x = call.arrays[0], scales = call.arrays[1], out = call.arrays[2];

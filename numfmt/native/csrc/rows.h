@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "call.h"
-#include "simd.h"
+#include "runtime/call.h"
+#include "simd/simd.h"
 
 class Row {
  public:

@@ -5,7 +5,7 @@ from typing import Any
 from numfmt.lossless import Compressed
 from numfmt.ops.backends import native, pallas, xla
 from numfmt.ops.choice import Backend, Choice, Implementation, Problem
-from numfmt.ops.unpacked import interchanged
+from numfmt.ops.layouts.unpacked import interchanged
 
 # In order of preference. XLA takes everything, so what follows it runs only when it is named.
 BACKENDS: dict[Implementation, Backend] = {

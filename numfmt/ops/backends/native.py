@@ -12,11 +12,11 @@ from numfmt.native import library
 from numfmt.native import panels as kernels
 from numfmt.native.launch import vmapped_by_rows
 from numfmt.native.panels import STEP
-from numfmt.ops import lossless_panels, panels
 from numfmt.ops.choice import Backend, Choice, Problem
-from numfmt.ops.lossless_panels import LosslessPanels
-from numfmt.ops.panels import Panels
-from numfmt.ops.unpacked import Unpacked, from_compressed, interchanged
+from numfmt.ops.layouts import lossless_panels, panels
+from numfmt.ops.layouts.lossless_panels import LosslessPanels
+from numfmt.ops.layouts.panels import Panels
+from numfmt.ops.layouts.unpacked import Unpacked, from_compressed, interchanged
 from numfmt.quant import QArray, Scheme, qarray
 from numfmt.quant.platforms import is_traced
 

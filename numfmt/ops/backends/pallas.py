@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 
 from numfmt.lossless import Compressed
-from numfmt.ops import admission, lossless_tiles, tiles
+from numfmt.ops import tuning_record
 from numfmt.ops.choice import Backend, Choice, Problem
-from numfmt.ops.lossless_tiles import LosslessTiles
-from numfmt.ops.tiles import Tiles
-from numfmt.ops.unpacked import LOSSLESS, Unpacked
+from numfmt.ops.layouts import lossless_tiles, tiles
+from numfmt.ops.layouts.lossless_tiles import LosslessTiles
+from numfmt.ops.layouts.tiles import Tiles
+from numfmt.ops.layouts.unpacked import LOSSLESS, Unpacked
 from numfmt.quant.platforms import PLATFORMS
 from pallas_kernels.weight_only.config import BLOCK_ROWS, TILE_INPUTS, TILE_OUTPUTS, Config
 
@@ -25,22 +26,26 @@ def consult(
 ) -> Choice | str:
     """The record's settings for a kernel that takes the operands, or why XLA should run instead."""
     interpreted = name == "interpret"
-    if obstacle := admission.why_no_interpreter() if interpreted else admission.why_no_kernels():
+    if (
+        obstacle := tuning_record.why_no_interpreter()
+        if interpreted
+        else tuning_record.why_no_kernels()
+    ):
         return obstacle
     if sharded and not asked:
         return "a kernel would gather sharded operands; call it inside shard_map"
-    record = None if interpreted else admission.load()
-    case = record and admission.nearest_case(record, kernel, *shape)
+    record = None if interpreted else tuning_record.load()
+    case = record and tuning_record.nearest_case(record, kernel, *shape)
     config = type(untuned)(**case["config"]) if case and case["config"] else None
     if asked:
         return Choice(name, "asked for", config or untuned)
     if not case:
-        return _say_once("no kernel is admitted on this GPU yet; run `nfmt tune`")
+        return _say_once("this GPU is not tuned yet; run `nfmt tune`")
     where = f"at {case['rows']} rows of {case['inputs']}x{case['outputs']}, the nearest case tuned"
     if config is None or not case["xla_us"]:
         return f"no kernel setting proved right and faster {where}"
     speed = f"the kernel ran at {case['xla_us'] / case['kernel_us']:.2f}x XLA's speed {where}"
-    return Choice(name, speed, config) if case["admitted"] else speed
+    return Choice(name, speed, config) if case["enabled"] else speed
 
 
 def untuned_config(rows: int, inputs: int, outputs: int) -> Config:
@@ -73,7 +78,7 @@ def _choose(name: str, problem: Problem, asked: bool) -> Choice | str:
         return unprepared if isinstance(answer, Choice) else answer
     # XLA was timed on its own layout, and is far slower on this one, so any proven setting wins.
     if isinstance(answer, str) and isinstance(at(1), Choice):
-        case = admission.nearest_case(admission.load() or {}, kernel, *shape)
+        case = tuning_record.nearest_case(tuning_record.load() or {}, kernel, *shape)
         if case and case["config"]:
             return Choice(name, "the weight is laid out for the kernel", Config(**case["config"]))
     return answer

@@ -7,10 +7,11 @@ import jax
 from jax import lax
 
 from numfmt.lossless import Compressed
-from numfmt.ops import lossless_xla, scaled, words, xla
+from numfmt.ops import lossless_xla, scaled, xla
 from numfmt.ops.choice import Backend, Choice, Problem
-from numfmt.ops.unpacked import Unpacked
-from numfmt.ops.words import Words
+from numfmt.ops.layouts import words
+from numfmt.ops.layouts.unpacked import Unpacked
+from numfmt.ops.layouts.words import Words
 from numfmt.quant import QArray, Scheme, platforms
 from numfmt.quant.sharding import spec_of
 
@@ -53,7 +54,7 @@ def _multiply(x: jax.Array, w: Any, cpu: bool) -> jax.Array:
 def _takes_quantized(scheme: Scheme, problem: Problem) -> bool:
     w, inputs = problem.w, problem.shape[1]
     on_gpu = problem.platform == "cuda" and isinstance(w, QArray)
-    return on_gpu and scaled.reach_tensor_cores(scheme, w.scheme, inputs)
+    return on_gpu and scaled.fit_tensor_cores(scheme, w.scheme, inputs)
 
 
 XLA = Backend(

@@ -1,0 +1,1 @@
+"""How a quantized matrix lies in bytes, and inferring that from the weights."""

@@ -1,0 +1,80 @@
+"""`nfmt compare`."""
+
+from typing import Annotated
+
+import typer
+
+import numfmt as nf
+from numfmt.cli.options import (
+    Compute,
+    Dtype,
+    Embeddings,
+    Field,
+    Length,
+    Method,
+    Model,
+    Text,
+    Windows,
+    listed,
+)
+from numfmt.cli.output import JsonFile, count, protect, write_json
+from numfmt.cli.plot import PlotFile, plot_kl_against_size
+from numfmt.cli.progress import progress
+from numfmt.defaults import (
+    COMPARED_SCHEMES,
+    MODEL,
+    MOST_BLOCK,
+)
+
+
+def compare(
+    model: Model = MODEL,
+    scheme: Annotated[
+        list[str] | None,
+        listed(
+            "One or several. An element format, such as e2m2, gets a bf16 scale per 32. "
+            f"Default: {', '.join(COMPARED_SCHEMES)}."
+        ),
+    ] = None,
+    block: Annotated[
+        int | None, count("Block length for int4, nvfp4, mx* and nf4.", MOST_BLOCK)
+    ] = None,
+    method: Annotated[
+        Method, typer.Option(help="Any but rtn calibrates, on 16 windows that are not scored.")
+    ] = Method.rtn,
+    embeddings: Embeddings = None,
+    activations: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Round the layers' inputs too: int8 or fp8.")
+    ] = None,
+    text: Text = None,
+    field: Field = None,
+    windows: Windows = 8,
+    length: Length = 256,
+    dtype: Compute = Dtype.float32,
+    json_file: JsonFile = None,
+    plot: PlotFile = None,
+) -> None:
+    """Show what each scheme would save and cost on a model, and how fast it decodes here.
+
+    Example: nfmt compare --scheme int4,nvfp4 --plot kl.png
+    """
+    protect([json_file, plot], model, text)
+    with progress() as report:
+        result = nf.compare(
+            model,
+            scheme or COMPARED_SCHEMES,
+            method=method.value,
+            dtype=dtype.value,
+            block=block,
+            embeddings=embeddings,
+            activations=activations,
+            text=text,
+            field=field,
+            windows=windows,
+            length=length,
+            progress=report,
+        )
+    print(result)
+    write_json(json_file, result.setting | {"original": result.original, "rows": result})
+    if plot is not None:
+        plot_kl_against_size(plot, result.setting, result.original, result)

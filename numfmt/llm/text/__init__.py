@@ -1,0 +1,1 @@
+"""From files of text, records and conversations to windows of tokens."""

@@ -1,0 +1,1 @@
+"""How a prepared weight lies in memory, for each kind of kernel."""

@@ -1,0 +1,76 @@
+"""A lossless matrix laid out for the Hopper kernels."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from numfmt.lossless import Compressed, decoding
+from numfmt.native.launch import per_device
+from numfmt.ops.layouts.unpacked import LOSSLESS, Unpacked, from_bf16
+from numfmt.quant.qarray import static
+from pallas_kernels.lossless import layout as packing
+from pallas_kernels.lossless.layout import Lists, LosslessLayout
+from pallas_kernels.weight_only.config import TILE_OUTPUTS, Config
+
+_BF16 = LosslessLayout("bf16")
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class LosslessTiles:
+    """One `[K, N]` matrix."""
+
+    data: jax.Array
+    lists: Lists | None
+    layout: LosslessLayout = static()
+    inputs: int = static()
+    outputs: int = static()
+
+    scheme = LOSSLESS
+
+    @property
+    def granule(self) -> int:
+        return self.outputs
+
+    def unpacked(self, start: Any, width: int) -> Unpacked:
+        return from_bf16(packing.unpack(self.layout, self.data, self.lists)[:width, : self.inputs])
+
+
+def kind_of(w: Any) -> str | None:
+    """Which kernel reads `w`, if it is lossless and any does. Other layouts reach it decoded."""
+    if isinstance(w, LosslessTiles):
+        return w.layout.kind
+    if isinstance(w, Compressed):
+        return {"raw": "bf16"}.get(w.layout, w.layout) if w._transposed and w.ndim == 2 else None
+    return "bf16" if w.scheme == LOSSLESS else None
+
+
+def of(w: Compressed | Unpacked) -> LosslessTiles:
+    if isinstance(w, Unpacked):
+        return LosslessTiles(packing.pack_bf16(w.codes), None, _BF16, *w.codes.shape[::-1])
+    outputs, inputs = w._shape
+    if w.layout == "raw":
+        return of(from_bf16(w._plain))
+    plain, codes = (field[:inputs].T for field in decoding.fields(w, 0, outputs))
+    side = w._base, w._positions, w._values
+    if w._stream is None:
+        data, lists = packing.pack_fixed(plain, codes, *side)
+    else:
+        windows = [
+            bits.T.reshape(outputs, -1)[:, : -(-inputs // 16)]
+            for bits in decoding.windows(w, 0, outputs)
+        ]
+        data, lists = packing.pack_tiered(plain, windows, w._codes, len(w._stream), *side)
+    return LosslessTiles(data, lists, LosslessLayout(w.layout), inputs, outputs)
+
+
+def kernel_product(x: jax.Array, w: LosslessTiles, config: Config, interpret: bool) -> jax.Array:
+    from pallas_kernels.weight_only import kernel  # Pallas takes a second to import
+
+    def run(x: jax.Array, w: LosslessTiles) -> jax.Array:
+        ones = jnp.ones(w.data.shape[1] * TILE_OUTPUTS, jnp.float32)
+        return kernel.matmul(x, w.data, ones, w.layout, config, interpret, w.lists)
+
+    return per_device(run, x, w)[:, : w.outputs]

@@ -1,0 +1,184 @@
+"""A quantized matrix laid out for the native kernels, and the decoder that suits its format."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from numfmt.formats import FloatFormat, Format, IntFormat, decode, encode
+from numfmt.formats.decoding import codes_of
+from numfmt.formats.packing import pad_axis
+from numfmt.formats.registry import BF16, E4M3, E8M0, FP16, FP32
+from numfmt.native import panels as packing
+from numfmt.native.panels import RUN, STEP, Decoder, ScaleType, Settings, Weight
+from numfmt.ops.layouts.unpacked import Unpacked
+from numfmt.ops.layouts.words import fits_half, plane_widths
+from numfmt.quant import Scheme
+from numfmt.quant.qarray import static
+
+_WIDE = {BF16: Decoder.BF16, FP16: Decoder.FP16}
+_SCALES = {
+    E4M3: ScaleType.E4M3,
+    E8M0: ScaleType.E8M0,
+    BF16: ScaleType.BF16,
+    FP16: ScaleType.FP16,
+    FP32: ScaleType.FP32,
+}
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Panels:
+    """One `[K, N]` matrix. Each block is padded to whole steps."""
+
+    weight: Weight
+    scheme: Scheme = static()
+    block: int = static()
+    inputs: int = static()
+    outputs: int = static()
+    lanes: int = static()
+
+    @property
+    def granule(self) -> int:
+        return 2 * self.lanes
+
+    def unpacked(self, start: Any, width: int) -> Unpacked:
+        first, count = start // self.granule, -(-width // self.granule)
+        w = jax.tree.map(lambda leaf: packing.panels_of(leaf, first, count), self.weight)
+        element, lanes = self.scheme.element, self.lanes
+        decoder = _decoding(element)[0].decoder
+        if element.bits > 8:
+            values = packing.from_streams(w.planes[0], _held_as(element).bits, lanes)
+            codes = _recoded(packing.by_column(values, lanes), _held_as(element), element)
+        else:
+            codes = jnp.zeros((), jnp.uint8)
+            for plane, bits in zip(w.planes, plane_widths(element.bits), strict=True):
+                codes = codes << bits | packing.unpack(plane, bits, decoder, lanes)
+            codes ^= _sign_bit(element)
+        if _spare(self.block, self.inputs):
+            codes = codes[:, _places(self.block, self.inputs)]
+        scale = zero = None
+        if w.scale is not None:
+            fmt: Any = self.scheme.scale_format
+            scale = _recoded(packing.by_column(w.scale, lanes), _scale_format(fmt), fmt)
+        if w.zero is not None:
+            zero = packing.by_column(w.zero, lanes) ^ _sign_bit(element)
+        ones = jnp.ones(len(codes), jnp.float32)
+        column_scale = ones if w.column_scale is None else w.column_scale.reshape(-1)
+        whole = Unpacked(
+            codes[:, : self.inputs], scale, zero, column_scale, self.scheme, self.block
+        )
+        return whole.unpacked(0, width)
+
+    def operands(self, x: jax.Array) -> tuple[jax.Array, Weight, Settings]:
+        """What the kernel takes for activations `x`."""
+        settings, table = _decoding(self.scheme.element)
+        fmt = None if self.weight.scale is None else self.scheme.scale_format
+        padded = self.block + _spare(self.block, self.inputs)
+        if padded != self.block:
+            blocks = pad_axis(x, self.block).reshape(len(x), -1, self.block)
+            x = pad_axis(blocks, STEP).reshape(len(x), -1)
+        steps = -(-x.shape[1] // RUN) * RUN // STEP
+        settings = settings._replace(
+            scale_type=ScaleType.NONE if fmt is None else _SCALES[_scale_format(fmt)],
+            steps=steps,
+            block_steps=steps if self.block >= self.inputs else padded // STEP,
+            factor=settings.factor * (256 if fmt == E4M3 else 1),
+        )
+        return x, self.weight._replace(table=table), settings
+
+
+def of(w: Unpacked, lanes: int) -> Panels:
+    element, fmt = w.scheme.element, w.scheme.scale_format
+    (outputs, inputs), decoder = w.codes.shape, _decoding(element)[0].decoder
+    if decoder == Decoder.FLOATS and element.has_nan:
+        w = w.with_nan_columns(w.codes, element)
+    if w.scale is not None and fmt in (E4M3, E8M0):
+        w = w.with_nan_columns(w.scale, fmt)
+
+    codes = w.codes
+    if _spare(w.block, inputs):
+        codes = pad_axis(pad_axis(codes, w.block).reshape(outputs, -1, w.block), STEP)
+    codes = pad_axis(codes.reshape(outputs, -1), RUN)
+    if element.bits > 8:
+        values = packing.by_panel(_recoded(codes, element, _held_as(element)), lanes)
+        planes = [packing.to_streams(values, _held_as(element).bits, lanes)]
+    else:
+        codes, widths = codes ^ _sign_bit(element), plane_widths(element.bits)
+        planes = [
+            packing.pack(codes >> sum(widths[index + 1 :]), bits, decoder, lanes)
+            for index, bits in enumerate(widths)
+        ]
+
+    def by_block(terms: jax.Array) -> jax.Array:
+        """With one more block if the padding of K begins one."""
+        blocks = 1 if w.block >= inputs else -(-codes.shape[1] // (w.block + -w.block % STEP))
+        return packing.by_panel(jnp.pad(terms, [(0, 0), (0, blocks - terms.shape[1])]), lanes)
+
+    scale = zero = column_scale = None
+    if w.scale is not None:
+        assert fmt is not None
+        scale = by_block(_recoded(w.scale, fmt, _scale_format(fmt)))
+    if w.zero is not None:
+        zero = by_block(w.zero ^ _sign_bit(element))
+    if fmt is not None or decoder == Decoder.FLOATS:
+        column_scale = packing.by_panel(w.column_scale[:, None], lanes)
+    weight = Weight(tuple(planes), scale, zero, column_scale)
+    return Panels(weight, w.scheme, w.block, inputs, outputs, lanes)
+
+
+def _spare(block: int, inputs: int) -> int:
+    return 0 if block >= inputs else -block % STEP
+
+
+def _places(block: int, inputs: int) -> np.ndarray:
+    """Where each input lies, once blocks are padded."""
+    return np.arange(inputs) + np.arange(inputs) // block * _spare(block, inputs)
+
+
+def _sign_bit(fmt: Format) -> int:
+    """Flipped, it makes signed integers unsigned, as the integer dot needs them."""
+    return 1 << fmt.bits - 1 if isinstance(fmt, IntFormat) and fmt.signed else 0
+
+
+def _held_as(element: Format) -> Format:
+    return element if element in _WIDE else FP32
+
+
+def _scale_format(fmt: FloatFormat) -> FloatFormat:
+    return fmt if fmt in _SCALES else BF16  # which holds every other 8-bit float
+
+
+def _recoded(codes: jax.Array, old: Format, new: Format) -> jax.Array:
+    if old == new:
+        return codes
+    values = decode(codes, old)
+    return codes_of(values, FP32) if new == FP32 else encode(values, new, saturate=False)
+
+
+@functools.cache
+def _decoding(fmt: Format) -> tuple[Settings, np.ndarray | None]:
+    """The fastest decoder for a format, and its table."""
+    if fmt.bits > 8:
+        return Settings(_WIDE.get(fmt, Decoder.FP32), fmt.bits), None  # type: ignore[arg-type]
+    if isinstance(fmt, IntFormat):
+        middle = 1 << fmt.bits - 1
+        return Settings(Decoder.INTEGERS, fmt.bits, offset=middle, largest=2 * middle - 1), None
+    with jax.ensure_compile_time_eval():
+        values = np.asarray(decode(np.arange(2**fmt.bits), fmt))
+    if fmt.bits == 4:
+        unit = float(np.nanmin(abs(values[values != 0])))
+        multiples = values.astype(float) / unit
+        least, span = multiples.min(initial=0), np.ptp([0, *multiples])
+        if span < 256 and (multiples == np.rint(multiples)).all():
+            settings = Settings(Decoder.BYTE_TABLE, 4, 0, int(-least), int(span), factor=unit)
+            return settings, (multiples - least).astype(np.uint8)
+        by_byte = values.view(np.uint8).reshape(16, 4)
+        return Settings(Decoder.FLOAT_TABLE, 4), np.append(by_byte, by_byte.T)
+    if isinstance(fmt, FloatFormat) and fits_half(fmt):
+        factor = 2.0 ** (15 - fmt.bias)
+        return Settings(Decoder.FLOATS, fmt.bits, fmt.exponent_bits, factor=factor), None
+    return Settings(Decoder.TABLE, fmt.bits), values

@@ -1,0 +1,110 @@
+"""The weight layout of the Hopper kernels, and the way to and from it."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from numfmt.formats import IntFormat
+from numfmt.formats.packing import pad_axis
+from numfmt.formats.registry import BF16, E2M1, E4M3, E8M0, FP16
+from numfmt.native.launch import per_device
+from numfmt.ops.layouts.unpacked import Unpacked
+from numfmt.ops.scaled import has_outer_scales
+from numfmt.quant import Scheme, get_scheme
+from numfmt.quant.qarray import static
+from pallas_kernels.weight_only.config import TILE_OUTPUTS, Config
+from pallas_kernels.weight_only.layout import Kind, Layout, pack, unpack
+
+SUPPORTED = (
+    "nvfp4, mxfp4, int4 in groups of a multiple of 32 with 16-bit scales, "
+    "and fp8 or int8 scaled per channel or tensor"
+)
+_UINT4, _INT8 = IntFormat(4, signed=False), IntFormat(8)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Tiles:
+    """One `[K, N]` matrix. `column_scale` is as in `Unpacked`, padded to whole tiles."""
+
+    data: jax.Array
+    column_scale: jax.Array
+    layout: Layout = static()
+    inputs: int = static()
+    outputs: int = static()
+
+    granule = TILE_OUTPUTS
+
+    @property
+    def scheme(self) -> Scheme:
+        """One that reads the codes and terms; the weight's own may have had longer blocks."""
+        if self.layout.kind != "int4":
+            return get_scheme(self.layout.kind)
+        scales = FP16 if self.layout.float16_scales else BF16
+        return get_scheme("int4", block=self.layout.group, scale_format=scales)
+
+    def unpacked(self, start: Any, width: int) -> Unpacked:
+        count, layout = -(-width // TILE_OUTPUTS), self.layout
+        data = lax.dynamic_slice_in_dim(self.data, start // TILE_OUTPUTS, count, 1)
+        codes, scale = unpack(layout, data, width, self.inputs)
+        zero = None
+        if scale is not None and layout.kind == "int4":
+            scale, zero = scale.astype(jnp.uint16), (scale >> 16 & 15).astype(jnp.uint8)
+        column_scale = lax.dynamic_slice_in_dim(self.column_scale, start, width)
+        return Unpacked(codes, scale, zero, column_scale, self.scheme, layout.group or self.inputs)
+
+
+def kind_of(scheme: Scheme) -> Kind | None:
+    """Which decoder reads this scheme, if any does."""
+    element, scales = scheme.element, scheme.scale_format
+    if has_outer_scales(scheme):
+        return "fp8" if element == E4M3 else "int8" if element == _INT8 else None
+    if not isinstance(scheme.block, int) or scheme.block % 16:
+        return None
+    if element == E2M1 and scales == E4M3:
+        return "nvfp4"
+    if scheme.block % 32 or scheme.two_level:
+        return None
+    if element == _UINT4 and scales in (BF16, FP16):
+        return "int4"
+    return "mxfp4" if element == E2M1 and scales == E8M0 else None
+
+
+def of(w: Unpacked, lookup: bool) -> Tiles:
+    """For the decoder that `lookup` names."""
+    kind, scale_format = kind_of(w.scheme), w.scheme.scale_format
+    assert kind is not None and scale_format is not None
+    layout = Layout(kind, lookup)
+    if kind == "int4":
+        group = math.gcd(128, w.scheme.block)  # type: ignore[arg-type]
+        layout = Layout(kind, int4_group=group, float16_scales=scale_format == FP16)
+    if w.scheme.element.has_nan:
+        w = w.with_nan_columns(w.codes, w.scheme.element)
+    outputs, inputs = w.codes.shape
+
+    def by_group(per_block: jax.Array | None, absent: int) -> jax.Array:
+        assert layout.group is not None
+        groups = -(-inputs // layout.group)
+        if per_block is None:
+            return jnp.full((outputs, groups), absent, jnp.uint32)
+        return per_block.repeat(-(-w.block // layout.group), 1)[:, :groups].astype(jnp.uint32)
+
+    terms = None
+    if layout.group is not None:
+        scales = by_group(w.scale, scale_format.bias << scale_format.mantissa_bits)
+        w, terms = w.with_nan_columns(scales, scale_format), scales.astype(jnp.uint8)
+        if kind == "int4":
+            terms = (by_group(w.zero, w.scheme.implied_zero) | 0x4300) << 16 | scales
+    padded = pad_axis(w.column_scale, TILE_OUTPUTS)
+    return Tiles(pack(layout, w.codes, terms), padded, layout, inputs, outputs)
+
+
+def kernel_product(x: jax.Array, w: Tiles, config: Config, interpret: bool) -> jax.Array:
+    from pallas_kernels.weight_only import kernel  # Pallas takes a second to import
+
+    options = {"layout": w.layout, "config": config, "interpret": interpret}
+    return per_device(kernel.matmul, x, w.data, w.column_scale, **options)[:, : w.outputs]

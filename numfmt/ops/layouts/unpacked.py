@@ -1,0 +1,112 @@
+"""A matrix with one code to an element: every layout is made from this, and can return to it."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+
+from numfmt.formats import decode
+from numfmt.formats.decoding import codes_of
+from numfmt.lossless import Compressed, decompress
+from numfmt.quant import QArray, Scheme, get_scheme, qarray
+from numfmt.quant.blocks import block_shape
+from numfmt.quant.elements import Grid, decode_elements
+from numfmt.quant.qarray import static
+from numfmt.quant.scheme import without_rule
+
+LOSSLESS = get_scheme("bf16", name="lossless")
+
+
+class Layout(Protocol):
+    """One `[K, N]` matrix, as a pytree."""
+
+    @property
+    def granule(self) -> int:
+        """The columns that are stored together."""
+
+    def unpacked(self, start: Any, width: int) -> "Unpacked":
+        """`width` columns from `start`, which is a multiple of the granule and may be traced."""
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Unpacked:
+    """One `[K, N]` matrix, by column.
+
+    Attributes:
+      codes: `[N, K]`.
+      scale: the codes of block scales `[N, blocks]`, or None if a column has only one.
+      zero: uint8 zero point codes `[N, blocks]`, or None.
+      column_scale: float32 `[N]`, applied to the product: the tensor scale, or a column's only one.
+    """
+
+    codes: jax.Array
+    scale: jax.Array | None
+    zero: jax.Array | None
+    column_scale: jax.Array
+    scheme: Scheme = static()
+    block: int = static()
+
+    granule = 1
+
+    def unpacked(self, start: Any, width: int) -> "Unpacked":
+        return jax.tree.map(lambda leaf: jax.lax.dynamic_slice_in_dim(leaf, start, width), self)
+
+    def values(self, column_scale: Any = 1.0) -> jax.Array:
+        """float32 `[N, K]`. With `column_scale[:, None]`, they are those of `dequantize`."""
+
+        def spread(codes: jax.Array, fmt: Any) -> jax.Array:
+            return decode(codes, fmt).repeat(self.block, 1)[:, : self.codes.shape[1]]
+
+        scheme = self.scheme
+        if scheme.scale_format is None:
+            return decode(self.codes, scheme.element)
+        step = jnp.float32(1) if self.scale is None else spread(self.scale, scheme.scale_format)
+        zero = scheme.implied_zero if self.zero is None else spread(self.zero, scheme.element)
+        return decode_elements(self.codes, Grid(step * column_scale, zero), scheme)
+
+    def with_nan_columns(self, codes: jax.Array, fmt: Any) -> "Unpacked":
+        """NaN as the scale of each column where `codes` has one, for decoders that miss it."""
+        has_nan = jnp.isnan(decode(codes, fmt)).any(1)
+        return dataclasses.replace(
+            self, column_scale=jnp.where(has_nan, jnp.nan, self.column_scale)
+        )
+
+
+def from_qarray(q: QArray) -> Unpacked:
+    """Of a matrix whose blocks run along K, stored as `[N, K]`."""
+    scheme, codes = without_rule(q.scheme), qarray.stored_codes(q)
+    outputs = len(codes)
+    rows, block = block_shape(scheme.block, codes.shape)
+
+    def by_column(per_block: jax.Array) -> jax.Array:
+        return per_block if len(per_block) == outputs else per_block.repeat(rows, 0)[:outputs]
+
+    column_scale = jnp.full(outputs, 1 if q.tensor_scale is None else q.tensor_scale, jnp.float32)
+    scale = zero = None
+    if q._scale is not None and q._scale.shape[-1] == 1 and not scheme.two_level:
+        column_scale *= by_column(qarray.stored_scale(q))[:, 0]
+    elif q._scale is not None:
+        scale = by_column(codes_of(q._scale, scheme.scale_format))  # type: ignore[arg-type]
+    if not scheme.symmetric:
+        zero = by_column(qarray.stored_zero_codes(q))
+    return Unpacked(codes, scale, zero, column_scale, scheme, block)
+
+
+def from_bf16(patterns: jax.Array) -> Unpacked:
+    ones = jnp.ones(len(patterns), jnp.float32)
+    return Unpacked(patterns.astype(jnp.uint16), None, None, ones, LOSSLESS, patterns.shape[1])
+
+
+def from_compressed(c: Compressed) -> Unpacked:
+    return from_bf16(jnp.atleast_2d(decompress(c).T).view(jnp.uint16))
+
+
+def interchanged(w: Layout, outputs: int) -> Unpacked:
+    return w.unpacked(0, outputs)
+
+
+def side_by_side(parts: Sequence[Unpacked]) -> Unpacked:
+    return jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *parts)

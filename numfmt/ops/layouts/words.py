@@ -1,0 +1,143 @@
+"""The weight layout of the XLA forms: codes in uint32 words, `[K / codes in a word, N]`.
+
+With outputs along the last axis, decoding is the same shift for a whole vector of words.
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from numfmt.formats import FloatFormat, Format, IntFormat, decode
+from numfmt.formats.bits import from_bits
+from numfmt.formats.packing import pad_axis
+from numfmt.formats.registry import BF16
+from numfmt.formats.types import code_dtype
+from numfmt.ops.layouts.unpacked import Unpacked
+from numfmt.quant import Scheme
+from numfmt.quant.qarray import static
+
+RUN = 32  # K is padded to a multiple of this, which fills whole words at any width
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Words:
+    """One `[K, N]` matrix.
+
+    Attributes:
+      planes: the codes, cut into fields whose widths are powers of two, highest bits first.
+      scale: block scales `[blocks, N]` in their stored type, or None if a column has only one.
+      zero: uint8 zero point codes `[blocks, N]`, or None.
+      column_scale: float32 `[N]`, applied to the product: the tensor scale, a column's only
+        scale, and NaN if the column has a NaN code, which `elements` need not notice.
+    """
+
+    planes: tuple[jax.Array, ...]
+    scale: jax.Array | None
+    zero: jax.Array | None
+    column_scale: jax.Array
+    scheme: Scheme = static()
+    block: int = static()
+    inputs: int = static()
+
+    granule = 1
+
+    def columns(self, start: Any, width: int) -> "Words":
+        return jax.tree.map(lambda leaf: jax.lax.dynamic_slice_in_dim(leaf, start, width, -1), self)
+
+    def unpacked(self, start: Any, width: int) -> Unpacked:
+        w, bits = self.columns(start, width), self.scheme.element.bits
+        codes = (all_codes(w)[: w.inputs] >> 32 - bits).astype(code_dtype(bits))
+        parts = jax.tree.map(jnp.transpose, (codes, w.scale, w.zero))
+        return Unpacked(*parts, w.column_scale, w.scheme, w.block)  # type: ignore[call-arg]
+
+
+def plane_widths(bits: int) -> list[int]:
+    if bits > 8:
+        return [16 if bits <= 16 else 32]
+    return [width for width in (8, 4, 2, 1) if bits & width]
+
+
+def of(w: Unpacked) -> Words:
+    scheme, (outputs, inputs), bits = w.scheme, w.codes.shape, w.scheme.element.bits
+    if fits_half(scheme.element) and scheme.element.has_nan:
+        w = w.with_nan_columns(w.codes, scheme.element)
+    widths = plane_widths(bits)
+    codes = pad_axis(w.codes, RUN).astype(jnp.uint32) << sum(widths) - bits
+    planes = []
+    for index, width in enumerate(widths):
+        fields = codes >> sum(widths[index + 1 :]) & np.uint32((1 << width) - 1)
+        fields = fields.reshape(outputs, codes.shape[1] * width // 32, 32 // width)
+        shifts = np.arange(0, 32, width, dtype=np.uint32)[None, None]
+        planes.append((fields << shifts).sum(-1, dtype=jnp.uint32).T)
+    scale, zero = jax.tree.map(jnp.transpose, (w.scale, w.zero))
+    return Words(tuple(planes), scale, zero, w.column_scale, scheme, w.block, inputs)
+
+
+def all_codes(w: Words) -> jax.Array:
+    """`[padded K, N]` words that each begin with one code."""
+    fields = []
+    for plane, width in zip(w.planes, plane_widths(w.scheme.element.bits), strict=True):
+        shifts = np.arange(32 - width, -1, -width, dtype=np.uint32)[None, :, None]
+        fields.append((plane[:, None] << shifts).reshape(-1, plane.shape[-1]))
+    return _joined(fields, w.scheme.element.bits)
+
+
+def codes_at(w: Words, run: int, index: int) -> jax.Array:
+    """As `all_codes`, but only position `index` of each `run` inputs."""
+    fields = []
+    for plane, width in zip(w.planes, plane_widths(w.scheme.element.bits), strict=True):
+        word, place = divmod(index * width, 32)
+        words = plane.reshape(-1, run * width // 32, plane.shape[-1])[:, word]
+        fields.append(words << 32 - width - place)
+    return _joined(fields, w.scheme.element.bits)
+
+
+def _joined(fields: list[jax.Array], bits: int) -> jax.Array:
+    if len(fields) == 1:
+        return fields[0]
+    widths = plane_widths(bits)
+    parts = [f >> 32 - widths[i] << 32 - sum(widths[: i + 1]) for i, f in enumerate(fields)]
+    return functools.reduce(jnp.bitwise_or, parts)
+
+
+def elements(leading: jax.Array, fmt: Format) -> tuple[jax.Array, float]:
+    """Decode the code at the top of each word. Multiply by the second result to get its value."""
+    if isinstance(fmt, IntFormat):
+        aligned = leading.view(jnp.int32) if fmt.signed else leading
+        return (aligned >> 32 - fmt.bits).astype(jnp.int32).astype(jnp.float32), 1.0
+    if fmt == BF16:
+        return from_bits(leading & np.uint32(0xFFFF_0000)), 1.0
+    if isinstance(fmt, FloatFormat) and fits_half(fmt):
+        # Hardware widens float16, subnormals included, in one instruction.
+        mask = 0x8000 | (1 << fmt.bits - 1) - 1 << 10 - fmt.mantissa_bits
+        half = leading.view(jnp.int32) >> 21 - fmt.exponent_bits & mask
+        return half.astype(jnp.uint16).view(jnp.float16).astype(jnp.float32), 2.0 ** (15 - fmt.bias)
+    return decode(leading >> 32 - fmt.bits, fmt), 1.0
+
+
+def fits_half(fmt: Format) -> bool:
+    if not isinstance(fmt, FloatFormat) or not fmt.signed or not fmt.subnormals:
+        return False
+    if fmt.exponent_bits == 5:
+        return fmt.specials == "ieee" and fmt.mantissa_bits <= 10
+    return fmt.exponent_bits < 5 and fmt.specials in ("fn", "finite") and fmt.mantissa_bits <= 10
+
+
+def block_terms(w: Words, count: int, stride: int) -> tuple[Any, Any]:
+    """The float32 zero points and scales at inputs `0, stride, ...`; None where there are none."""
+
+    def sampled(codes: jax.Array, fmt: Any) -> jax.Array:
+        values = decode(codes, fmt)
+        if len(values) == 1:
+            return values
+        repeats = w.block // stride
+        missing = max(0, -(-count // repeats) - len(values))
+        return jnp.pad(values, [(0, missing), (0, 0)]).repeat(repeats, 0)[:count]
+
+    zero = w.scheme.implied_zero or None if w.zero is None else sampled(w.zero, w.scheme.element)
+    return zero, None if w.scale is None else sampled(w.scale, w.scheme.scale_format)

@@ -1,0 +1,1 @@
+"""Calibrated quantization of a whole decoder."""

@@ -1,0 +1,51 @@
+"""The options that jobs on a model share."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+
+from numfmt.checkpoints.containers.folder import Source
+from numfmt.defaults import MOST_BLOCK, MOST_TOKENS, MOST_WINDOWS, check_range
+from numfmt.llm.text.corpus import Corpus
+from numfmt.lossless.naming import Storage, get_storage
+from numfmt.quant import Scheme, get_scheme
+from numfmt.quant.scheme import SchemeLike
+
+Schemes = SchemeLike | Sequence[SchemeLike]
+
+
+def listed(schemes: Schemes) -> list[SchemeLike]:
+    return [schemes] if isinstance(schemes, str | Scheme) else [*schemes]
+
+
+def storages(schemes: Schemes, block: int | None = None) -> list[Storage]:
+    """Without repeats. `block` replaces each block that is a length."""
+    check_range("--block", block, 1, MOST_BLOCK)
+    found = [*dict.fromkeys(map(get_storage, listed(schemes)))]
+    if not found:
+        raise ValueError("give at least one scheme")
+    blocked = [each for each in found if isinstance(getattr(each, "block", None), int)]
+    if block is not None and not blocked:
+        names = ", ".join(each.name for each in found)
+        raise ValueError(f"--block does not apply to {names}, only to schemes like int4")
+    return [
+        dataclasses.replace(each, block=block)
+        if block and isinstance(each, Scheme) and each in blocked
+        else each
+        for each in found
+    ]
+
+
+def optional_scheme(scheme: SchemeLike | None) -> Scheme | None:
+    return None if scheme is None else get_scheme(scheme)
+
+
+def corpus_of(text: Source | None, field: str | None, model: Source | None) -> Corpus | None:
+    if text is None and field is not None:
+        raise ValueError("--field needs --text")
+    return None if text is None else Corpus(Path(text), field, model)
+
+
+def check_windows(windows: int, length: int | None) -> None:
+    check_range("--windows", windows, 1, MOST_WINDOWS)
+    check_range("--length", length, 2, MOST_TOKENS)

@@ -1,0 +1,79 @@
+"""What quantizing a checkpoint ends with."""
+
+import collections
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from numfmt.checkpoints.selection import Selection
+from numfmt.pipeline.calibration.writing import Outcome
+from numfmt.pipeline.scoring import kl_text
+from numfmt.quant.scheme import block_text
+from numfmt.reporting import Parts, Report
+
+_WORST_SHOWN = 5
+
+
+class Verdict(Report):
+    def _parts(self) -> Parts:
+        yield f"Wrote {self.output} by {self.method}, in the {self.convention} convention"
+        yield from self.notes
+        if self.resumed_blocks:
+            yield f"Resumed with {self.resumed_blocks} blocks already finished."
+        for each in self.schemes:
+            scales = f", with a scale per {block_text(each['block'])}" * bool(each["block"])
+            yield f"Weights: {each['weights']} in {each['scheme']}{scales}"
+        if self.activations:
+            yield f"Activations: {self.activations}"
+        if seen := self.calibration:
+            source = seen["text"] or "the model's own samples"
+            yield f"Calibrated on {seen['windows']} windows of {seen['length']} tokens of {source}"
+        yield (
+            f"Size: {self.model_bytes / 1e6:.1f} MB, from {self.original_bytes / 1e6:.1f}; "
+            f"{self.bits_per_weight:.2f} bits a quantized weight"
+        )
+        if "kl" in self:
+            yield f"On {self.scored_windows} unseen windows of {self.scored_on}:"
+            yield f"  KL from the original: {kl_text(self)} nats a token"
+            yield f"  Perplexity: {self.perplexity:.3f}, from {self.original_perplexity:.3f}"
+        if self.worst_layers:
+            yield f"Worst layers, by the SQNR of their {'outputs' if seen else 'weights'}:"
+        for each in self.worst_layers:
+            yield "  {layer}: {sqnr_db:.1f} dB".format(**each)
+        yield from _by_reason("Left alone", self.left_alone)
+        yield from _by_reason("Fell back", self.fell_back)
+
+
+def figures(selection: Selection, outcome: Outcome) -> dict[str, Any]:
+    written = outcome.written
+    finite = [(db, name) for name, db in outcome.sqnr_db.items() if math.isfinite(db)]
+    used = collections.Counter(written.schemes.values())
+    return {
+        "convention": selection.tool,
+        "schemes": [
+            {"scheme": s.name, "block": s.block if s.scale_format else None, "weights": weights}
+            for s, weights in used.most_common()
+        ],
+        "quantized": {f"{module}.weight": s.name for module, s in written.schemes.items()},
+        "bits_per_weight": 8 * written.quantized_bytes / written.quantized_values,
+        "model_bytes": written.total_bytes,
+        "worst_layers": [{"layer": n, "sqnr_db": db} for db, n in sorted(finite)[:_WORST_SHOWN]],
+        "left_alone": selection.left_alone,
+        "fell_back": outcome.fell_back,
+        "resumed_blocks": outcome.resumed_blocks,
+    }
+
+
+def _by_reason(title: str, reasons: Mapping[str, str]) -> Parts:
+    """Names that differ only in a block's number share a line, if no block is missing."""
+    groups = collections.defaultdict(list)
+    for name, reason in reasons.items():
+        groups[re.sub(r"\.\d+\.", ".*.", name, count=1), reason].append(name)
+    if groups:
+        yield f"{title}:"
+    for (pattern, reason), names in groups.items():
+        numbers = sorted(int(n) for name in names for n in re.findall(r"\.(\d+)\.", name)[:1])
+        is_run = len(names) > 1 and numbers == [*range(len(names))]
+        for shown in [f"{pattern} ({len(names)})"] if is_run else names:
+            yield f"  {shown}: {reason}"

@@ -1,0 +1,208 @@
+"""GPTQ (Frantar et al., 2022): round one column at a time, and let the rest make up for it."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.scipy.linalg import solve_triangular
+from jax.typing import ArrayLike
+
+from numfmt.formats import decode, encode
+from numfmt.formats.packing import pad_axis
+from numfmt.ptq.cholesky import Factor, factored
+from numfmt.ptq.statistics import as_floats, checked_weight, dot, least
+from numfmt.quant import QArray, Scheme, get_scheme, qarray, quantize
+from numfmt.quant.blocks import block_shape, to_blocks
+from numfmt.quant.conversion import with_scales
+from numfmt.quant.elements import Grid, decode_elements, encode_elements
+from numfmt.quant.scales import Scales, choose_scales, scale_trials, tensor_scale_for
+from numfmt.quant.scheme import SchemeLike
+
+DAMPING = 0.01
+FALLBACK = "the Hessian is zero or not finite, so GPTQ fell back to plain rounding"
+_PANEL = 32  # columns between updates of the whole matrix, where no block sets that
+Rounder = Callable[[jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
+
+
+def gptq(
+    w: ArrayLike,
+    hessian: ArrayLike,
+    scheme: SchemeLike,
+    *,
+    damping: float = DAMPING,
+    act_order: bool = True,
+) -> QArray:
+    """Quantize `w`, of `[out, in]`, for the least error in `X @ w.T`, given `hessian = X.T @ X`.
+
+    With no usable Hessian, the result is `quantize(w, scheme)`, with a warning.
+
+    Args:
+      w: the weights.
+      hessian: such as `Statistics` gathers.
+      scheme: any. With `scale="search"`, each block takes the scale of least output error.
+      damping: this share of the Hessian's mean diagonal is added to it; more, if Cholesky fails.
+      act_order: whether the most active inputs go first. Blocks stay whole either way.
+
+    Returns:
+      A `QArray` of `[out, in]`.
+
+    Raises:
+      ValueError: unless the Hessian is `[in, in]`, and the damping finite and not negative.
+    """
+    if not isinstance(damping, jax.core.Tracer) and not 0 <= damping < np.inf:
+        raise ValueError(f"damping is a finite share of 0 or more, not {damping}")
+    w, scheme = checked_weight(w, hessian), get_scheme(scheme)
+    q, used = solve(w, as_floats(hessian), scheme, damping, act_order)
+    if isinstance(used, jax.core.Tracer):
+        jax.debug.callback(_report, used)
+        return lax.cond(jnp.isinf(used), lambda: quantize(w, scheme), lambda: q)
+    _report(used)
+    return quantize(w, scheme) if np.isinf(used) else q
+
+
+def _report(damping: Any) -> None:
+    if np.isinf(damping):
+        warnings.warn(FALLBACK, stacklevel=3)
+
+
+def solve(
+    w: jax.Array, hessian: jax.Array, scheme: Scheme, damping: float, act_order: bool = True
+) -> tuple[QArray, jax.Array]:
+    """The weights, and the damping that `Factor` reports."""
+    q, used = _solve(w, hessian, scheme, damping, act_order)
+    return qarray.labelled(q, scheme), used
+
+
+@functools.partial(jax.jit, static_argnums=(2, 4))
+def _solve(
+    w: jax.Array, hessian: jax.Array, scheme: Scheme, damping: float, act_order: bool
+) -> tuple[QArray, jax.Array]:
+    width = w.shape[1]
+    grouped = scheme.scale_format is not None and isinstance(scheme.block, int)
+    panel = block_shape(scheme.block, w.shape)[1] if grouped else min(_PANEL, width)
+    activity = pad_axis(jnp.diag(hessian), panel)
+    order = _order(activity, panel if grouped else 1) if act_order else jnp.arange(len(activity))
+    padded = pad_axis(pad_axis(hessian, panel, 0), panel)
+    padded += jnp.diag(jnp.where(jnp.arange(len(activity)) < width, 0, activity.max()))
+    factor = factored(padded[order][:, order], damping, jnp.diag(hessian).mean())
+    columns, place = pad_axis(w, panel).T[order], jnp.argsort(order)[:width]
+
+    if grouped:
+        tensor = tensor_scale_for(w, scheme)
+        solver = functools.partial(_block_with_its_scales, scheme=scheme, tensor=tensor)
+        codes, per_block = _sweep(columns, factor, panel, solver)
+        blocks = place[::panel] // panel
+        scale, zero = (each[blocks].T[..., None] for each in per_block)
+        scales: Scales | None = Scales(scale, zero, tensor)
+    else:
+        scales, rounder = _fixed_scales(w, factor.costs[place], order, scheme)
+        codes, _ = _sweep(columns, factor, panel, functools.partial(_panel, rounder=rounder))
+    codes = codes.reshape(-1, len(w))[place].T
+    if scales is None:
+        return qarray.assemble(codes, None, None, None, scheme, (-1,)), factor.damping
+    return with_scales(codes, scales, scheme), factor.damping
+
+
+def _order(activity: jax.Array, block: int) -> jax.Array:
+    """The most active blocks first, and within each the most active columns."""
+    by_block = activity.reshape(-1, block)
+    columns = jnp.argsort(-by_block, 1) + block * jnp.arange(len(by_block))[:, None]
+    return columns[jnp.argsort(-by_block.sum(1))].reshape(-1)
+
+
+def _sweep(columns: jax.Array, factor: Factor, panel: int, solver: Any) -> Any:
+    """Panel by panel, so that nearly all the arithmetic is in one matrix product for each."""
+
+    def step(errors: jax.Array, start: jax.Array) -> tuple[jax.Array, Any]:
+        def part(x: jax.Array, axis: int = 0) -> jax.Array:
+            return lax.dynamic_slice_in_dim(x, start, panel, axis)
+
+        incoming = part(factor.feedback, 1)
+        own = factor._replace(feedback=part(incoming).T, costs=part(factor.costs))
+        error, result = solver(start, part(columns), dot(incoming.T, errors), own)
+        return lax.dynamic_update_slice_in_dim(errors, error, start, 0), result
+
+    return lax.scan(step, jnp.zeros_like(columns), jnp.arange(0, len(columns), panel))[1]
+
+
+def _rounded_in_turn(
+    w: jax.Array, shift: jax.Array, own: Factor, rounder: Rounder, trials: int
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Errors and codes, `[panel, trials, out]`, and the output error of each trial and row."""
+    shape = trials, w.shape[1]
+
+    def step(state: tuple[jax.Array, jax.Array], j: jax.Array) -> tuple[tuple, jax.Array]:
+        errors, loss = state
+        target = (w[j] + shift[j])[None] + dot(own.feedback[j], errors).reshape(shape)
+        codes, values = rounder(j, target)
+        error = jnp.nan_to_num(w[j][None] - values, posinf=0, neginf=0)  # NaN stays in its block
+        loss += own.costs[j] * jnp.square(target - values)
+        return (errors.at[j].set(error.reshape(-1)), loss), codes
+
+    start = jnp.zeros((len(w), trials * shape[1]), jnp.float32), jnp.zeros(shape, jnp.float32)
+    (errors, loss), codes = lax.scan(step, start, jnp.arange(len(w)))
+    return errors.reshape(-1, *shape), codes, loss
+
+
+def _panel(start: jax.Array, w: jax.Array, shift: jax.Array, own: Factor, rounder: Rounder) -> Any:
+    errors, codes, _ = _rounded_in_turn(w, shift, own, lambda j, x: rounder(start + j, x), 1)
+    return errors[:, 0], (codes[:, 0], None)
+
+
+def _block_with_its_scales(
+    _: jax.Array, w: jax.Array, shift: jax.Array, own: Factor, scheme: Scheme, tensor: Any
+) -> Any:
+    """Scales come from the weights as they now stand. A search rounds the block under each."""
+    identity = jnp.eye(len(w), dtype=jnp.float32)
+    current = (w + dot(solve_triangular(identity + own.feedback, identity, lower=True), shift)).T
+    if scheme.scale == "search":
+        scales = scale_trials(current, scheme, tensor)
+    else:
+        scales = choose_scales(current[None], scheme, given=tensor)
+    scale = scales.codes[..., 0]
+    zero = jnp.broadcast_to(jnp.asarray(scales.zero, jnp.float32), scales.codes.shape)[..., 0]
+    grid = Scales(scale, zero, tensor).grid(scheme)
+    errors, codes, loss = _rounded_in_turn(
+        w, shift, own, lambda _, x: _on_grid(x, grid, scheme), len(scale)
+    )
+    best = least(loss)
+
+    def chosen(x: jax.Array) -> jax.Array:
+        return x[..., best, jnp.arange(len(best))]
+
+    return chosen(errors), (chosen(codes), (chosen(scale), chosen(zero)))
+
+
+def _fixed_scales(
+    w: jax.Array, costs: jax.Array, order: jax.Array, scheme: Scheme
+) -> tuple[Scales | None, Rounder]:
+    """Scales that rows share, or that span a row, are chosen before any column is rounded."""
+    if scheme.scale_format is None:
+
+        def unscaled(_: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+            kept = encode(x, scheme.element, saturate=False)
+            codes = jnp.where(jnp.isinf(x), kept, encode(x, scheme.element))
+            return codes, decode(codes, scheme.element)
+
+        return None, unscaled
+    importance = to_blocks(jnp.broadcast_to(costs, w.shape), scheme.block)
+    scales = choose_scales(to_blocks(w, scheme.block), scheme, importance=importance)
+    height, length = block_shape(scheme.block, w.shape)
+    step, zero = (
+        jnp.broadcast_to(each, scales.codes.shape)[jnp.arange(len(w)) // height, :, 0].T
+        for each in scales.grid(scheme)
+    )
+    blocks = order // length
+    return scales, lambda j, x: _on_grid(
+        x, Grid(step[blocks[j]][None], zero[blocks[j]][None].astype(jnp.float32)), scheme
+    )
+
+
+def _on_grid(x: jax.Array, grid: Grid, scheme: Scheme) -> tuple[jax.Array, jax.Array]:
+    codes = encode_elements(x, grid, scheme)
+    return codes, decode_elements(codes, grid, scheme)

@@ -1,0 +1,111 @@
+"""SmoothQuant (Xiao et al., 2022): move the activations' outliers into the weights."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike
+
+from numfmt.ptq.awq import balanced, checked_sources, pooled
+from numfmt.ptq.statistics import Statistics, as_floats, checked_weight, dot, least
+from numfmt.quant import Scheme, dequantize, fake_quantize, get_scheme
+from numfmt.quant.conversion import quantize_with
+from numfmt.quant.elements import SMALLEST_NORMAL
+from numfmt.quant.scheme import SchemeLike, takes_one_scale
+
+_STRENGTHS = np.linspace(0.4, 0.9, 6, dtype=np.float32)[:, None]
+
+
+def smoothquant_scales(
+    w: ArrayLike,
+    statistics: Statistics,
+    strength: float | None = 0.5,
+    *,
+    sources: ArrayLike | None = None,
+    sample: ArrayLike | None = None,
+    scheme: SchemeLike = "int8",
+    activations: SchemeLike = "int8",
+) -> jax.Array:
+    """The scale for each input with which to quantize `X / scales` and `w * scales`.
+
+    Args:
+      w: `[out, in]`.
+      statistics: of its inputs.
+      strength: from 0 to 1, how much of the activations' range moves. None searches for it.
+      sources: as in `awq_scales`.
+      sample: for the search: a few hundred input rows, on which the output error is measured.
+      scheme: for the search: the weights'.
+      activations: for the search: the inputs'. One scale for the tensor is taken to be static.
+
+    Returns:
+      float32 `[in]`.
+
+    Raises:
+      ValueError: unless exactly one of `strength` and `sample` is given.
+    """
+    w = checked_weight(w, statistics.hessian)
+    sources = checked_sources(sources, w)
+    if (strength is None) == (sample is None):
+        raise ValueError("give either a strength, or strength=None and a sample of inputs")
+    if sample is not None:
+        rows = as_floats(sample).reshape(-1, w.shape[1])
+        return _searched(w, statistics, sources, rows, get_scheme(scheme), get_scheme(activations))
+    if isinstance(strength, int | float) and not 0 <= strength <= 1:
+        raise ValueError(f"strength lies between 0 and 1, not {strength}")
+    return _options(w, statistics, sources, jnp.asarray(strength, jnp.float32).reshape(1, 1))[0]
+
+
+def static_scale(statistics: Statistics, activations: SchemeLike) -> jax.Array:
+    """The `input_scale` under which none of the inputs seen would clip.
+
+    Returns:
+      A float32 scalar.
+
+    Raises:
+      ValueError: if the scheme has no single scale.
+    """
+    scheme = get_scheme(activations)
+    if not takes_one_scale(scheme):
+        raise ValueError(f"{scheme.name} has no single scale to fix; give it block='tensor'")
+    top = scheme.scale_format.max if scheme.scale_format and scheme.two_level else 1
+    largest = statistics.amax.max()
+    scale = jnp.maximum(largest / (scheme.range[1] * top), SMALLEST_NORMAL)
+    return jnp.where(largest == 0, 1, scale)
+
+
+@jax.jit
+def _options(
+    w: jax.Array, statistics: Statistics, sources: jax.Array, strengths: ArrayLike
+) -> jax.Array:
+    return balanced(
+        pooled(statistics.amax, sources), pooled(jnp.abs(w).max(0), sources), jnp.asarray(strengths)
+    )
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5))
+def _searched(
+    w: jax.Array,
+    statistics: Statistics,
+    sources: jax.Array,
+    rows: jax.Array,
+    scheme: Scheme,
+    activations: Scheme,
+) -> jax.Array:
+    plain = get_scheme(scheme, scale="absmax") if scheme.scale == "search" else scheme
+    options, exact = _options(w, statistics, sources, _STRENGTHS), dot(rows, w.T)
+    # One extreme token can set a channel's amax, so root mean squares are tried in its place too.
+    typical = statistics._replace(amax=jnp.sqrt(jnp.diag(statistics.hessian)))
+    by_power = _options(jnp.linalg.norm(w, axis=0)[None], typical, sources, _STRENGTHS)
+    options = jnp.concatenate([jnp.ones_like(options[:1]), options, by_power])
+
+    def loss(scales: jax.Array) -> jax.Array:
+        fixed = None
+        if takes_one_scale(activations):
+            fixed = static_scale(statistics.divided(scales), activations)
+        x = quantize_with(rows / scales[None], activations, -1, "nearest_even", None, None, fixed)
+        product = dot(dequantize(x), fake_quantize(w * scales[None], plain).T)
+        return jnp.square(product - exact).sum()
+
+    return options[least(lax.map(loss, options))]

@@ -1,0 +1,102 @@
+"""`q[index]`: integers, slices, None, an ellipsis and at most one array of integers."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from numfmt.quant import qarray, shaping
+from numfmt.quant.blocks import block_shape
+from numfmt.quant.qarray import QArray
+from numfmt.quant.shaping import PER_BLOCK, PER_TENSOR, changed
+
+
+def indexed(q: QArray, index: Any) -> QArray:
+    items = _spelled_out(index if isinstance(index, tuple) else (index,), q)
+    shape = [n for item, size in _with_sizes(items, q) for n in _lengths(item, size)]
+    for axis, item in reversed([*enumerate(item for item in items if item is not None)]):
+        if isinstance(item, slice) and item.indices(q.shape[axis]) == (0, q.shape[axis], 1):
+            continue
+        along_blocks = shaping.stored_axis(q, axis) == q.ndim - 1
+        q = _cut_blocks(q, item) if along_blocks else _taken(q, axis, item)
+    return shaping.settled(q if q.shape == tuple(shape) else shaping.reshaped(q, shape))
+
+
+def _spelled_out(index: tuple, q: QArray) -> list[Any]:
+    """An item for each axis, and None for each new one."""
+    items = [jnp.asarray(item) if isinstance(item, list) else item for item in index]
+    used = sum(item is not None and item is not ... for item in items)
+    if used > q.ndim or sum(item is ... for item in items) > 1:
+        raise IndexError(f"too many indices for a QArray of shape {q.shape}")
+    at = next((i for i, item in enumerate(items) if item is ...), len(items))
+    items[at : at + 1] = [slice(None)] * (q.ndim - used)
+    picking = [i for i, item in enumerate(items) if not isinstance(item, slice | None)]
+    for item in (items[i] for i in picking):
+        if not jnp.issubdtype(jnp.result_type(item), jnp.integer):
+            raise IndexError(f"a QArray takes integers and slices, not {jnp.result_type(item)}")
+    arrays = sum(jnp.ndim(items[i]) > 0 for i in picking)
+    if arrays > 1 or (arrays and picking[-1] - picking[0] >= len(picking)):
+        raise IndexError("a QArray takes one array of indices at a time")
+    return items
+
+
+def _with_sizes(items: list[Any], q: QArray) -> list[tuple[Any, int]]:
+    sizes = iter(q.shape)
+    return [(item, 1 if item is None else next(sizes)) for item in items]
+
+
+def _lengths(item: Any, size: int) -> tuple[int, ...]:
+    if isinstance(item, int | np.integer) and not -size <= item < size:
+        raise IndexError(f"index {item} is outside an axis of length {size}")
+    if isinstance(item, slice):
+        return (len(range(size)[item]),)
+    return (1,) if item is None else jnp.shape(item)
+
+
+def _taken(q: QArray, axis: int, item: Any) -> QArray:
+    position, size = shaping.stored_axis(q, axis), q.shape[axis]
+    of_tiles = None
+    if position == q.ndim - 2 and isinstance(q.scheme.block, tuple):
+        rows, height = range(size)[item] if isinstance(item, slice) else None, shaping.tile_rows(q)
+        if rows and rows.step == 1 and rows.start % height == 0:
+            of_tiles = slice(rows.start // height, -(-rows.stop // height))
+        else:
+            q = shaping.by_row(q)
+    lengths, before = _lengths(item, size), (slice(None),) * position
+
+    def taken(name: str, leaf: jax.Array) -> jax.Array:
+        leaf = jnp.asarray(leaf)
+        if name in PER_TENSOR and leaf.ndim - PER_TENSOR[name] <= position:
+            return leaf
+        if name in PER_BLOCK and of_tiles is not None:
+            return leaf[(*before, of_tiles)]
+        if leaf.shape[position] == size:
+            return leaf[(*before, item)]
+        return leaf[(*before, np.zeros([min(n, 1) for n in lengths], np.int32))]  # it is shared
+
+    added, axes = len(lengths) - 1, [each + q.ndim for each in q._axes]
+    axes = [each + added * (each > position) for each in axes]
+    axes[axis : axis + 1] = range(position, position + len(lengths))
+    result = changed(q, ("data", *PER_BLOCK, *PER_TENSOR), taken)
+    return result._transposed([each - len(axes) for each in axes])
+
+
+def _cut_blocks(q: QArray, item: Any) -> QArray:
+    size = q.shape[q.axis]
+    length = block_shape(q.scheme.block, (size,))[0]
+    kept = range(size)[item] if isinstance(item, slice) else None
+    whole = isinstance(q.scheme.block, str)
+    if kept is None or not (whole or (kept.step == 1 and kept.start % length == 0) or not kept):
+        wanted = "a slice" if whole else f"a slice that starts at a multiple of {length}"
+        raise ValueError(
+            f"blocks run along axis {q.axis} of {q}, so it takes {wanted}; or dequantize it first"
+        )
+    if q.permutation is not None:
+        raise ValueError(f"the blocks along axis {q.axis} of {q} are permuted; dequantize it first")
+    blocks = slice(kept.start // length, -(-kept.stop // length))
+    blocks = slice(min(len(kept), 1)) if whole or not kept else blocks
+    zero = None if q.scheme.symmetric else qarray.stored_zero_codes(q)[..., blocks]
+    scale = None if q._scale is None else q._scale[..., blocks]
+    codes = qarray.stored_codes(q)[..., item]
+    return qarray.assemble(codes, scale, zero, q.tensor_scale, q.scheme, q._order)

@@ -1,0 +1,1 @@
+"""Scripts that measure, or that need peers which the tests do without."""

@@ -1,0 +1,128 @@
+"""transformers with compressed-tensors runs what `nfmt quantize` writes: `make interop`."""
+
+import argparse
+import contextlib
+import io
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+import numfmt as nf
+from numfmt.cli import main
+from numfmt.llm.evaluation import evaluate
+from numfmt.llm.text.windows import sampled_windows, text_windows
+from tests.llm.tiny import TOKENS, VARIANTS, save_model
+
+MODEL = "HuggingFaceTB/SmolLM2-135M"
+SCHEMES = "fp8", "fp8-tensor", "fp8-block", "int8", "int4", "nvfp4", "mxfp4"
+EXPORTS = [f"{scheme} --method rtn" for scheme in SCHEMES]
+# Each with its tolerance, for one layer: over a whole model, one flipped rounding of an activation
+# flips many more.
+CALIBRATED = {
+    "int4 --method awq": 1e-5,
+    "int4 --scheme nvfp4 --scheme int8 --bits 6": 0.005,
+    "fp8 --activations fp8": 1e-5,
+    "fp8-tensor --activations fp8-tensor --static": 1e-5,
+    "int8 --activations int8 --static": 1e-5,
+    "int8 --activations int8": 0.02,  # their scale is amax / 127.5
+    "nvfp4 --activations nvfp4": 0.005,
+}
+PERPLEXITY_TOLERANCE = 0.005
+# compressed-tensors unpacks 4-bit floats to bf16, and so rounds each weight once more.
+LOGIT_TOLERANCE = {"nvfp4 --method rtn": 0.05}
+
+
+Checks = Iterator[tuple[str, bool]]
+
+
+def exported(source: Any, scheme: str, folder: Path) -> Path:
+    arguments = ["quantize", source, "--scheme", *scheme.split(), "-o", folder, "--force"]
+    with (
+        contextlib.redirect_stdout(io.StringIO()),
+        contextlib.redirect_stderr(io.StringIO()) as err,
+    ):
+        status = main([*map(str, arguments), "--no-score"])
+    assert status == 0, err.getvalue()
+    return folder
+
+
+def their_model(folder: Path) -> Any:
+    with contextlib.redirect_stderr(io.StringIO()):
+        model, loading = transformers.AutoModelForCausalLM.from_pretrained(
+            folder, dtype=torch.float32, output_loading_info=True
+        )
+        assert not any(loading.values()), loading
+        # The first call unpacks the weights, and then fails if they came out as bf16.
+        with contextlib.suppress(RuntimeError):
+            model(torch.tensor([[1]]))
+    return torch.nn.Module.float(model)
+
+
+def check_architectures(scratch: Path, quick: bool) -> Checks:
+    for name, options in VARIANTS.items():
+        source = save_model(scratch / name, **options, intermediate_size=64)
+        for scheme in ["", *EXPORTS * (name == "llama" or not quick)]:
+            folder = exported(source, scheme, scratch / "out") if scheme else source
+            theirs = their_model(folder)(torch.tensor(TOKENS)).logits.numpy()
+            ours = np.asarray(nf.llm.load_model(folder)(TOKENS))
+            error = np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
+            yield (
+                f"{name}, {scheme or 'dense'}: logits differ by {error:.1e}",
+                (error < LOGIT_TOLERANCE.get(scheme, 1e-4)),
+            )
+
+
+def check_calibrated(scratch: Path, quick: bool) -> Checks:
+    source = save_model(scratch / "source", **VARIANTS["llama"], intermediate_size=64)
+    x = np.random.default_rng(0).standard_normal((1, 50, 32), np.float32)
+    for options, tolerance in [*CALIBRATED.items()][-2 * quick :]:
+        folder = exported(source, options, scratch / "out")
+        theirs = their_model(folder).model.layers[1].mlp.up_proj(torch.tensor(x)).numpy()
+        ours = np.asarray(nf.llm.load_model(folder).layers[1].mlp.up_proj(x))
+        error = np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
+        yield f"{options}: a layer's outputs differ by {error:.1e}", error < tolerance
+
+
+def check_perplexity(scratch: Path, text: Path | None, count: int) -> Checks:
+    if text:
+        windows = text_windows(text, nf.llm.load_tokenizer(MODEL), count, 512)
+    else:
+        samples = sampled_windows(nf.llm.load_model(MODEL), count, 512, lambda _: None)
+        windows = np.stack([*samples])
+    for scheme in EXPORTS:
+        folder = exported(MODEL, scheme, scratch / "out")
+        ours = evaluate(nf.llm.load_model(folder), [], windows)[0].perplexity
+        model, batches = their_model(folder), torch.tensor(windows, dtype=torch.long).split(1)
+        theirs = np.exp(np.mean([float(model(ids, labels=ids).loss) for ids in batches]))
+        yield (
+            f"{MODEL}, {scheme}: perplexity {ours:.3f}, theirs {theirs:.3f}",
+            (abs(theirs / ours - 1) < PERPLEXITY_TOLERANCE),
+        )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--text", type=Path, help="to score; else the model's own samples")
+    parser.add_argument("--windows", type=int, default=4, help="of 512 tokens")
+    parser.add_argument("--quick", action="store_true", help="tiny models only, as in CI")
+    options = parser.parse_args()
+    os.environ["NUMFMT_NATIVE"] = "off"  # the kernels' own rounding would hide a small misreading
+    torch.set_grad_enabled(False)
+    transformers.logging.set_verbosity_error()
+    failures = 0
+    with tempfile.TemporaryDirectory() as scratch:
+        at = Path(scratch)
+        parts = [check_architectures(at, options.quick), check_calibrated(at, options.quick)]
+        real = check_perplexity(at, options.text, options.windows)
+        for checks in parts if options.quick else [*parts, real]:
+            for line, passed in checks:
+                print("ok  " if passed else "FAIL", line, flush=True)
+                failures += not passed
+    sys.exit(failures > 0)

@@ -1,0 +1,98 @@
+import bz2
+import gzip
+import json
+import lzma
+
+import numpy as np
+import pyarrow.parquet
+import pytest
+import zstandard
+
+import numfmt as nf
+from numfmt.llm.text.corpus import Corpus
+from numfmt.llm.text.windows import text_windows
+from tests.llm.tiny import save_model
+
+DOCUMENTS = ["a bad\ncafé", 'a "b", c'] * 3
+RECORDS = [{"id": 1, "text": each} for each in DOCUMENTS]
+LINES = "".join(json.dumps(each, ensure_ascii=False) + "\n\n" for each in RECORDS)
+CONTENTS = {
+    "a.txt": "\n\n".join(DOCUMENTS),
+    "a.JSONL": LINES,
+    "lines.json": LINES,
+    "a.json": json.dumps(RECORDS, indent=1, ensure_ascii=False),
+    "strings.json": "\n " + json.dumps(DOCUMENTS),
+    "a.csv": "id,text\n" + '1,"a bad\ncafé"\n1,"a ""b"", c"\n' * 3,
+}
+PACKERS = {"": bytes, ".gz": gzip.compress, ".bz2": bz2.compress, ".xz": lzma.compress}
+PACKERS[".zst"] = zstandard.compress
+CHAT = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+TEMPLATE = """{{ bos_token }}{% for m in messages %}
+  {% generation %}<{{ m.role }}>{{ m.content }}{% endgeneration %}
+{% endfor %}{% if add_generation_prompt %}!{% endif %}"""
+
+
+def read(*fields):
+    return "".join(Corpus(*fields).pieces())
+
+
+@pytest.mark.parametrize("name", CONTENTS)
+def test_every_form_gives_the_same_text(name, tmp_path):
+    as_on_windows = CONTENTS[name].replace("\n", "\r\n").encode("utf-8-sig")
+    for suffix, pack in PACKERS.items():
+        for content in CONTENTS[name].encode(), as_on_windows:
+            (tmp_path / (name + suffix)).write_bytes(pack(content))
+            assert read(tmp_path / (name + suffix)) == CONTENTS["a.txt"]
+
+
+def test_records_give_the_tokens_of_their_text(tmp_path):
+    tokenizer = nf.llm.load_tokenizer(save_model(tmp_path))
+    table = pyarrow.table({"text": ["b"] * 7, "body": [None, *DOCUMENTS]})
+    pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
+    found = text_windows(Corpus(tmp_path / "a.parquet", "body"), tokenizer, 2, 8, spare=99)
+    expected = tokenizer.encode(CONTENTS["a.txt"]).ids
+    np.testing.assert_array_equal(found.reshape(-1), expected[: len(expected) // 8 * 8])
+
+
+@pytest.mark.parametrize("file", ["tokenizer_config.json", "chat_template.jinja"])
+def test_a_conversation_goes_through_the_models_template(file, tmp_path):
+    settings = {"bos_token": {"content": "^"}, "chat_template": TEMPLATE * (file[0] == "t")}
+    (tmp_path / file).write_text(TEMPLATE)
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    sharegpt = [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}]
+    records = [{"messages": CHAT}, {"conversations": sharegpt}, CHAT]
+    (tmp_path / "a.json").write_text(json.dumps(records))
+    assert read(tmp_path / "a.json", None, tmp_path) == "\n\n".join(["^<user>a<assistant>b"] * 3)
+
+
+def test_a_model_with_no_template_or_one_that_refuses(tmp_path):
+    (path := tmp_path / "a.jsonl").write_text(json.dumps({"messages": CHAT}))
+    with pytest.warns(UserWarning, match="no chat template"):
+        assert read(path, None, tmp_path) == "a\nb"
+    for template, cause in [
+        ("{{ raise_exception('no system turn') }}", "line 1 gives no text .no system turn"),
+        ("{{ messages.append(1) }}", "unsafe"),
+        ("{% if %}", "the chat template of"),
+    ]:
+        (tmp_path / "chat_template.jinja").write_text(template)
+        with pytest.raises(ValueError, match=cause):
+            read(path, None, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.jsonl", b'"a"\n\n{"body": "a"}', "line 3 has no field 'text'; --field .* 'body'"),
+        ("a.jsonl", b'{"text": 5}', "line 1 holds neither"),
+        ("a.jsonl", b'"a"\na', "line 2 is not JSON"),
+        ("a.jsonl", b'{"messages": [{"content": "a"}]}', "message in line 1 has no 'role'"),
+        ("a.json", b'[{"text": "a"}, ', "EOF"),
+        ("a.txt.gz", gzip.compress(b"abc" * 99, mtime=0)[:-9], "ended before"),
+        ("a.parquet", b"PAR1", "Parquet"),
+        ("a.parquet", b"version https://git-lfs.github.com/spec/v1", "Git LFS"),
+    ],
+)
+def test_a_fault_is_named(name, content, cause, tmp_path):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(ValueError, match=f"{name}.*{cause}"):
+        read(tmp_path / name)
