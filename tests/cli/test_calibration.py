@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -54,6 +55,14 @@ def test_an_interrupted_run_resumes_to_the_same_bytes(run, model, tmp_path, monk
         patch.setattr(Kept, "put", interrupted)
         assert main([*map(str, command), str(tmp_path / "parts")]) == 130
     assert not (tmp_path / "parts").exists()
+    kept = shutil.copytree(tmp_path / ".parts.nfmt-resume", tmp_path / ".other.nfmt-resume")
+    assert (
+        run(*command, tmp_path / "other", "--method", "rtn", "--static", "--activations", "fp8")[1][
+            "resumed_blocks"
+        ]
+        == 0
+        and not kept.exists()
+    )
     assert run(*command, tmp_path / "parts")[1]["resumed_blocks"] == 1
     whole, parts = (tmp_path / name / "model.safetensors" for name in ("whole", "parts"))
     assert whole.read_bytes() == parts.read_bytes() and not [*tmp_path.glob(".*")]

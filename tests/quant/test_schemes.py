@@ -173,6 +173,12 @@ class FakeQuantize(chex.TestCase):
         chex.assert_trees_all_equal(gradient, jnp.full_like(w, 3))
 
 
+def test_a_searched_scale_is_the_least_squares_one_for_its_codes():
+    w = normal(64, 32)
+    values = np.float64(nf.quantize(w, nf.get_scheme("nf4", block=32, scale="search")))
+    assert np.median(np.abs((values * w).sum(1) / (values * values).sum(1) - 1)) < 1e-6
+
+
 def test_quantize_tree_picks_float_matrices_or_what_where_says():
     params = {
         "a": {"kernel": normal(32, 4), "bias": normal(4)},
