@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from numfmt import llm as llm
     from numfmt import lossless as lossless
     from numfmt import nn as nn
+    from numfmt import optim as optim
     from numfmt import pipeline as pipeline
     from numfmt import planner as planner
     from numfmt import ptq as ptq
@@ -24,12 +25,15 @@ if TYPE_CHECKING:
     from numfmt.pipeline import decompress_checkpoint as decompress_checkpoint
     from numfmt.pipeline import evaluate_checkpoint as evaluate_checkpoint
     from numfmt.pipeline import inspect_checkpoint as inspect_checkpoint
+    from numfmt.pipeline import profile as profile
     from numfmt.pipeline import quantize_checkpoint as quantize_checkpoint
     from numfmt.planner import plan as plan
     from numfmt.quant import *  # noqa: F403
+    from numfmt.tracing import products as products
     from numfmt.training import BlockScaling as BlockScaling
     from numfmt.training import CurrentScaling as CurrentScaling
     from numfmt.training import DelayedScaling as DelayedScaling
+    from numfmt.training import FakeQuantization as FakeQuantization
     from numfmt.training import MXFP8Scaling as MXFP8Scaling
     from numfmt.training import NVFP4Scaling as NVFP4Scaling
 
@@ -41,14 +45,17 @@ _EXPORTS = {
     " unpack",
     "quant": "ErrorReport QArray Scheme concatenate dequantize error_report fake_quantize"
     " get_scheme quantize quantize_tree stack",
-    "ops": "Choice Prepared choose_implementation matmul prepare",
-    "training": "BlockScaling CurrentScaling DelayedScaling MXFP8Scaling NVFP4Scaling",
+    "ops": "Choice Prepared Transformed choose_implementation init_lora matmul prepare transform"
+    " with_lora",
+    "tracing": "products",
+    "training": "BlockScaling CurrentScaling DelayedScaling FakeQuantization MXFP8Scaling"
+    " NVFP4Scaling",
     "pipeline": "compare compress_checkpoint decompress_checkpoint evaluate_checkpoint"
-    " inspect_checkpoint quantize_checkpoint",
+    " inspect_checkpoint profile quantize_checkpoint",
     "planner": "plan",
 }
 _HOME = {name: package for package, names in _EXPORTS.items() for name in names.split()}
-_SUBPACKAGES = (*_EXPORTS, "autotune", "bench", "llm", "lossless", "nn", "ptq")
+_SUBPACKAGES = (*_EXPORTS, "autotune", "bench", "llm", "lossless", "nn", "optim", "ptq")
 
 if not TYPE_CHECKING:
     # A star import loads no Flax.

@@ -8,10 +8,12 @@ import pytest
 
 import numfmt as nf
 from tests.llm.tiny import save_model
+from tests.support import normal
 
 refresh = pytest.importorskip("research.refresh")  # jupytext is absent from GPU machines
 DOCS = Path(__file__).parents[1] / "docs"
 SMALL = {
+    "any_function": {"SCHEMES": ["int4"], "SIZE": 16, "BATCHES": 2, "BATCH": 8},
     "range_and_precision": {"ROWS": 2, "COLUMNS": 1024},
     "quality_per_bit": {"WIDTHS": [4, 6], "FLOATS": [], "CALIBRATED": 8, "SCORED": 2, "LENGTH": 32},
     "delayed_scaling": {"STEPS": 80, "VALUES": 1024},
@@ -20,6 +22,7 @@ SMALL = {
     "footprint_or_speed": {"SIZE": 128, "MANY": 4, "ROUNDS": 1, "SCHEMES": ["nvfp4"]},
 }
 EXPECTED = {
+    "any_function": lambda v: v["errors"][1] < 0.7 * v["errors"][0],
     "range_and_precision": lambda v: v["by_outlier"]["int8"][12] < 3 < v["by_outlier"]["fp8"][12],
     "quality_per_bit": lambda v: v["per_bit"] > 2,
     "delayed_scaling": lambda v: "a history of 16 spoils 17 steps" in v["conclusion"],
@@ -29,9 +32,22 @@ EXPECTED = {
 }
 
 
+def save_resnet(path):
+    """With no residual block, so that it compiles quickly."""
+    tensors = {
+        "conv1.weight": normal(16, 3, 3, 3),
+        "fc.weight": normal(8, 16),
+        "fc.bias": normal(8),
+    }
+    parts = "running_mean", "running_var", "weight", "bias"
+    nf.checkpoints.save(path, tensors | {f"bn1.{part}": abs(normal(16)) for part in parts})
+    return path
+
+
 @pytest.mark.parametrize("name", refresh.NOTEBOOKS)
 def test_a_notebook_runs_and_refreshes_its_part_of_the_docs(name, tmp_path):
     model = {"MODEL": str(save_model(tmp_path / "model"))} if "LENGTH" in SMALL[name] else {}
+    model = {"MODEL": save_resnet(tmp_path / "model")} if name == "any_function" else model
     variables = refresh.run(name, **SMALL[name], **model)
     assert EXPECTED[name](variables)
     (tmp_path / "figures").mkdir()

@@ -1,18 +1,15 @@
 """A linear layer that multiplies from packed weights."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
-from numfmt.formats.encoding import straight_through
 from numfmt.ops import Prepared, matmul, prepare
+from numfmt.ops.activations import both_quantized, rounded_inputs
 from numfmt.ops.prepared import Weight
 from numfmt.ops.product import takes_quantized
-from numfmt.quant import QArray, Scheme, dequantize, get_scheme, platforms, quantize
-from numfmt.quant.conversion import quantize_with
+from numfmt.quant import Scheme, get_scheme, platforms
 from numfmt.quant.scheme import SchemeLike, takes_one_scale
 
 
@@ -61,7 +58,7 @@ class QuantizedLinear(nnx.Module):
         if self.activations is None:
             y = matmul(x, kernel)
         elif self.both_quantized:
-            y = _both_quantized(x, kernel, scale, self.activations)
+            y = both_quantized(x, kernel, scale, self.activations)
         else:
             y = matmul(rounded_inputs(x, self.activations, scale), kernel)
         if self.bias is None:
@@ -78,27 +75,3 @@ def _checked_scale(scale: ArrayLike | None, activations: Scheme | None) -> nnx.V
             "with two levels"
         )
     return nnx.Variable(jnp.asarray(scale, jnp.float32).reshape(()))
-
-
-def _quantized(x: jax.Array, scheme: Scheme, scale: jax.Array | None) -> QArray:
-    if scale is None:
-        return quantize(x, scheme)
-    return quantize_with(x, scheme, -1, "nearest_even", None, None, scale)
-
-
-def rounded_inputs(x: jax.Array, scheme: Scheme, scale: jax.Array | None) -> jax.Array:
-    return straight_through(lambda x, scale: dequantize(_quantized(x, scheme, scale)), x, scale)
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
-def _both_quantized(
-    x: jax.Array, kernel: QArray | Prepared, scale: jax.Array | None, activations: Scheme
-) -> jax.Array:
-    return matmul(_quantized(x, activations, scale), kernel).astype(x.dtype)
-
-
-@_both_quantized.defjvp
-def _(activations: Scheme, primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
-    x, kernel, scale = primals
-    linear = jax.linearize(lambda x: matmul(x, kernel), x)[1]
-    return _both_quantized(x, kernel, scale, activations), linear(tangents[0])

@@ -152,6 +152,7 @@ def check_weight(w: Any) -> None:
         return
     if not isinstance(w, QArray):
         raise TypeError(f"the weight must be a QArray, not {type(w).__name__}; quantize it first")
+    qarray.check_one_axis(w)
     if w.ndim == 0:
         raise ValueError("the weight must have at least one axis")
     contracted = max(-w.ndim, -2)

@@ -14,7 +14,7 @@ from numfmt.ops import backends
 from numfmt.ops.backends import xla
 from numfmt.ops.choice import Choice, Implementation, Problem
 from numfmt.ops.prepared import Prepared, Weight, as_prepared, check_weight, matrix_shape, stored
-from numfmt.quant import QArray, Scheme, dequantize, platforms
+from numfmt.quant import QArray, Scheme, dequantize, platforms, qarray
 from numfmt.quant.sharding import is_sharded, partitioned, spec_of
 
 Choices = tuple[tuple[str, Choice], ...]  # by platform
@@ -51,6 +51,8 @@ def matmul(
       96.0
     """
     x = x if isinstance(x, QArray) else jnp.asarray(x)
+    if isinstance(x, QArray):
+        qarray.check_one_axis(x)
     problem = _problem(x, w)
     choices = _choices(implementation, problem, platforms.possible_platforms((x, w)))
     if 0 in x.shape + w.shape:

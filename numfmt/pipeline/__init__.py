@@ -17,12 +17,14 @@ from numfmt.pipeline.comparing import compare
 from numfmt.pipeline.compressing import compress_checkpoint, decompress_checkpoint
 from numfmt.pipeline.evaluating import evaluate_checkpoint
 from numfmt.pipeline.inspecting import inspect_checkpoint
+from numfmt.pipeline.profiling import Profile, profile
 from numfmt.pipeline.quantizing import quantize_checkpoint
 
 __all__ = [
     "AWQ",
     "GPTQ",
     "Clipping",
+    "Profile",
     "ScaleSearch",
     "SmoothQuant",
     "TokenWeights",
@@ -31,5 +33,6 @@ __all__ = [
     "decompress_checkpoint",
     "evaluate_checkpoint",
     "inspect_checkpoint",
+    "profile",
     "quantize_checkpoint",
 ]

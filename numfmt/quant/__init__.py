@@ -1,10 +1,11 @@
 """Schemes, quantized tensors and the rules that choose their scales."""
 
-from numfmt.quant.conversion import dequantize, fake_quantize, quantize, quantize_tree
+from numfmt.quant.conversion import dequantize, fake_quantize, quantize
 from numfmt.quant.joining import concatenate, stack
 from numfmt.quant.qarray import QArray
 from numfmt.quant.report import ErrorReport, error_report
 from numfmt.quant.scheme import Scheme, get_scheme
+from numfmt.quant.trees import quantize_tree
 
 __all__ = [
     "ErrorReport",

@@ -18,12 +18,10 @@ from numfmt.native import library
 from numfmt.quant import native, platforms, qarray
 from numfmt.quant.blocks import from_blocks, spread, to_blocks
 from numfmt.quant.elements import Grid, decode_elements, encode_elements
-from numfmt.quant.operators import Operand
 from numfmt.quant.qarray import QArray
 from numfmt.quant.scales import Scales, choose_scales
 from numfmt.quant.scheme import Scheme, SchemeLike, get_scheme
 from numfmt.quant.sharding import is_sharded, partitioned, spec_of
-from numfmt.quant.where import Where, predicate
 
 
 def quantize(
@@ -75,7 +73,8 @@ def dequantize(q: QArray, dtype: DTypeLike = jnp.float32) -> jax.Array:
     """
     if not isinstance(q, QArray):
         raise TypeError(f"dequantize takes a QArray, not {type(q).__name__}")
-    spec = [spec_of(q.data)[axis] for axis in q._axes]
+    spare = [None] * (len(q._span) - 1)
+    spec = [n for axis in q._axes for n in [spec_of(q.data)[axis], *spare * (axis == -1)]]
     return partitioned(lambda q: _dequantize(q, jnp.dtype(dtype)), spec, q)
 
 
@@ -102,36 +101,6 @@ def fake_quantize(
     return straight_through(round_trip, to_device(as_real(w)), key)
 
 
-def quantize_tree(
-    params: Any,
-    scheme: SchemeLike,
-    axis: int = 0,
-    where: Where | None = None,
-) -> Any:
-    """Quantize the leaves of any pytree. The default axis suits Flax's `[in, out]` kernels.
-
-    Args:
-      params: the tree. Leaves that are not float arrays, and `QArray`s, pass through.
-      scheme: a `Scheme` or its name.
-      axis: the axis along which blocks run.
-      where: `where(name)` gets a float leaf's path, such as `"layers/0/kernel"`, and says whether
-        to quantize it. By default, every float leaf with two or more axes is.
-
-    Returns:
-      A tree of the same structure, with a `QArray` for each chosen leaf.
-    """
-    scheme, takes = get_scheme(scheme), predicate(where or (lambda _, leaf: leaf.ndim >= 2))
-
-    def convert(path: jax.tree_util.KeyPath, leaf: Any) -> Any:
-        is_array = hasattr(leaf, "dtype") and not isinstance(leaf, Operand)
-        if not is_array or not jnp.issubdtype(leaf.dtype, jnp.floating):
-            return leaf
-        name = jax.tree_util.keystr(path, simple=True, separator="/")
-        return quantize(leaf, scheme, axis) if takes(name, leaf) else leaf
-
-    return jax.tree.map_with_path(convert, params, is_leaf=lambda leaf: isinstance(leaf, Operand))
-
-
 def stored_grid(q: QArray, shape: tuple[int, ...]) -> Grid:
     """The step and zero point of each code, broadcastable to the stored `shape`."""
     step = qarray.stored_scale(q)
@@ -149,7 +118,7 @@ def unpermuted(q: QArray, stored: jax.Array) -> jax.Array:
         index = jnp.argsort(q.permutation)
         index = lax.expand_dims(index, range(index.ndim - 1, stored.ndim - 1))
         stored = jnp.take_along_axis(stored, index, -1)
-    return qarray.from_stored(q, stored)
+    return qarray.from_stored(q, stored).reshape(q.shape)
 
 
 def quantize_with(

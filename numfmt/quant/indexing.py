@@ -15,11 +15,16 @@ from numfmt.quant.shaping import PER_BLOCK, PER_TENSOR, changed
 def indexed(q: QArray, index: Any) -> QArray:
     items = _spelled_out(index if isinstance(index, tuple) else (index,), q)
     shape = [n for item, size in _with_sizes(items, q) for n in _lengths(item, size)]
-    for axis, item in reversed([*enumerate(item for item in items if item is not None)]):
+    spanned, span, picks = shaping.quantized_axes(q), q._span, [i for i in items if i is not None]
+    for axis, item in reversed([*enumerate(picks)]):
         if isinstance(item, slice) and item.indices(q.shape[axis]) == (0, q.shape[axis], 1):
             continue
-        along_blocks = shaping.stored_axis(q, axis) == q.ndim - 1
-        q = _cut_blocks(q, item) if along_blocks else _taken(q, axis, item)
+        if axis in spanned:
+            shaping.stored_axis(q, axis)
+            q = _cut_blocks(q, item)
+        else:
+            q = _taken(qarray.merged(q), axis - (len(spanned) - 1) * (axis > spanned[0]), item)
+            q = qarray.spanning(q, span)
     return shaping.settled(q if q.shape == tuple(shape) else shaping.reshaped(q, shape))
 
 

@@ -117,7 +117,7 @@ def _alike(given: Sequence[QArray], free: int | None) -> list[QArray]:
         if fault := difference(first.scheme, q.scheme):
             raise ValueError(f"the tensors must be stored alike, but {fault}")
         shapes = {tuple(n for i, n in enumerate(a.shape) if i != skipped) for a in (first, q)}
-        if len(shapes) > 1 or (first._order, first._scalar) != (q._order, q._scalar):
+        if len(shapes) > 1 or len({(a._order, a._scalar, a._span) for a in (first, q)}) > 1:
             raise ValueError(f"the shapes and quantized axes must match, unlike {first} and {q}")
     if any(q.permutation is not None for q in tensors):
         tensors = [_with_permutation(q) for q in tensors]

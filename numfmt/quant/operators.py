@@ -5,8 +5,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from numfmt.tracing.program import Packed
 
-class Operand:
+
+class Operand(Packed):
     def __rmatmul__(self, x: Any) -> jax.Array:
         from numfmt.ops import matmul
 

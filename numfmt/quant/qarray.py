@@ -85,10 +85,12 @@ class QArray(Operand):
     # How many codes, and zero points, would still fit in a row's last byte.
     _spare: tuple[int, int]
     _scalar: bool = False
+    # The lengths of several adjacent axes that the quantized one appears as, such as heads and dim.
+    _span: tuple[int, ...] = ()
 
     def tree_flatten_with_keys(self) -> tuple[list, _Structure]:
         leaves = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in _LEAVES]
-        rest = self._order, self._spare, self._scalar
+        rest = self._order, self._spare, self._scalar, self._span
         return leaves, _Structure(without_rule(self.scheme), self.scheme, rest)
 
     @classmethod
@@ -171,7 +173,9 @@ class QArray(Operand):
         *leading, length = self.data.shape
         bits = self.scheme.element.bits
         stored = (*leading, length * 8 // bits - self._spare[0] if bits < 8 else length)
-        return stored[:-1] if self._scalar else tuple(stored[axis] for axis in self._axes)
+        span = self._span or stored[-1:]
+        lengths = (n for axis in self._axes for n in (span if axis == -1 else [stored[axis]]))
+        return stored[:-1] if self._scalar else tuple(lengths)
 
     @property
     def ndim(self) -> int:
@@ -188,7 +192,7 @@ class QArray(Operand):
 
     @property
     def axis(self) -> int:
-        """The axis along which blocks run, counted from the end."""
+        """The axis along which blocks run, or the last of several, counted from the end."""
         return self._axes.index(-1) - len(self._axes)
 
     @property
@@ -204,7 +208,7 @@ class QArray(Operand):
     @property
     def codes(self) -> jax.Array:
         """The unsigned codes, unpacked, as `from_codes` takes them."""
-        return from_stored(self, stored_codes(self))
+        return from_stored(self, stored_codes(self)).reshape(self.shape)
 
     @property
     def scale(self) -> jax.Array | None:
@@ -232,7 +236,7 @@ class QArray(Operand):
         return self._transposed((*self._axes[:-2], self._axes[-1], self._axes[-2]))
 
     def reshape(self, *shape: Any) -> "QArray":
-        """With other axes before and after the quantized one, which must stay whole."""
+        """The quantized axis may be split into several, but not joined to another."""
         from numfmt.quant.shaping import reshaped
 
         return reshaped(self, shape[0] if len(shape) == 1 and np.ndim(shape[0]) else shape)
@@ -270,6 +274,7 @@ class QArray(Operand):
         return (*range(-len(self.data.shape), -len(self._order)), *self._order)
 
     def _transposed(self, axes: Sequence[int]) -> "QArray":
+        check_one_axis(self)
         return self if self._scalar else dataclasses.replace(self, _order=_shortest(axes))
 
 
@@ -308,6 +313,21 @@ def assemble(
 
 def spare_codes(length: int, bits: int) -> int:
     return packed_length(length, bits) * 8 // bits - length
+
+
+def merged(q: QArray) -> QArray:
+    """With one quantized axis."""
+    return spanning(q, ())
+
+
+def spanning(q: QArray, span: Sequence[int]) -> QArray:
+    span = tuple(span) if len(span) > 1 else ()
+    return q if span == q._span else dataclasses.replace(q, _span=span)
+
+
+def check_one_axis(q: QArray) -> None:
+    if q._span:
+        raise ValueError(f"the blocks of {q} run over {len(q._span)} axes; reshape those to one")
 
 
 def labelled(q: QArray, scheme: Scheme) -> QArray:

@@ -27,6 +27,7 @@ def changed(q: QArray, names: Any, change: Callable[[str, jax.Array], jax.Array]
 def stored_axis(q: QArray, axis: int) -> int:
     if q._scalar:
         raise ValueError("each value of this QArray was quantized alone; dequantize it first")
+    qarray.check_one_axis(q)
     return q._axes[axis] + q.ndim
 
 
@@ -73,20 +74,25 @@ def with_quantized_axis(q: QArray, axis: int) -> QArray:
 
 
 def reshaped(q: QArray, wanted: Sequence[int]) -> QArray:
-    stored_axis(q, -1)
     shape = np.broadcast_to(False, q.shape).reshape(tuple(wanted)).shape
+    if shape == (given := q.shape):
+        return q
+    stored_axis(q := qarray.merged(q), -1)
     axis = q.axis + q.ndim
     fitting = [
-        position
-        for position, size in enumerate(shape)
-        if size == q.shape[axis] and math.prod(shape[:position]) == math.prod(q.shape[:axis])
+        (start, stop)
+        for stop in range(1, len(shape) + 1)
+        for start in reversed(range(stop))
+        if math.prod(shape[start:stop]) == q.shape[axis]
+        and math.prod(shape[:start]) == math.prod(q.shape[:axis])
     ]
     if not fitting:
         raise ValueError(
-            f"cannot reshape {q.shape} to {shape}: blocks run along axis {q.axis}, which must stay "
+            f"cannot reshape {given} to {shape}: blocks run along axis {q.axis}, which must stay "
             "whole; dequantize it first"
         )
-    q, free = _in_order(q), shape[: fitting[-1]] + shape[fitting[-1] + 1 :]
+    start, stop = fitting[0]
+    q, free = _in_order(q), shape[:start] + shape[stop:]
     old = q.data.shape[:-1]
     if isinstance(q.scheme.block, tuple) and free[-1:] != old[-1:]:
         q = by_row(q)
@@ -112,7 +118,7 @@ def reshaped(q: QArray, wanted: Sequence[int]) -> QArray:
 
     q = changed(changed(q, PER_TENSOR, per_tensor), PER_BLOCK, per_block)
     q = dataclasses.replace(q, data=q.data.reshape(*free, q.data.shape[-1]))
-    return settled(with_quantized_axis(q, fitting[-1]))
+    return qarray.spanning(settled(with_quantized_axis(q, start)), shape[start:stop])
 
 
 def _in_order(q: QArray) -> QArray:
@@ -132,3 +138,14 @@ def _in_order(q: QArray) -> QArray:
 
 def _if_stacked(q: QArray, name: str, leaf: jax.Array, count: int) -> jax.Array:
     return leaf if leaf.ndim == PER_TENSOR[name] else with_leading(q, name, leaf, count)
+
+
+def transposed(q: QArray, order: Sequence[int]) -> QArray:
+    """`order` counts the axes that blocks run over as one."""
+    plain = qarray.merged(q)
+    return qarray.spanning(plain._transposed([plain._axes[axis] for axis in order]), q._span)
+
+
+def quantized_axes(q: QArray) -> range:
+    last = q.axis + q.ndim
+    return range(last + 1 - max(len(q._span), 1), last + 1)

@@ -7,23 +7,28 @@ from numfmt.training.recipes import (
     CurrentScaling,
     DelayedScaling,
     DotState,
+    FakeQuantization,
     MXFP8Scaling,
     NVFP4Scaling,
     Recipe,
     advance,
 )
 from numfmt.training.state import ScalingState
+from numfmt.training.transforming import LowPrecision, transform
 
 __all__ = [
     "BlockScaling",
     "CurrentScaling",
     "DelayedScaling",
     "DotState",
+    "FakeQuantization",
+    "LowPrecision",
     "MXFP8Scaling",
     "NVFP4Scaling",
     "Recipe",
     "ScalingState",
     "advance",
     "dot_general",
+    "transform",
     "value_and_grad",
 ]

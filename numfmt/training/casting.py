@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from numfmt.formats import Format, encode
+from numfmt.formats import FloatFormat, Format, encode
 from numfmt.formats.bits import INFINITY, MAGNITUDE, from_bits, to_bits
 from numfmt.formats.packing import pad_axis
 from numfmt.formats.widening import widen
@@ -51,11 +51,15 @@ def multiplier(amax: jax.Array, element: Format) -> jax.Array:
 
 def cast_tensor(x: jax.Array, amax: jax.Array, element: Format) -> tuple[QArray, jax.Array]:
     """Cast with one scale that maps `amax` to the largest element. Infinity becomes NaN."""
+    if not (isinstance(element, FloatFormat) and element.has_nan):  # so its scale must carry one
+        scale = divide(amax, element.max)
+        q = quantize_with(x, Scheme(element, block="tensor"), -1, "nearest_even", None, None, scale)
+        return q, _counted(x, q)
     values = jnp.atleast_1d(widen(x))
     magnitude = to_bits(values) & MAGNITUDE
     scaled = values * multiplier(amax, element)
     saturated = jnp.abs(scaled) > limits(element)[1]
-    flushed = (jnp.abs(scaled) <= element.smallest / 2) & (magnitude > 0)  # type: ignore[union-attr]
+    flushed = (jnp.abs(scaled) <= element.smallest / 2) & (magnitude > 0)
     # Both counts share one pass: a run is too short to carry from the low half into the high.
     totals = _by_runs(
         saturated.astype(jnp.uint32) << 16 | flushed.astype(jnp.uint32),
@@ -82,8 +86,12 @@ def cast_blocks(
     amax = shared_amax(x, state_amax) if scheme.two_level else None
     rounding: Any = "nearest_even" if key is None else "stochastic"
     q = quantize_with(x, scheme, axis, rounding, key, amax, implementation="xla")  # so it can fuse
+    return q, _counted(x, q)
+
+
+def _counted(x: jax.Array, q: QArray) -> jax.Array:
     report, size = error_report(x, q), float(x.size)
-    return q, counters.of_cast(amax_of(x), x.size, report.clipped * size, report.flushed * size)
+    return counters.of_cast(amax_of(x), x.size, report.clipped * size, report.flushed * size)
 
 
 def hadamard(x: jax.Array, seed: int) -> jax.Array:

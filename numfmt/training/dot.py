@@ -12,9 +12,9 @@ from jax.typing import ArrayLike, DTypeLike
 
 from numfmt.native.launch import varying, varying_along
 from numfmt.ops.choice import Implementation
-from numfmt.training import fp8_kernels, products
-from numfmt.training.recipes import DotState, check_single
-from numfmt.training.state import with_cast
+from numfmt.quant import fake_quantize
+from numfmt.training import counters, fp8_kernels, products
+from numfmt.training.recipes import DotState, FakeQuantization, check_single
 
 
 def dot_general(
@@ -65,18 +65,36 @@ def dot_general(
     run = functools.partial(
         _dot, dimensions=dimensions, dtype=dtype, update=update, implementation=implementation
     )
-    # This also has JAX check the shapes, in its own words.
-    result = jax.eval_shape(
-        lambda a, b: lax.dot_general(
-            a.astype(dtype), b.astype(dtype), dimensions, out_sharding=out_sharding
-        ),
-        lhs,
-        rhs,
-    )
     if explicit := jax.sharding.get_abstract_mesh().explicit_axes:
-        specs = result.sharding.spec, jax.P()
+        specs = _result(lhs, rhs, dimensions, dtype, out_sharding).sharding.spec, jax.P()
         run = jax.sharding.auto_axes(run, axes=explicit, out_sharding=specs)
-    return run(lhs, rhs, state)
+    elif out_sharding is not None:
+        _result(lhs, rhs, dimensions, dtype, out_sharding)
+    y, changed = run(lhs, rhs, _essentials(state, update))
+    if not changed:
+        return y, state
+    *counts, key, probe = changed
+    left, right = (
+        dataclasses.replace(s, _this_step=n)
+        for s, n in zip((state.lhs, state.rhs), counts, strict=True)
+    )
+    return y, dataclasses.replace(state, lhs=left, rhs=right, _key=key, _probe=probe)
+
+
+def _essentials(state: DotState, update: bool) -> DotState:
+    """Without what a product does not read, since tracing takes time for each leaf."""
+    unread: Any = dict.fromkeys(["non_finite", "_last_step", *["history"] * update])
+    lhs, rhs, grad = (dataclasses.replace(s, **unread) for s in (state.lhs, state.rhs, state.grad))
+    return dataclasses.replace(state, lhs=lhs, rhs=rhs, grad=grad)
+
+
+def _result(lhs: jax.Array, rhs: jax.Array, dimensions: Any, dtype: Any, sharding: Any) -> Any:
+    """This also has JAX check the shapes, in its own words."""
+
+    def plain(a: jax.Array, b: jax.Array) -> jax.Array:
+        return lax.dot_general(a.astype(dtype), b.astype(dtype), dimensions, out_sharding=sharding)
+
+    return jax.eval_shape(plain, lhs, rhs)
 
 
 def _check(lhs: jax.Array, rhs: jax.Array, precision: Any, state: DotState) -> None:
@@ -107,7 +125,9 @@ def _dot(
     dtype: Any,
     update: bool,
     implementation: Implementation | None,
-) -> tuple[jax.Array, DotState]:
+) -> tuple[jax.Array, tuple]:
+    """The product; and if it updates them, the operands' counts, the key and the probe."""
+    _result(lhs, rhs, dimensions, dtype, None)
     (lhs_inner, rhs_inner), (lhs_batch, rhs_batch) = dimensions
     rows = [axis for axis in range(lhs.ndim) if axis not in lhs_inner + lhs_batch]
     columns = [axis for axis in range(rhs.ndim) if axis not in rhs_inner + rhs_batch]
@@ -117,17 +137,23 @@ def _dot(
     axes = varying(x) | varying(w) | varying(state.lhs.amax)
     x, w = varying_along(axes, x), varying_along(axes, w)
 
+    shape = [lhs.shape[axis] for axis in (*lhs_batch, *rows)] + [rhs.shape[a] for a in columns]
+    if isinstance(recipe := state.recipe, FakeQuantization):
+        w = jnp.vectorize(lambda w: fake_quantize(w, recipe.scheme, 0), signature="(k,n)->(k,n)")(w)
+        x = x if recipe.activations is None else fake_quantize(x, recipe.activations)
+        return jnp.matmul(x, w, preferred_element_type=dtype).reshape(shape), ()
+
     choices = fp8_kernels.choose(implementation, x, w, dtype, state)
     options = products.Options((x.dtype, w.dtype, dtype), update, *choices)
     scales = lax.stop_gradient(dataclasses.replace(state, _probe=None))
     probe = state._probe if update else None
     y, probe, *seen = products.product(x, w, probe, scales, options)
-    if update:
-        left, right = map(with_cast, (state.lhs, state.rhs), lax.stop_gradient(seen))
-        key = products.next_key(state._key)
-        state = dataclasses.replace(state, lhs=left, rhs=right, _key=key, _probe=probe)
-    shape = [lhs.shape[axis] for axis in (*lhs_batch, *rows)] + [rhs.shape[a] for a in columns]
-    return y.reshape(shape), state
+    if not update:
+        return y.reshape(shape), ()
+    counts = map(
+        counters.noted, (state.lhs._this_step, state.rhs._this_step), lax.stop_gradient(seen)
+    )
+    return y.reshape(shape), (*counts, products.next_key(state._key), probe)
 
 
 def _as_matrices(x: jax.Array, batch: Any, first: Any, second: Any) -> jax.Array:

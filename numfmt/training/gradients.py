@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from numfmt.quant.platforms import is_traced
 from numfmt.training import counters, misuse, recipes
 from numfmt.training.recipes import DotState
 
@@ -56,14 +57,14 @@ def value_and_grad(
         zeros = [jnp.zeros_like(each.grad._this_step)[..., None] for each in before]
         (loss, _), pull_back, (state, aux) = jax.vjp(probed, params, zeros, has_aux=True)
         seeds = jnp.ones_like(loss), zeros
-        grads, probes = pull_back(seeds)
+        (grads, probes), backward = _pulled_back(pull_back, seeds)
 
         after = dot_states(state)
-        counts = [probe[..., 0] for probe in probes]
-        faults = dict(zip(_names(state), map(misuse.is_broken, counts, before, after), strict=True))
-        counts = misuse.unless_broken(counts, faults, pull_back, seeds)
-        after = [_with_gradient(*pair) for pair in zip(after, counts, strict=True)]
-        state = _replaced(state, recipes.advance(after) if advance else after)
+        faults = dict(zip(_names(state), map(misuse.is_broken, probes, before, after), strict=True))
+        broken = misuse.checked(faults, backward)
+        state = _replaced(
+            state, [_ended(*each, advance) for each in zip(after, probes, broken, strict=True)]
+        )
         return (loss, *aux) if has_aux else loss, grads, state
 
     return differentiated
@@ -101,6 +102,18 @@ def _checked(result: Any, given: Any, has_aux: bool) -> tuple:
     return result
 
 
-def _with_gradient(state: DotState, seen: jax.Array) -> DotState:
+def _pulled_back(pull_back: Any, seeds: Any) -> tuple[Any, Any]:
+    """The cotangents; and while tracing, the backward pass as a jaxpr."""
+    if not is_traced((pull_back, seeds)):
+        return pull_back(seeds), None
+    once = jax.jit(lambda pull_back, seeds: pull_back(seeds))
+    return once(pull_back, seeds), once.trace(pull_back, seeds).jaxpr.jaxpr
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _ended(state: DotState, probe: jax.Array, broken: jax.Array, advance: bool) -> DotState:
+    """With its gradient's counts. Those depend on the check, so that it cannot be dropped."""
+    seen = jnp.where(broken, jnp.inf, probe[..., 0])
     grad = dataclasses.replace(state.grad, _this_step=counters.added(state.grad._this_step, seen))
-    return dataclasses.replace(state, grad=grad)
+    state = dataclasses.replace(state, grad=grad)
+    return recipes.advance(state) if advance else state

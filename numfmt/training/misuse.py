@@ -1,6 +1,5 @@
 """Catch a state that was forked or dropped, where JAX would sum or lose the gradients' amaxes."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -23,16 +22,15 @@ _COMBINING = {
 }
 
 
-def is_broken(seen: jax.Array, old: DotState, new: DotState) -> jax.Array:
+@jax.jit
+def is_broken(probe: jax.Array, old: DotState, new: DotState) -> jax.Array:
     """Every use shows in the cotangent, but only those that were threaded show in the state."""
     threaded = new.lhs._this_step - old.lhs._this_step
-    return (threaded != seen)[..., counters.CASTS].any()
+    return (threaded != probe[..., 0])[..., counters.CASTS].any()
 
 
-def unless_broken(
-    counts: list[jax.Array], named: dict[str, jax.Array], pull_back: Callable, seeds: Any
-) -> list[jax.Array]:
-    """`counts`, or an error that names the state; under `jit`, when the step runs."""
+def checked(named: dict[str, jax.Array], backward: Any) -> list[jax.Array]:
+    """The faults, or an error that names the state; under `jit`, when the step runs."""
 
     def complain(faults: np.ndarray) -> np.ndarray:
         if faults.any():
@@ -48,19 +46,24 @@ def unless_broken(
     faults = jnp.stack(list(named.values()))
     if not isinstance(faults, jax.core.Tracer):
         complain(np.asarray(faults))
-    elif _combines_probes(jax.make_jaxpr(pull_back)(seeds).jaxpr):
+    elif backward is None or _combines_probes(backward, set()):
         # A callback keeps a program out of the compilation cache, so only a suspect one gets it.
         faults = lax.cond(faults.any(), call, lambda faults: faults, faults)
-    return [jnp.where(faults[index], jnp.inf, seen) for index, seen in enumerate(counts)]
+    return [*jnp.unstack(faults)]
 
 
-def _combines_probes(jaxpr: Any) -> bool:
+def _combines_probes(jaxpr: Any, seen: set[int]) -> bool:
     """Whether anything shaped like a probe is summed or made up, rather than just passed on."""
+    seen.add(id(jaxpr))
     for equation in jaxpr.eqns:
         shapes = [getattr(result.aval, "shape", ())[-2:] for result in equation.outvars]
         reduces = "axes" in equation.params  # over array axes or mesh axes
         if (counters.SIZE, 1) in shapes and (reduces or equation.primitive in _COMBINING):
             return True
-        if any(map(_combines_probes, jaxprs_in_params(equation.params))):
+        if any(
+            _combines_probes(j, seen)
+            for j in jaxprs_in_params(equation.params)
+            if id(j) not in seen
+        ):
             return True
     return False

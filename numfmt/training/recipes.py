@@ -10,11 +10,12 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from numfmt.formats import FloatFormat, Format, get_format
+from numfmt.formats import Format, get_format
 from numfmt.formats.registry import FormatLike
 from numfmt.formats.widening import as_real, to_device
-from numfmt.quant import QArray, Scheme, get_scheme
+from numfmt.quant import QArray, Scheme, get_scheme, quantize
 from numfmt.quant.qarray import static
+from numfmt.quant.scheme import SchemeLike
 from numfmt.quant.serialization import serializable
 from numfmt.training import casting
 from numfmt.training.state import ScalingState, advanced, initial, with_cast
@@ -99,12 +100,11 @@ class Recipe:
 
     def _checked(self, element: FormatLike) -> Format:
         fmt = get_format(element)
-        one_scale = self._scheme(fmt, "activation").block == "tensor"
-        if not isinstance(fmt, FloatFormat) or (one_scale and not fmt.has_nan):
+        if fmt.min >= 0:
             raise ValueError(
-                f"{type(self).__name__} needs a float format{' that has NaN' * one_scale}, "
-                f"not {fmt.name}"
+                f"{type(self).__name__} needs a format with both signs, not {fmt.name}"
             )
+        self._scheme(fmt, "activation")  # which refuses a range that no scale can serve
         return fmt
 
     def _check_state(self, state: ScalingState) -> None:
@@ -220,6 +220,35 @@ class NVFP4Scaling(Recipe):
         block = (16, 16) if role == "weight" else 16
         rule = "ceil" if role == "gradient" else "absmax"
         return get_scheme("nvfp4", element=element, block=block, scale=rule)
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class FakeQuantization(Recipe):
+    """Quantization-aware training: the forward pass sees each weight as `scheme` would store it.
+
+    Gradients pass straight through, in full precision. The trained weights, quantized in the same
+    scheme, are exactly those that the forward pass saw.
+
+    Attributes:
+      scheme: for the weights.
+      activations: a scheme for the other operand, or None.
+    """
+
+    scheme: SchemeLike = "int4"
+    activations: SchemeLike | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.forward, self.backward) != (get_format("e4m3"),) * 2:
+            raise ValueError("FakeQuantization takes schemes, and no forward or backward format")
+        object.__setattr__(self, "scheme", get_scheme(self.scheme))
+        object.__setattr__(self, "activations", self.activations and get_scheme(self.activations))
+
+    def cast(self, x: ArrayLike, state: ScalingState) -> tuple[QArray, ScalingState]:
+        return quantize(x, self.scheme), state
+
+    def __repr__(self) -> str:
+        return f"FakeQuantization({self.scheme}, activations={self.activations})"
 
 
 def advance(state: Tree) -> Tree:

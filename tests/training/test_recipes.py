@@ -118,7 +118,7 @@ def test_recipes_are_values():
     [
         (lambda: nf.DelayedScaling(0), "history"),
         (lambda: nf.DelayedScaling(reduction="mean"), "reduction"),
-        (lambda: nf.DelayedScaling().init("int8"), "float format"),
+        (lambda: nf.DelayedScaling().init("uint8"), "both signs"),
         (lambda: nf.CurrentScaling("column"), "per must"),
         (lambda: nf.DelayedScaling(2).cast(1.0, nf.DelayedScaling(3).init()), "keeps 3 amaxes"),
         (lambda: nf.training.advance({"w": jnp.ones(2)}), "no scaling state"),

@@ -36,6 +36,7 @@ def parse_link(source: str) -> Link | None:
 
 def download(source: str, patterns: Sequence[str]) -> Path:
     """The snapshot's folder. With the hub out of reach, the cache alone supplies it."""
+    import huggingface_hub.constants
     import huggingface_hub.errors
     import huggingface_hub.utils
 

@@ -22,11 +22,11 @@ from numfmt.checkpoints.containers.safetensors_file import DTYPES, write
 from numfmt.checkpoints.conventions.tool import Declared, Json, Module, Tool
 from numfmt.formats import FloatFormat, IntFormat, TableFormat
 from numfmt.lossless import Compressed, decompress
-from numfmt.quant import QArray, Scheme, dequantize
+from numfmt.quant import QArray, Scheme, dequantize, qarray
 from numfmt.quant.blocks import scale_shape
 
 NAME = "numfmt"
-VERSION = 1
+VERSIONS = 1, 2  # 2 is written only where an entry has a `span`
 Tensor = Any  # an array, a `QArray` or a `Compressed`
 
 # Files hold the names on the left, so they must stay.
@@ -104,14 +104,16 @@ def flattened(tensors: Mapping[str, Tensor]) -> tuple[dict[str, np.ndarray], dic
         described[name] |= {key: getattr(value, field) for key, field in _STATIC[kind].items()}
         if kind == "quantized":
             described[name]["scheme"] = scheme_to_json(value.scheme)
-    content = {"version": VERSION, "tensors": described, "dtypes": dtypes}
+            described[name] |= {"span": value._span} if value._span else {}
+    version = 1 + any("span" in entry for entry in described.values())
+    content = {"version": version, "tensors": described, "dtypes": dtypes}
     return arrays, {NAME: json.dumps(content, default=int)}
 
 
 def description(metadata: Mapping[str, str]) -> Json:
     content = json.loads(metadata[NAME])
-    if (version := content.get("version")) != VERSION:
-        raise ValueError(f"it has format version {version}, and this numfmt reads {VERSION}")
+    if (version := content.get("version")) not in VERSIONS:
+        raise ValueError(f"it has format version {version}, and this numfmt reads 1 and 2")
     return content
 
 
@@ -129,6 +131,7 @@ def assembled(entry: Json, parts: Mapping[str, np.ndarray]) -> QArray | Compress
     tensor = jax.device_put(_KINDS[kind](**fields))
     if isinstance(tensor, QArray):
         _check_scales(tensor)
+        tensor = qarray.spanning(tensor, entry.get("span", ()))
     if jax.eval_shape(dequantize if kind == "quantized" else decompress, tensor).shape != (
         tensor.shape
     ):

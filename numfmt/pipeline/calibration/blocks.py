@@ -12,7 +12,7 @@ from numfmt import ptq
 from numfmt.llm.config import Config
 from numfmt.llm.model import Block, Llama, check_vocabulary
 from numfmt.llm.packing import host_memory
-from numfmt.nn.linear import rounded_inputs
+from numfmt.ops.activations import rounded_inputs
 from numfmt.pipeline.calibration import layer_groups
 from numfmt.pipeline.calibration.layer_groups import GROUPS, LayerGroup, Tensors
 from numfmt.pipeline.calibration.passes import (

@@ -12,8 +12,10 @@ from numfmt.defaults import check_range
 from numfmt.formats import IntFormat
 from numfmt.ptq import Statistics
 from numfmt.ptq.awq import clipped
+from numfmt.ptq.calibration import searching
 from numfmt.ptq.gptq import DAMPING, FALLBACK, solve
-from numfmt.quant import QArray, Scheme, get_scheme, quantize
+from numfmt.ptq.hessians import TRUST
+from numfmt.quant import QArray, Scheme, quantize
 
 _LEAST_WEIGHT = np.float32(1e-20)
 Kind = TypeVar("Kind", bound="Pass")
@@ -105,9 +107,7 @@ class ScaleSearch(Pass):
     """Tries other scales for each block, and keeps the best."""
 
     def _applied_to(self, scheme: Scheme) -> Scheme:
-        # INT8 has so little error to save that clipping costs more, on unseen text.
-        gains = scheme.scale_format is not None and scheme.element != IntFormat(8)
-        return get_scheme(scheme, scale="search") if gains else scheme
+        return searching(scheme)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,7 +117,7 @@ class TokenWeights(Pass):
     Those figures come from one draw a token, so they are noisy. A `power` under 1 trusts them less.
     """
 
-    power: float = 0.75
+    power: float = TRUST
 
     def _weights(self, sensitivities: np.ndarray) -> np.ndarray:
         with np.errstate(all="ignore"):

@@ -1,0 +1,35 @@
+"""Products whose activations are rounded too, with a straight-through gradient."""
+
+import functools
+
+import jax
+
+from numfmt.formats.encoding import straight_through
+from numfmt.ops.prepared import Prepared
+from numfmt.ops.product import matmul
+from numfmt.quant import QArray, Scheme, dequantize, quantize
+from numfmt.quant.conversion import quantize_with
+
+
+def _quantized(x: jax.Array, scheme: Scheme, scale: jax.Array | None) -> QArray:
+    if scale is None:
+        return quantize(x, scheme)
+    return quantize_with(x, scheme, -1, "nearest_even", None, None, scale)
+
+
+def rounded_inputs(x: jax.Array, scheme: Scheme, scale: jax.Array | None) -> jax.Array:
+    return straight_through(lambda x, scale: dequantize(_quantized(x, scheme, scale)), x, scale)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
+def both_quantized(
+    x: jax.Array, kernel: QArray | Prepared, scale: jax.Array | None, activations: Scheme
+) -> jax.Array:
+    return matmul(_quantized(x, activations, scale), kernel).astype(x.dtype)
+
+
+@both_quantized.defjvp
+def _(activations: Scheme, primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    x, kernel, scale = primals
+    linear = jax.linearize(lambda x: matmul(x, kernel), x)[1]
+    return both_quantized(x, kernel, scale, activations), linear(tangents[0])

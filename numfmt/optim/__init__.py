@@ -1,0 +1,6 @@
+"""Optimizer state, and parameters, in few bits."""
+
+from numfmt.optim.state import QuantizedState, quantize_state
+from numfmt.optim.updates import apply_updates
+
+__all__ = ["QuantizedState", "apply_updates", "quantize_state"]
