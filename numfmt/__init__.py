@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from numfmt.pipeline import compress_checkpoint as compress_checkpoint
     from numfmt.pipeline import decompress_checkpoint as decompress_checkpoint
     from numfmt.pipeline import evaluate_checkpoint as evaluate_checkpoint
+    from numfmt.pipeline import generate as generate
     from numfmt.pipeline import inspect_checkpoint as inspect_checkpoint
     from numfmt.pipeline import profile as profile
     from numfmt.pipeline import quantize_checkpoint as quantize_checkpoint
@@ -51,7 +52,7 @@ _EXPORTS = {
     "training": "BlockScaling CurrentScaling DelayedScaling FakeQuantization MXFP8Scaling"
     " NVFP4Scaling",
     "pipeline": "compare compress_checkpoint decompress_checkpoint evaluate_checkpoint"
-    " inspect_checkpoint profile quantize_checkpoint",
+    " generate inspect_checkpoint profile quantize_checkpoint",
     "planner": "plan",
 }
 _HOME = {name: package for package, names in _EXPORTS.items() for name in names.split()}

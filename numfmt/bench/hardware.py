@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 
 from numfmt.bench.timing import interleaved
-from numfmt.llm.packing import host_memory
 
 POWERCAP = Path("/sys/class/powercap")
 
@@ -19,11 +18,6 @@ class Meter(NamedTuple):
 
     source: str
     start: Callable[[], Callable[[], float]]
-
-
-def memory_bytes() -> int:
-    limit = (jax.devices()[0].memory_stats() or {}).get("bytes_limit")
-    return limit or host_memory()
 
 
 def bandwidth() -> float:

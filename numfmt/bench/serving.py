@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,7 +14,7 @@ import numpy as np
 from numfmt.autotune.timing import Timing
 from numfmt.bench.hardware import Meter
 from numfmt.checkpoints.reading import Checkpoint
-from numfmt.llm import Llama, generation, pair_projections
+from numfmt.llm import Decoder, generation, pair_projections
 from numfmt.llm.model import hidden_states, likeliest, logits
 from numfmt.llm.packing import backend_of, packed, quantize_embeddings, with_embeddings
 from numfmt.lossless.naming import Storage
@@ -32,7 +33,7 @@ class Variant:
     """A model as it runs. `weight_bytes` and `linear_bytes` are as stored, scales included."""
 
     name: str
-    model: Llama
+    model: Decoder
     kv: Scheme | None
     weight_bytes: int
     linear_bytes: int
@@ -49,7 +50,7 @@ class Setup:
 
 
 def variants(
-    model: Llama,
+    model: Decoder,
     schemes: Sequence[Storage],
     activations: Scheme | None,
     embeddings: Scheme | None,
@@ -70,15 +71,18 @@ def variants(
     return found
 
 
-def stored_variant(model: Llama, kv: Scheme | None, checkpoint: Checkpoint) -> Variant:
+def stored_variant(model: Decoder, kv: Scheme | None, checkpoint: Checkpoint) -> Variant:
     """A model that was loaded quantized. Its sizes are the file's, as `prepare` pads."""
     sizes = {name: entry.size for name, entry in checkpoint.entries.items()}
-    linear = sum(size for name, size in sizes.items() if "_proj." in name and "bias" not in name)
+    homes = {
+        part: name for name, each in checkpoint.assemblies.items() for part in each.parts.values()
+    }
+    linear = sum(sizes[part] for part, name in homes.items() if re.search(r"\.\d+\.", name))
     running = _on_host(packed(pair_projections(model)))
     return Variant(STORED, running, kv, sum(sizes.values()), linear)
 
 
-def _on_host(model: Llama) -> Llama:
+def _on_host(model: Decoder) -> Decoder:
     """Variants visit an accelerator in turn, so that one's batch does not depend on the others."""
     return model if jax.default_backend() == "cpu" else jax.device_get(model)
 

@@ -14,7 +14,8 @@ from numfmt.checkpoints.containers.folder import Source
 from numfmt.checkpoints.reading import Checkpoint
 from numfmt.defaults import check_range
 from numfmt.llm import loading, sizes
-from numfmt.llm.cache import cache_scheme
+from numfmt.llm.layers.cache import cache_scheme
+from numfmt.llm.memory import device_memory
 from numfmt.pipeline import options
 from numfmt.quant.scheme import SchemeLike
 from numfmt.reporting import Parts, Progress, Report, Table, stages
@@ -78,13 +79,13 @@ def time_serving(
     cached = None if kv is None else cache_scheme(kv)
     dtype = "float32" if jax.default_backend() == "cpu" else "bfloat16"
     tune_if_needed(dtype, stage)
-    loaded, stored, weights = _load(str(model), prompt + tokens, dtype, hardware.memory_bytes())
+    loaded, stored, weights = _load(str(model), prompt + tokens, dtype, device_memory())
     if stored is not None and not given:
         if activations or embeddings:
             option = "--activations" if activations else "--embeddings"
             raise ValueError(f"{model} is timed as it is stored; {option} needs --scheme")
         storages = []
-    budget = min(hardware.memory_bytes(), math.inf if memory is None else memory * 1e9)
+    budget = min(device_memory(), math.inf if memory is None else memory * 1e9)
     meter = hardware.energy_meter()
     setup = serving.Setup(prompt, tokens, rounds, budget, hardware.bandwidth(), meter)
     rows, too_large = [], []

@@ -15,7 +15,7 @@ from flax.linen import fp8_ops
 
 from numfmt import nn, training
 from numfmt.bench.timing import interleaved, matmul_share
-from numfmt.llm import Config, Llama
+from numfmt.llm import Config, Decoder
 from numfmt.llm.text.corpus import Corpus, at_least
 from numfmt.nn.swap import replace_layers
 from numfmt.pipeline.in_memory import in_a_block
@@ -125,12 +125,12 @@ class Trainer:
     def _watched(self, carry: tuple) -> training.ScalingState:
         return dot_states(carry[1]["layers"][self.setup.layers - 1]["mlp"]["down_proj"])[0].grad
 
-    def _model(self, seed: int) -> Llama:
+    def _model(self, seed: int) -> Decoder:
         width = self.setup.width
         sizes = {"vocab_size": _VOCABULARY, "hidden_size": width, "intermediate_size": 3 * width}
         counts = {"num_hidden_layers": self.setup.layers, "num_attention_heads": width // 32}
         config = Config.from_dict({"model_type": "llama", **sizes, **counts})
-        model = Llama(config, dtype=jnp.bfloat16, rngs=nnx.Rngs(seed))
+        model = Decoder(config, dtype=jnp.bfloat16, rngs=nnx.Rngs(seed))
         if self.name == FLAX:
             return replace_layers(model, (nnx.Linear,), _with_flax_fp8, in_a_block)
         if self.name == BASELINE:

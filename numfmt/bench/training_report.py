@@ -7,9 +7,10 @@ from typing import Any
 
 import jax
 
-from numfmt.bench import hardware, shocks
+from numfmt.bench import shocks
 from numfmt.bench import training as bench
 from numfmt.checkpoints.containers.folder import Source
+from numfmt.llm.memory import device_memory
 from numfmt.pipeline.options import corpus_of
 from numfmt.reporting import Parts, Progress, Report, Table, number, stages
 
@@ -50,7 +51,7 @@ def time_training(
     if width % 32:
         raise ValueError(f"--width must be a multiple of 32, not {width}")
     setup = bench.Setup(steps, width, layers, batch, length)
-    setup.check_fits(hardware.memory_bytes())
+    setup.check_fits(device_memory())
     data = bench.corpus(corpus_of(text, field, None))
     trainers = [bench.Trainer(name, setup, data) for name in (bench.BASELINE, *names, bench.FLAX)]
     runs = [each.run(0, stage(f"Training {each.name}", steps)) for each in trainers]

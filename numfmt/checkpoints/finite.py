@@ -43,7 +43,9 @@ def _extremes(piece: np.ndarray) -> np.ndarray:
 
 def _decodes_finitely(q: QArray) -> bool:
     """By its parts, which are far smaller than its values."""
-    parts = [np.asarray(s, np.float32) for s in (q.scale, q.tensor_scale) if s is not None]
+    parts = [
+        np.asarray(s, np.float32) for s in (q.scale, q.offset, q.tensor_scale) if s is not None
+    ]
     if (element := q.scheme.element).has_nan and element.bits > 16:
         parts.append(np.asarray(q))
     elif element.has_nan:

@@ -135,12 +135,8 @@ class Checkpoint:
             kind = ggml.type_of(entry, metadata)
             if kind is None or kind in DTYPES or not self.wants(name):
                 continue
-            with self._blaming(name):
-                if kind not in ggml.LAYOUTS:
-                    known = ", ".join(ggml.LAYOUTS)
-                    raise ValueError(f"its GGML type is {kind}; these are read: {known}")
             parts, factor = {"codes": name}, name.removesuffix(".weight") + ".scale"
-            if ggml.LAYOUTS[kind].scheme.two_level and factor in self.entries:
+            if kind == "NVFP4" and factor in self.entries:
                 parts["tensor_scale"] = factor
             build = functools.partial(ggml.built, kind)
             self.assemblies[name] = Assembly(f"gguf {kind}", parts, build)

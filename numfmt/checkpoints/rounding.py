@@ -12,7 +12,7 @@ from numfmt.checkpoints.conventions.own import Tensor
 from numfmt.checkpoints.finite import check_finite
 from numfmt.checkpoints.selection import Selection
 from numfmt.formats.widening import to_device
-from numfmt.quant import QArray, Scheme
+from numfmt.quant import QArray, Scheme, stack
 from numfmt.quant.conversion import quantize_with
 
 
@@ -26,9 +26,17 @@ def rounded(
         if name not in chosen:
             yield name, as_selected(selection, name, w)
             continue
-        q = _checked(name, w, scheme, selection.axis, shared.get(name))
+        q = weight_in(selection, name, w, scheme, shared.get(name))
         on_weight(name, w, q)
         yield name, q
+
+
+def weight_in(
+    selection: Selection, name: str, w: np.ndarray, scheme: Scheme, amax: Any = None
+) -> QArray:
+    if (axis := selection.stacks.get(name)) is not None:
+        return stack([_checked(name, expert, scheme, axis - 1, None) for expert in w])
+    return _checked(name, w, selection.scheme_for(name, scheme), selection.axis, amax)
 
 
 def as_selected(selection: Selection, name: str, w: np.ndarray) -> Tensor:

@@ -1,18 +1,22 @@
 """Which of a model's tensors to quantize, in what blocks, and in whose convention."""
 
 import dataclasses
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from numfmt.checkpoints.containers.folder import Source, fetch, read_json
 from numfmt.checkpoints.containers.safetensors_file import Entry
-from numfmt.checkpoints.conventions import compressed_tensors, own, roles
+from numfmt.checkpoints.conventions import compressed_tensors, ggml, own, roles
 from numfmt.checkpoints.exporting import COMPANIONS
 from numfmt.checkpoints.reading import Checkpoint
 from numfmt.formats import IntFormat
 from numfmt.quant import Scheme, get_scheme
 
 STANDARD_BLOCKS = 128, 64, 32, 16
+GGUF = "gguf"
+_FLOATS = "F64", "F32", "F16", "BF16"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +35,11 @@ class Selection:
     left_alone: dict[str, str]
     notes: list[str]
     embeddings: dict[str, Scheme]
+    stacks: dict[str, int] = dataclasses.field(default_factory=dict)  # the contracted axis of each
+
+    def scheme_for(self, weight: str, scheme: Scheme) -> Scheme:
+        width = self.checkpoint.entries[weight].shape[self.axis]
+        return ggml.fitted(scheme, width) if self.tool == GGUF else scheme
 
 
 def select(
@@ -39,6 +48,7 @@ def select(
     activations: Scheme | None,
     block_is_chosen: bool,
     embeddings: Scheme | None = None,
+    gguf: bool = False,
 ) -> Selection:
     """`schemes` are all that may be used; they come back with blocks that suit the model."""
     checkpoint = Checkpoint(source)
@@ -50,8 +60,16 @@ def select(
     axis = 0 if config.get("model_type") in roles.TRANSPOSED else 1
     reasons = {name: _why_not(entry) for name, entry in checkpoint.entries.items()}
     widths = {n: e.shape[axis] for n, e in checkpoint.entries.items() if reasons[n] is None}
+    if gguf:
+        return _for_gguf(
+            Selection(checkpoint, folder, tuple(schemes), GGUF, axis, [*widths], {}, [], {}),
+            reasons,
+            embeddings,
+        )
+    stacks = expert_axes(checkpoint.entries, config)
+    reasons |= dict.fromkeys(stacks)
     tool, notes = compressed_tensors.NAME, []
-    lacks = ["[in, out] weights"] * (axis == 0)
+    lacks = ["[in, out] weights"] * (axis == 0) + ["stacked experts"] * bool(stacks)
     stored_as = {each: compressed_tensors.variant_for(each, activations) for each in schemes}
     lacks += [f"this form of {each.name}" for each, variant in stored_as.items() if not variant]
     if activations is not None and not compressed_tensors.has_activations(activations):
@@ -90,14 +108,68 @@ def select(
         raise ValueError(f"{source} has no weight to quantize ({causes})")
     ends = dict.fromkeys(tables, embeddings) if embeddings else {}
     return Selection(
-        checkpoint, folder, tuple(schemes), tool, axis, weights, left_alone, notes, ends
+        checkpoint, folder, tuple(schemes), tool, axis, weights, left_alone, notes, ends, stacks
     )
+
+
+def _for_gguf(selection: Selection, reasons: dict[str, Any], given: Scheme | None) -> Selection:
+    """As in llama.cpp, the output head takes 6 bits or more, and an embedding of its own the
+    blocks' scheme."""
+    entries, notes, first = selection.checkpoint.entries, [], selection.schemes[0]
+    tables = [
+        n for n, why in reasons.items() if why in (roles.HEAD, roles.EMBEDDING) and "wpe" not in n
+    ]
+    head, ends = max(first, get_scheme("q6_k"), key=lambda each: each.element.bits), {}
+    wanted = {
+        (each, entries[name].shape[selection.axis])
+        for name in selection.weights
+        for each in selection.schemes
+    }
+    for name in tables:
+        scheme = given or (head if reasons[name] == roles.HEAD or len(tables) == 1 else first)
+        ends[name] = ggml.fitted(scheme, width := entries[name].shape[1])
+        wanted |= {(scheme, width)} if given else set()
+    for scheme, width in sorted(wanted, key=str):
+        if (used := ggml.fitted(scheme, width)) != scheme:
+            notes.append(
+                f"{scheme.name} does not divide a width of {width}, so those are {used.name}."
+            )
+    left_alone = {name: why for name, why in reasons.items() if why and name not in tables}
+    return dataclasses.replace(selection, left_alone=left_alone, notes=notes, embeddings=ends)
+
+
+def expert_axes(entries: Mapping[str, Entry], config: Mapping[str, Any]) -> dict[str, int]:
+    """The contracted axis of each stack of experts. Tools store them either way round."""
+    hidden = (config.get("text_config") or config).get("hidden_size")
+    names = [
+        n
+        for n, e in entries.items()
+        if "experts" in n and len(e.shape) == 3 and e.dtype in _FLOATS and "bias" not in n
+    ]
+
+    def told_by_shape(name: str) -> int | None:
+        sizes, role = (
+            entries[name].shape[1:],
+            re.search(r"(down|w2|wo)|gate|up|w1|w3|wi", name.rpartition("experts")[2]),
+        )
+        if role is None or sizes.count(hidden) != 1:  # type: ignore[arg-type]
+            return None
+        return 2 - sizes.index(hidden) if role[1] else 1 + sizes.index(hidden)  # type: ignore[arg-type]
+
+    found = {name: told_by_shape(name) for name in names}
+    usual = {*found.values()} - {None}
+    if len(usual) != 1 and (unclear := [name for name in names if not found[name]]):
+        raise ValueError(
+            f"neither the config nor the shapes tell which axis of the experts {unclear[0]} "
+            "is contracted"
+        )
+    return {name: axis or next(iter(usual)) for name, axis in found.items()}  # type: ignore[misc]
 
 
 def _why_not(entry: Entry) -> str | None:
     if len(entry.shape) != 2 or not entry.size:
         return "not a matrix"
-    if entry.dtype not in ("F64", "F32", "F16", "BF16"):
+    if entry.dtype not in _FLOATS:
         return f"of type {entry.dtype}"
     module = entry.name.removesuffix(".weight")
     if module == entry.name:

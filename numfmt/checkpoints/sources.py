@@ -42,6 +42,14 @@ def shards(source: Source, *also: str) -> list[Path]:
     return [existing(stored(name)) for name in names]
 
 
+def gguf_path(source: Source) -> Path | None:
+    """The file, if the source is one GGUF file."""
+    link, path = hub.parse_link(os.fspath(source)), Path(source)
+    if (link and link.file.endswith(".gguf")) or (path.suffix == ".gguf" and not path.is_dir()):
+        return shards(source)[0]
+    return path if path.is_file() and gguf_file.is_gguf(path) else None
+
+
 def _holds_tensors(path: Path) -> bool:
     """Whether it is safetensors, plain or compressed, whatever its name."""
     try:
@@ -112,7 +120,7 @@ def stored_tensors(
         yield from gguf_file.tensors(path, wanted)
         return
     if compressed.is_compressed(path):
-        yield from (pair for pair in compressed.tensors(path) if wanted(pair[0].name))
+        yield from compressed.tensors(path, wanted)
         return
     with path.open("rb") as file:
         for entry in safetensors_file.entries(safetensors_file.read_header(path, file)):

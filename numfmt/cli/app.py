@@ -17,6 +17,7 @@ from numfmt.cli.commands import (
     compress,
     decompress,
     evaluate,
+    generate,
     inspect,
     layout,
     plan,
@@ -51,6 +52,7 @@ def _options(
 app.command()(compare.compare)
 app.command("eval")(evaluate.evaluate)
 app.command()(quantize.quantize)
+app.command()(generate.generate)
 # So that a negative value is not read as an option.
 app.command(context_settings={"ignore_unknown_options": True})(inspect.inspect)
 app.command()(compress.compress)

@@ -38,7 +38,9 @@ def real(meaning: str, most: int, metavar: str = "X") -> Any:
     return within(meaning, 0, most, metavar)
 
 
-Model = Annotated[str, typer.Argument(help="A hub name or link, or a folder of safetensors.")]
+Model = Annotated[
+    str, typer.Argument(help="A hub name or link, a folder of safetensors, or a GGUF file.")
+]
 Text = Annotated[
     Path | None,
     typer.Option(

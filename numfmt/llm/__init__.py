@@ -1,16 +1,21 @@
-"""A Llama-family decoder in Flax NNX: loading, generation and evaluation."""
+"""Language models in Flax NNX: loading, generation and evaluation."""
 
-from numfmt.llm.cache import Cache
 from numfmt.llm.config import Config
 from numfmt.llm.evaluation import Score, evaluate
 from numfmt.llm.generation import generate
+from numfmt.llm.layers.cache import Cache
 from numfmt.llm.loading import load_model, load_tokenizer
-from numfmt.llm.model import Llama
+from numfmt.llm.model import Decoder, Llama
+from numfmt.llm.models import register
+from numfmt.llm.models.architecture import Architecture, LayerGroup
 from numfmt.llm.pairing import pair_projections
 
 __all__ = [
+    "Architecture",
     "Cache",
     "Config",
+    "Decoder",
+    "LayerGroup",
     "Llama",
     "Score",
     "evaluate",
@@ -18,4 +23,5 @@ __all__ = [
     "load_model",
     "load_tokenizer",
     "pair_projections",
+    "register",
 ]

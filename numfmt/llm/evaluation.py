@@ -2,22 +2,34 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from numfmt.llm.cache import cache_scheme
-from numfmt.llm.model import Llama, check_vocabulary, hidden_states, likeliest, logits
+from numfmt.llm.devices import each_window
+from numfmt.llm.layers.cache import cache_scheme
+from numfmt.llm.model import (
+    Decoder,
+    check_vocabulary,
+    embedded,
+    hidden_states,
+    is_streamed,
+    likeliest,
+    logits,
+    run_block,
+)
 from numfmt.quant import Scheme
 from numfmt.quant.scheme import SchemeLike
 
 _LOGITS_AT_ONCE = 7 * 2**20  # 28 MiB, whatever the window's length
+Model = Callable[[Any], Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,8 +52,8 @@ class Score:
 
 
 def evaluate(
-    reference: Llama,
-    others: Sequence[Llama],
+    reference: Model,
+    others: Sequence[Model],
     windows: Iterable[ArrayLike],
     *,
     kv: SchemeLike | None = None,
@@ -50,9 +62,10 @@ def evaluate(
     """Score `reference`, and then each of `others` against it.
 
     Args:
-      reference: the model that KL and agreement are measured from.
+      reference: the model that KL and agreement are measured from. A model is a `Decoder`, or any
+        function from `[1, length]` tokens to `[1, length, vocabulary]` logits.
       others: models with its vocabulary; there may be none.
-      windows: rows of two or more token ids. Each counts equally, and one is held at a time.
+      windows: rows of two or more token ids. Each counts equally. They are spread over the devices.
       kv: a scheme for the cache from which the others read their keys and values.
       on_window: called after each model's pass over a window.
 
@@ -62,12 +75,22 @@ def evaluate(
     Raises:
       ValueError: if vocabularies differ, or there is no window.
     """
-    if isinstance(others, Llama):
+    if callable(others):
         raise TypeError("others is a list of models; pass [model]")
     models, scheme = [reference, *others], None if kv is None else cache_scheme(kv)
-    if len(sizes := {model.config.vocab_size for model in models}) > 1:
+    if scheme and not all(isinstance(model, Decoder) for model in others):
+        raise ValueError("kv is for a Decoder; a function keeps its own cache")
+    if len(sizes := {m.config.vocab_size for m in models if isinstance(m, Decoder)}) > 1:
         raise ValueError(f"KL needs one vocabulary, but the models have {sorted(sizes)} ids")
-    each = [_window_means(models, np.asarray(window), on_window, scheme) for window in windows]
+    # A streamed model reads its blocks once, for all the windows.
+    at_once = None if any(map(is_streamed, models)) else jax.local_device_count()
+    each, checked = [], (_checked(models, np.asarray(window)) for window in windows)
+    while batch := [*itertools.islice(checked, at_once)]:
+        states = [_states(m, batch, scheme if i else None, on_window) for i, m in enumerate(models)]
+        each += [
+            _window_means(models, *pair)
+            for pair in zip(batch, zip(*states, strict=True), strict=True)
+        ]
     if not each:
         raise ValueError("there is no window to score")
     means = np.stack(each, 1)
@@ -80,31 +103,77 @@ def evaluate(
     return scores
 
 
-def _window_means(
-    models: Sequence[Llama], window: np.ndarray, on_window: Callable[[], None], kv: Scheme | None
-) -> np.ndarray:
-    """`[models, 3]`: loss, KL and agreement."""
+def _checked(models: Sequence[Model], window: np.ndarray) -> np.ndarray:
     if window.ndim != 1 or len(window) < 2 or not np.issubdtype(window.dtype, np.integer):
         raise ValueError(
             f"a window is a row of two or more token ids, not {window.dtype} {window.shape}"
         )
-    vocabulary = models[0].config.vocab_size
-    check_vocabulary(models[0], window)
-    if len(window) > (limit := models[0].config.max_length):
-        message = f"a window of {len(window)} is over the model's {limit} positions"
-        warnings.warn(f"{message} (max_position_embeddings)", stacklevel=2)
-    states: list[jax.Array] = []
-    for model in models:
-        cache = model.init_cache(1, len(window), kv) if kv and states else None
-        states.append(hidden_states(model, window[None], cache)[0][0].block_until_ready())
+    for model in [each for each in models if isinstance(each, Decoder)][:1]:
+        check_vocabulary(model, window)
+        if len(window) > (limit := model.config.max_length):
+            message = f"a window of {len(window)} is over the model's {limit} positions"
+            warnings.warn(f"{message} (max_position_embeddings)", stacklevel=2)
+    return window
+
+
+def _states(model: Model, windows: list[np.ndarray], kv: Scheme | None, on_window: Any) -> list:
+    """For each window, a decoder's last hidden states, or a function's logits."""
+    if not isinstance(model, Decoder):
+        states = [_given_logits(model, window) for window in windows]
+    elif kv is not None:
+        states = [
+            hidden_states(model, w[None], model.init_cache(1, len(w), kv))[0] for w in windows
+        ]
+    else:
+        states = [embedded(model, window[None]) for window in windows]
+        for block in model.layers:
+            states = [*each_window(through, block, states)]
+            if is_streamed(model):  # or blocks would be read faster than they are used
+                jax.block_until_ready(states)
+    for state in states:
+        state.block_until_ready()
         on_window()
+    return [state[0] for state in states]
+
+
+def through(block: Any, stream: jax.Array) -> jax.Array:
+    return run_block(block, stream, np.int32(0), None)[0]  # type: ignore[arg-type]
+
+
+def _given_logits(function: Model, window: np.ndarray) -> jax.Array:
+    scores = jnp.asarray(function(window[None]), jnp.float32)
+    if (
+        scores.shape[:-1] != (1, len(window))
+        or window.min() < 0
+        or window.max() >= scores.shape[-1]
+    ):
+        raise ValueError(
+            f"a model must give [1, {len(window)}, vocabulary] logits that cover the window's "
+            f"tokens, not {scores.shape}"
+        )
+    return scores
+
+
+def _window_means(
+    models: Sequence[Model], window: np.ndarray, states: Sequence[jax.Array]
+) -> np.ndarray:
+    """`[models, 3]`: loss, KL and agreement."""
+    each = zip(models, states, strict=True)
+    vocabulary, *others = {
+        m.config.vocab_size if isinstance(m, Decoder) else s.shape[-1] for m, s in each
+    }
+    if others:
+        raise ValueError(
+            f"KL needs one vocabulary, but the models have {vocabulary} and {others[0]} ids"
+        )
     totals = np.zeros((len(models), 3))
     targets = np.roll(window, -1)  # the last is dropped below; equal chunks compile once
     chunk = 2 ** int(math.log2(max(_LOGITS_AT_ONCE // vocabulary, 16)))
     for start in range(0, len(window) - 1, chunk):
         part = slice(start, start + chunk)
         for index, (model, hidden) in enumerate(zip(models, states, strict=True)):
-            predicted = _summary(logits(model, hidden[part]))
+            own = hidden[part]
+            predicted = _summary(logits(model, own) if isinstance(model, Decoder) else own.copy())
             if index == 0:
                 expected, chances = predicted, _chances(predicted)
             found = _measures(expected, chances, predicted, targets[part])

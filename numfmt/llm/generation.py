@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +11,15 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from numfmt.llm.cache import Cache
-from numfmt.llm.model import Llama, check_vocabulary, hidden_states, likeliest, logits
+from numfmt.llm.layers.cache import Cache
+from numfmt.llm.model import (
+    Decoder,
+    check_vocabulary,
+    hidden_states,
+    is_streamed,
+    likeliest,
+    logits,
+)
 from numfmt.llm.packing import packed
 from numfmt.quant.scheme import SchemeLike
 
@@ -28,7 +35,7 @@ class Decoding(NamedTuple):
 
 
 def generate(
-    model: Llama,
+    model: Decoder,
     prompt: ArrayLike | Sequence[Sequence[int]],
     max_new_tokens: int,
     *,
@@ -99,8 +106,10 @@ def begin(cache: Cache, last: jax.Array, new_tokens: int) -> Decoding:
     return Decoding(cache, last.astype(jnp.int32), output, jnp.int32(0), jnp.zeros(len(last), bool))
 
 
-def decoder(model: Llama) -> Callable[..., Decoding]:
+def decoder(model: Decoder) -> Callable[..., Decoding]:
     """`decode(state, end, stop_tokens, temperature, key)`, which consumes its state."""
+    if is_streamed(model):
+        return functools.partial(_decode_eagerly, model)
     # Flattening a model takes longer than a small one's step, so do it once.
     leaves, structure = jax.tree.flatten(model)
     return functools.partial(_decode, structure, leaves)
@@ -117,25 +126,35 @@ def _decode(
     key: jax.Array | None,
 ) -> Decoding:
     def step(state: Decoding) -> Decoding:
-        model = jax.tree.unflatten(structure, leaves)
-        hidden, cache = hidden_states(model, state.last[:, None], state.cache)
-        assert cache is not None
-        scores = logits(model, hidden)
-        if key is not None:  # as `jax.random.categorical` does
-            folded = jax.random.fold_in(key, state.cache.length)
-            scores = scores / temperature + jax.random.gumbel(folded, scores.shape, scores.dtype)
-        chosen = likeliest(scores)
-        last = jnp.where(state.stopped, state.last, chosen[:, 0])
-        ahead = jnp.arange(state.output.shape[1])[None] >= state.steps
-        stopped = state.stopped | (last[:, None] == stop_tokens[None]).any(1)
-        output = jnp.where(ahead, last[:, None], state.output)
-        after = last, output, state.steps + 1, stopped
-        refused = cache.shortfall > 0  # so the step is repeated once the cache has grown
-        return Decoding(
-            cache, *jax.tree.map(functools.partial(jnp.where, refused), state[1:], after)
-        )
+        return _step(jax.tree.unflatten(structure, leaves), state, stop_tokens, temperature, key)
 
-    def goes_on(state: Decoding) -> jax.Array:
-        return (state.steps < end) & ~state.stopped.all() & (state.cache.shortfall == 0)
+    return lax.while_loop(functools.partial(_goes_on, end), step, state)
 
-    return lax.while_loop(goes_on, step, state)
+
+def _decode_eagerly(model: Decoder, state: Decoding, end: int, *options: Any) -> Decoding:
+    while _goes_on(end, state):
+        state = _step(model, state, *options)
+    return state
+
+
+def _goes_on(end: int, state: Decoding) -> jax.Array:
+    return (state.steps < end) & ~state.stopped.all() & (state.cache.shortfall == 0)
+
+
+def _step(
+    model: Decoder, state: Decoding, stop_tokens: jax.Array, temperature: float, key: Any
+) -> Decoding:
+    hidden, cache = hidden_states(model, state.last[:, None], state.cache)
+    assert cache is not None
+    scores = logits(model, hidden)
+    if key is not None:  # as `jax.random.categorical` does
+        folded = jax.random.fold_in(key, state.cache.length)
+        scores = scores / temperature + jax.random.gumbel(folded, scores.shape, scores.dtype)
+    chosen = likeliest(scores)
+    last = jnp.where(state.stopped, state.last, chosen[:, 0])
+    ahead = jnp.arange(state.output.shape[1])[None] >= state.steps
+    stopped = state.stopped | (last[:, None] == stop_tokens[None]).any(1)
+    output = jnp.where(ahead, last[:, None], state.output)
+    after = last, output, state.steps + 1, stopped
+    refused = cache.shortfall > 0  # so the step is repeated once the cache has grown
+    return Decoding(cache, *jax.tree.map(functools.partial(jnp.where, refused), state[1:], after))

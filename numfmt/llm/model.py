@@ -1,9 +1,9 @@
-"""The decoder. Its modules have the names that Hugging Face checkpoints use."""
+"""The decoder. Its modules have the names that Llama's checkpoints use."""
 
 import functools
 import types
-from collections.abc import Callable
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,125 +12,23 @@ from flax import nnx
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from numfmt.formats import Format, round_to
-from numfmt.llm.attention import Rotations, attend, einsum
-from numfmt.llm.cache import Cache, KeysValues, empty, extended
 from numfmt.llm.config import Config
-from numfmt.llm.kernels import RMSNorm
-from numfmt.llm.rope import rotate
+from numfmt.llm.layers.attention import einsum
+from numfmt.llm.layers.cache import Cache, KeysValues, empty, extended
+from numfmt.llm.layers.kernels import OnePlusRMSNorm, RMSNorm
+from numfmt.llm.models import ARCHITECTURES
 from numfmt.nn.embed import QuantizedEmbed
-from numfmt.quant.division import divide
 from numfmt.quant.scheme import SchemeLike
 from numfmt.training.gradients import dot_states
 
 # The default would let a GPU round float32 operands to 10 mantissa bits.
 _PRECISION = lax.Precision.HIGHEST
 _RUN = 256
-
-
-class Projections(nnx.Module):
-    """A module with layers that read one input; `pair_projections` can merge them."""
-
-    sharing_an_input: ClassVar[tuple[str, ...]]
-    paired: Any = None
-    widths: tuple[int, ...] = ()
-
-    def project(self, x: jax.Array) -> list[jax.Array]:
-        if self.paired is None:
-            return [getattr(self, name)(x) for name in self.sharing_an_input]
-        return list(lax.split(self.paired(x), self.widths, x.ndim - 1))
-
-    def joined(self, x: jax.Array) -> jax.Array:
-        return jnp.concatenate(self.project(x), -1) if self.paired is None else self.paired(x)
-
-
-class CacheRounding(nnx.Module):
-    """A checkpoint's static scales for its KV cache: the key heads', and then the value heads'."""
-
-    def __init__(self, element: Format, scales: ArrayLike) -> None:
-        self.element, self.scales = element, nnx.Variable(jnp.asarray(scales))
-
-    def __call__(self, qkv: jax.Array, rotations: Rotations) -> jax.Array:
-        """Keys are rounded as a cache holds them, which is after their rotation."""
-        scales = self.scales[...][None, None, :, None]
-        heads = scales.size // 2
-        rotated, v = lax.split(qkv, (qkv.shape[2] - heads, heads), 2)
-        rotated = rotated if rotations is None else rotate(rotated, *rotations)
-        kv = jnp.concatenate([rotated[:, :, -heads:], v], 2).astype(jnp.float32)
-        rounded = round_to(divide(kv, scales), self.element) * scales
-        return jnp.concatenate([rotated[:, :, :-heads], rounded.astype(qkv.dtype)], 2)
-
-
-class Attention(Projections):
-    sharing_an_input = "q_proj", "k_proj", "v_proj"
-    cache_rounding: Any = None
-
-    def __init__(self, config: Config, layer: int, linear: Any, norm: Any) -> None:
-        width, self.head_dim = config.hidden_size, config.head_dim
-        queries = config.num_attention_heads * self.head_dim
-        keys = config.num_key_value_heads * self.head_dim
-        self.q_proj = linear(width, queries, use_bias=config.qkv_bias)
-        self.k_proj = linear(width, keys, use_bias=config.qkv_bias)
-        self.v_proj = linear(width, keys, use_bias=config.qkv_bias)
-        self.o_proj = linear(queries, width, use_bias=config.output_bias)
-        self.q_norm = norm(self.head_dim) if config.qk_norm else None
-        self.k_norm = norm(self.head_dim) if config.qk_norm else None
-        self.groups = config.num_key_value_heads
-        self.window = config.windows[layer]
-        self.rope = config.rope if config.uses_rope[layer] else None
-
-    def __call__(
-        self, x: jax.Array, start: jax.Array, past: KeysValues | None
-    ) -> tuple[jax.Array, KeysValues | None]:
-        mixed, past = self.mixed(x, start, past)
-        return self.o_proj(mixed), past
-
-    def mixed(
-        self, x: jax.Array, start: jax.Array, past: KeysValues | None
-    ) -> tuple[jax.Array, KeysValues | None]:
-        batch, length, _ = x.shape
-        qkv = self.joined(x).reshape(batch, length, -1, self.head_dim)
-        if self.q_norm is not None and self.k_norm is not None:
-            q, k, v = lax.split(qkv, (qkv.shape[2] - 2 * self.groups, self.groups, self.groups), 2)
-            qkv = jnp.concatenate([self.q_norm(q), self.k_norm(k), v], 2)
-        positions = start + jnp.arange(length, dtype=start.dtype)
-        rotations = self.rope.rotations(positions, self.head_dim) if self.rope else None
-        if self.cache_rounding is not None:
-            qkv, rotations = self.cache_rounding(qkv, rotations), None
-        mixed, past = attend(qkv, rotations, past, start, groups=self.groups, window=self.window)
-        return mixed.reshape(batch, length, -1), past
-
-
-class Mlp(Projections):
-    sharing_an_input = "gate_proj", "up_proj"
-
-    def __init__(self, config: Config, linear: Any) -> None:
-        sizes = config.hidden_size, config.intermediate_size
-        self.gate_proj = linear(*sizes, use_bias=config.mlp_bias)
-        self.up_proj = linear(*sizes, use_bias=config.mlp_bias)
-        self.down_proj = linear(*sizes[::-1], use_bias=config.mlp_bias)
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        return self.down_proj(self.gated(x))
-
-    def gated(self, x: jax.Array) -> jax.Array:
-        gate, up = self.project(x)
-        return jax.nn.silu(gate) * up
-
-
-class Block(nnx.Module):
-    def __init__(self, config: Config, layer: int, linear: Any, norm: Any) -> None:
-        self.input_layernorm = norm(config.hidden_size)
-        self.self_attn = Attention(config, layer, linear, norm)
-        self.post_attention_layernorm = norm(config.hidden_size)
-        self.mlp = Mlp(config, linear)
-
-    def __call__(
-        self, x: jax.Array, start: jax.Array, past: KeysValues | None
-    ) -> tuple[jax.Array, KeysValues | None]:
-        attended, past = self.self_attn(self.input_layernorm(x), start, past)
-        x += attended
-        return x + self.mlp(self.post_attention_layernorm(x)), past
+_NORMS: dict[str, Any] = {
+    "rms": RMSNorm,
+    "rms+1": OnePlusRMSNorm,
+    "layer": functools.partial(nnx.LayerNorm, use_fast_variance=False),
+}
 
 
 def _shared(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -142,19 +40,44 @@ def _shared(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda layer, *args: (function if dot_states(layer) else jitted)(layer, *args)
 
 
-_run_block = _shared(Block.__call__)
+@_shared
+def run_block(block: Any, x: jax.Array, start: jax.Array, past: KeysValues | None) -> Any:
+    return block(x, start, past)
 
 
-class Llama(nnx.Module):
-    """A Llama, Mistral, Qwen2, Qwen3 or SmolLM decoder that computes in `dtype`."""
+class Streamed(Sequence[Any]):
+    """Blocks that are made when they are wanted, so that one is held at a time."""
+
+    def __init__(self, count: int, make: Callable[[int], Any]) -> None:
+        self._count, self._make = count, make
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._make(range(self._count)[index])
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self._make, range(self._count))
+
+
+class Decoder(nnx.Module):
+    """A language model of any registered architecture, which computes in `dtype`."""
+
+    embed_positions: Any = None
 
     def __init__(self, config: Config, *, dtype: DTypeLike = jnp.float32, rngs: nnx.Rngs) -> None:
         self.config, self.dtype = config, jnp.dtype(dtype)
-        linear = functools.partial(nnx.Linear, dtype=self.dtype, precision=_PRECISION, rngs=rngs)
-        norm = functools.partial(RMSNorm, epsilon=config.rms_norm_eps, dtype=self.dtype, rngs=rngs)
+        linear = functools.partial(_linear, dtype=self.dtype, precision=_PRECISION, rngs=rngs)
+        norm = functools.partial(
+            _NORMS[config.norm], epsilon=config.rms_norm_eps, dtype=self.dtype, rngs=rngs
+        )
         self.embed_tokens: Any = nnx.Embed(config.vocab_size, config.hidden_size, rngs=rngs)
-        self.layers = nnx.List(
-            [Block(config, layer, linear, norm) for layer in range(config.num_hidden_layers)]
+        if config.learned_positions:
+            self.embed_positions = nnx.Embed(config.max_length, config.hidden_size, rngs=rngs)
+        block = ARCHITECTURES[config.model_type].block
+        self.layers: Any = nnx.List(
+            [block(config, layer, linear, norm) for layer in range(config.num_hidden_layers)]
         )
         self.norm = norm(config.hidden_size)
         self.lm_head: Any = (
@@ -173,7 +96,10 @@ class Llama(nnx.Module):
         `kv` is a scheme, or `"lossless"` for a model that computes in bfloat16.
         """
         shape = batch, self.config.num_key_value_heads, capacity, self.config.head_dim
-        layers = [(empty(shape, self.dtype, kv), empty(shape, self.dtype, kv)) for _ in self.layers]
+        layers = [
+            (empty(shape, self.dtype, kv), empty(shape, self.dtype, kv))
+            for _ in self.config.windows
+        ]
         return Cache(tuple(layers), jnp.int32(0), jnp.int32(0))
 
     def extend(self, tokens: ArrayLike, cache: Cache) -> tuple[jax.Array, Cache]:
@@ -187,41 +113,59 @@ class Llama(nnx.Module):
         return logits(self, hidden), longer
 
 
-def abstract_model(config: Config, dtype: DTypeLike) -> Llama:
+Llama = Decoder  # its name in 0.2.0
+
+
+def _linear(inputs: int, outputs: int, *, stack: int = 0, rngs: Any, **options: Any) -> nnx.Linear:
+    layer = nnx.Linear(inputs, outputs, rngs=rngs, **options)
+    if stack:
+        initialize = nnx.initializers.lecun_normal(batch_axis=(0,))
+        layer.kernel = nnx.Param(initialize(rngs.params(), (stack, inputs, outputs)))
+    return layer
+
+
+def is_streamed(model: Any) -> bool:
+    return isinstance(getattr(model, "layers", None), Streamed)
+
+
+def with_blocks(model: Decoder, blocks: Any) -> Decoder:
+    """A copy with these blocks: a list, or `Streamed` ones."""
+    copy = nnx.clone(model)
+    copy.layers = nnx.static(blocks) if isinstance(blocks, Streamed) else nnx.data(nnx.List(blocks))
+    return copy
+
+
+def abstract_model(config: Config, dtype: DTypeLike) -> Decoder:
     """With shapes for weights. One key serves them all, as drawing a key for each takes seconds."""
     rngs: Any = types.SimpleNamespace(params=functools.cache(lambda: jax.random.key(0)))
-    return nnx.eval_shape(lambda: Llama(config, dtype=dtype, rngs=rngs))
+    return nnx.eval_shape(lambda: Decoder(config, dtype=dtype, rngs=rngs))
 
 
-def stored_name(path: tuple[Any, ...]) -> str:
-    """What checkpoints call the variable at this path in a module."""
-    return ".".join([*map(str, path[:-1]), "bias" if path[-1] == "bias" else "weight"])
-
-
-def tensor_name(path: tuple[Any, ...]) -> str:
-    return ("" if path[:1] == ("lm_head",) else "model.") + stored_name(path)
-
-
-def check_vocabulary(model: Llama, tokens: np.ndarray) -> None:
+def check_vocabulary(model: Decoder, tokens: np.ndarray) -> None:
     vocabulary = model.config.vocab_size
     if (outside := tokens[(tokens < 0) | (tokens >= vocabulary)]).size:
         raise ValueError(f"the token {outside[0]} is outside the vocabulary of {vocabulary}")
 
 
-def embedded(model: Llama, tokens: ArrayLike) -> jax.Array:
-    table = model.embed_tokens
-    if isinstance(table, QuantizedEmbed):
-        return table(tokens).astype(model.dtype)
-    return jnp.take(table.embedding[...], tokens, 0).astype(model.dtype)
+def embedded(model: Decoder, tokens: ArrayLike, start: Any = 0) -> jax.Array:
+    def rows(table: Any, index: Any) -> jax.Array:
+        found = (
+            table(index)
+            if isinstance(table, QuantizedEmbed)
+            else jnp.take(table.embedding[...], index, 0)
+        )
+        return found.astype(model.dtype)
+
+    x = rows(model.embed_tokens, tokens)
+    if model.embed_positions is not None:
+        x += rows(model.embed_positions, start + jnp.arange(x.shape[1], dtype=jnp.int32)[None])
+    return x if model.config.embedding_scale == 1 else x * model.config.embedding_scale
 
 
 def hidden_states(
-    model: Llama,
-    tokens: ArrayLike,
-    cache: Cache | None,
-    on_input: Callable[[jax.Array], None] = lambda _: None,
+    model: Decoder, tokens: ArrayLike, cache: Cache | None
 ) -> tuple[jax.Array, Cache | None]:
-    """The last block's output. `on_input` gets each block's input."""
+    """The last block's output."""
     tokens = jnp.asarray(tokens)
     if tokens.ndim != 2 or not tokens.size or not jnp.issubdtype(tokens.dtype, jnp.integer):
         raise ValueError(
@@ -231,13 +175,12 @@ def hidden_states(
         needed, capacity = int(cache.length) + tokens.shape[1], cache.capacity
         if needed > capacity:
             raise ValueError(f"the cache has room for {capacity} positions, not {needed}")
-    x = embedded(model, tokens)
     start = jnp.int32(0) if cache is None else cache.length
+    x = embedded(model, tokens, start)
     layers = []
     for index, block in enumerate(model.layers):
-        on_input(x)
-        x, past = _run_block(block, x, start, None if cache is None else cache.layers[index])
-        layers.append(past)
+        x, past = run_block(block, x, start, None if cache is None else cache.layers[index])
+        layers.append(jax.block_until_ready(past) if is_streamed(model) else past)
     if cache is None:
         return x, None
     longer = extended(cache, layers, tokens.shape[1])
@@ -246,9 +189,10 @@ def hidden_states(
     return jnp.where(longer.shortfall > 0, jnp.nan, x), longer
 
 
-def logits(model: Llama, hidden: jax.Array) -> jax.Array:
+def logits(model: Decoder, hidden: jax.Array) -> jax.Array:
     head = model.lm_head if model.lm_head is not None else model.embed_tokens
-    return _run_head(head, model.norm, hidden)
+    scores, cap = _run_head(head, model.norm, hidden), model.config.logit_cap
+    return cap * jnp.tanh(scores / cap) if cap else scores
 
 
 @_shared

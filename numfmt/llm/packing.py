@@ -1,14 +1,14 @@
 """A decoder's 16-bit matrices and its embeddings, as packed weights that `matmul` takes."""
 
 import functools
-import os
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from numfmt.llm.model import Llama
+from numfmt.llm.memory import host_memory
+from numfmt.llm.model import Decoder, is_streamed
 from numfmt.llm.pairing import pair_projections
 from numfmt.nn.embed import QuantizedEmbed
 from numfmt.nn.linear import QuantizedLinear
@@ -22,13 +22,13 @@ _EXACT = {jnp.dtype(jnp.bfloat16): get_scheme("bf16"), jnp.dtype(jnp.float16): g
 _MOST_OF_MEMORY = 0.25  # for a second copy of the weights
 
 
-def packed(model: Llama) -> Llama:
+def packed(model: Decoder) -> Decoder:
     """The same function, in its fastest form for inference on the device that holds it.
 
     XLA on CPU copies a 16-bit matrix to float32 at every use, so those are laid out for `matmul`.
     """
     params = nnx.state(model, nnx.Param)
-    memory = host_memory()
+    memory = 0 if is_streamed(model) else host_memory()
     on_cpu = platforms.likely_platform(params) == "cpu" and not is_sharded(params)
     if not on_cpu or leaf_bytes(params) > _MOST_OF_MEMORY * memory:
         return model
@@ -36,11 +36,16 @@ def packed(model: Llama) -> Llama:
     def is_exact(weight: Any) -> bool:
         return weight.dtype in _EXACT and model.dtype in (weight.dtype, jnp.float32)
 
-    def visit(_: tuple, node: Any) -> Any:
+    def visit(path: tuple, node: Any) -> Any:
         plain = type(node) is nnx.Linear and node.dot_general is jax.lax.dot_general
         if plain and is_exact(node.kernel):
-            return with_kernel(node, _as_stored(node.kernel[...], 0))
-        if type(node) is nnx.Embed and model.lm_head is None and is_exact(node.embedding):
+            return with_kernel(node, _as_stored(node.kernel[...], -2))
+        if (
+            path == ("embed_tokens",)
+            and type(node) is nnx.Embed
+            and model.lm_head is None
+            and is_exact(node.embedding)
+        ):
             return QuantizedEmbed(_as_stored(node.embedding[...], 1))
         return node
 
@@ -48,18 +53,14 @@ def packed(model: Llama) -> Llama:
     return model if leaf_bytes(model) > _MOST_OF_MEMORY * memory else pair_projections(model)
 
 
-def host_memory() -> int:
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if os.name == "posix" else 2**33
-
-
-def with_embeddings(model: Llama, source: Llama) -> Llama:
+def with_embeddings(model: Decoder, source: Decoder) -> Decoder:
     """`model` with the embedding and the output head of `source`, which they then share."""
     model = nnx.clone(model)
     model.embed_tokens, model.lm_head = source.embed_tokens, source.lm_head
     return model
 
 
-def quantize_embeddings(model: Llama, scheme: Scheme) -> tuple[Llama, int]:
+def quantize_embeddings(model: Decoder, scheme: Scheme) -> tuple[Decoder, int]:
     """With the embedding and any output head of its own in `scheme`, and the bytes that saves."""
     model = nnx.clone(model)
     table = model.embed_tokens.embedding[...]
@@ -72,11 +73,12 @@ def quantize_embeddings(model: Llama, scheme: Scheme) -> tuple[Llama, int]:
     return model, saved
 
 
-def backend_of(model: Llama) -> Choice:
-    """What multiplies one token by the first block's first layer."""
-    attention = model.layers[0].self_attn
-    layer = attention.q_proj if attention.paired is None else attention.paired
-    if not isinstance(layer, QuantizedLinear):
+def backend_of(model: Decoder) -> Choice:
+    """What multiplies one token by a layer of the first block."""
+    layers = (
+        each for _, each in nnx.iter_modules(model.layers[0]) if isinstance(each, QuantizedLinear)
+    )
+    if (layer := next(layers, None)) is None:
         return Choice("xla", "the weights are dense")
     x = jax.ShapeDtypeStruct((1, layer.in_features), model.dtype)
     return choose_implementation(x, layer.kernel.get_value())

@@ -1,25 +1,26 @@
 """Projections that share an input, as one product and so one launch."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import jax.numpy as jnp
 from flax import nnx
 
-from numfmt.llm.model import Llama, Projections
+from numfmt.llm.layers.block import Projections
 from numfmt.nn import QuantizedLinear
 from numfmt.ops import Prepared, prepare
 from numfmt.ops.prepared import why_not_side_by_side
 
+Module = TypeVar("Module", bound=nnx.Module)
 
-def pair_projections(model: Llama) -> Llama:
+
+def pair_projections(model: Module) -> Module:
     """A copy in which quantized q, k and v, and gate and up, each run as one product.
 
-    Layers that are dense, or that differ in scheme, stay as they are.
+    Layers that are dense, stacked, or that differ in scheme, stay as they are.
     """
     model = nnx.clone(model)
-    for block in model.layers:
-        _pair(block.self_attn)
-        _pair(block.mlp)
+    for module in [each for _, each in nnx.iter_modules(model) if isinstance(each, Projections)]:
+        _pair(module)
     return model
 
 
@@ -29,7 +30,7 @@ def _input_scale(layer: QuantizedLinear) -> float | None:
 
 def _pair(module: Projections) -> None:
     layers: list[Any] = [getattr(module, name) for name in module.sharing_an_input]
-    if not all(type(layer) is QuantizedLinear for layer in layers):
+    if len(layers) < 2 or not all(type(layer) is QuantizedLinear for layer in layers):
         return
     first, kernels = layers[0], [layer.kernel.get_value() for layer in layers]
     alike = len({(each.activations, _input_scale(each), each.bias is None) for each in layers}) == 1

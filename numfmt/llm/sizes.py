@@ -1,11 +1,17 @@
-"""Llama shapes by name, for work that needs no trained weights."""
+"""Counts from a config, and shapes by name, for work that needs no trained weights."""
+
+import collections
+import dataclasses
+import functools
+import math
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from numfmt.llm.config import Config
-from numfmt.llm.model import Llama, abstract_model
+from numfmt.llm.loading import linear_layers
+from numfmt.llm.model import Decoder, abstract_model
 
 
 def _llama(
@@ -31,28 +37,43 @@ NAMED_SIZES = {
 SMOLLM2_360M = _llama(49152, 960, 2560, 32, 15, tied=True, groups=5)
 
 
-def block_shapes(config: Config) -> list[tuple[int, int]]:
-    """The `[out, in]` of a block's seven linear layers."""
-    width, inner = config.hidden_size, config.intermediate_size
-    queries, keys = (
-        config.head_dim * n for n in (config.num_attention_heads, config.num_key_value_heads)
+@functools.lru_cache(maxsize=8)
+def linear_shapes(config: Config) -> dict[tuple[int, ...], int]:
+    """How many of the blocks' linear layers have each `[out, in]`, or `[experts, out, in]`."""
+    # Blocks differ only in having experts, so a huge model need not be built.
+    layers = collections.Counter(
+        bool(config.experts_in(i)) for i in range(config.num_hidden_layers)
     )
-    attention = [(queries, width), (keys, width), (keys, width), (width, queries)]
-    return [*attention, (inner, width), (inner, width), (width, inner)]
+    shapes: collections.Counter[tuple[int, ...]] = collections.Counter()
+    for sparse, count in layers.items():
+        experts = config.experts and dataclasses.replace(config.experts, dense_layers=())
+        one = config.but(num_hidden_layers=1, experts=experts if sparse else None)
+        for layer in linear_layers(abstract_model(one, "float32").layers[0]).values():
+            shapes[*layer.kernel.shape[:-2], layer.out_features, layer.in_features] += count
+    return shapes
+
+
+def linear_count(config: Config, tokens: float = math.inf) -> float:
+    """The blocks' weights that so many tokens reach, at most."""
+    active = tokens * (config.experts.active if config.experts else 1)
+    each = linear_shapes(config).items()
+    return sum(n * min(math.prod(shape[:-2]), active) * math.prod(shape[-2:]) for shape, n in each)
 
 
 def parameter_count(config: Config) -> int:
-    """Matrices only; norms and biases add under 0.1%."""
-    block = sum(rows * columns for rows, columns in block_shapes(config))
-    tables = 1 if config.tie_word_embeddings else 2
-    return config.num_hidden_layers * block + tables * config.vocab_size * config.hidden_size
+    """Matrices only; norms, biases and routers add under 0.1%."""
+    rows = (
+        config.vocab_size * (2 - config.tie_word_embeddings)
+        + config.max_length * config.learned_positions
+    )
+    return int(linear_count(config)) + rows * config.hidden_size
 
 
 def kv_values_per_token(config: Config) -> int:
     return 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
 
 
-def random_model(config: Config, dtype: DTypeLike) -> Llama:
+def random_model(config: Config, dtype: DTypeLike) -> Decoder:
     """With seeded bf16 weights, which take as long to multiply as trained ones."""
     model = abstract_model(config, dtype)
     leaves, structure = jax.tree.flatten(model)

@@ -20,9 +20,9 @@ def lossless_kernels(
     """Compress each chosen layer now, and return a function that hands them out by path."""
 
     def compressed(kernel: jax.Array) -> Compressed:
-        return (
-            compress(kernel.T, layout).T if kernel.ndim == 2 else stack([*map(compressed, kernel)])
-        )
+        if kernel.ndim == 2:
+            return compress(kernel.T, layout).T
+        return stack([*map(compressed, kernel)])
 
     layers = {"/".join(map(str, path)): layer for path, layer in nnx.iter_modules(model)}
     kernels = {
@@ -34,7 +34,7 @@ def lossless_kernels(
     return lambda name, _: shared[name]
 
 
-def sharing_compilations(kernels: dict[str, Compressed]) -> dict[str, Compressed]:
+def sharing_compilations(kernels: dict[Any, Compressed]) -> dict[Any, Compressed]:
     """Pad kernels of one shape and nearly one size alike, so that their layers compile once."""
     groups: dict[Any, list[list[str]]] = collections.defaultdict(list)
     for name in sorted(kernels, key=lambda name: kernels[name].nbytes):

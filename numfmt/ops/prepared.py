@@ -35,6 +35,8 @@ class Prepared(Operand):
     _matrix_shape: tuple[int, ...] = static()
     _leaf_rank: int = static()  # of one matrix's first leaf; any axes before those are a stack's
     _lossless: bool = static(default=False)
+    # For a scheme with offsets: `[blocks, N]`, which multiplies the sums of each block of inputs.
+    _offsets: "Prepared | None" = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -82,7 +84,9 @@ def prepare(
     assert isinstance(w, Weight)
     choice = _choice(implementation, w, matrix_shape(w))
     spec = []
-    if isinstance(w, QArray) and choice.implementation == "xla":  # whose leaves end in K and N
+    if (
+        isinstance(w, QArray) and choice.implementation == "xla" and not has_offsets(w)
+    ):  # whose leaves end in K and N
         spec = [spec_of(w.data)[axis] for axis in w._axes][-2:] + [None] * (w.ndim == 1)
     prepared = partitioned(lambda w: _prepare(w, choice), spec, w)
     layout = backends.named(choice.implementation).shrink(prepared._layout, w)
@@ -96,9 +100,18 @@ def as_prepared(w: Weight | Prepared) -> Prepared:
         return w
     if isinstance(w, Compressed):
         return Prepared(w, None, LOSSLESS, w.shape[w._base.ndim :], 0, True)
-    q = qarray.as_matrices(w)
+    main, added = qarray.in_one_level(w)
+    q = qarray.as_matrices(main)
     layout = _each_matrix(unpacked.from_qarray, len(w.shape[:-2]))(q)
-    return Prepared(layout, q.permutation, without_rule(w.scheme), w.shape[-2:], 2)
+    return Prepared(
+        layout,
+        q.permutation,
+        without_rule(w.scheme),
+        w.shape[-2:],
+        2,
+        False,
+        added and as_prepared(added),
+    )
 
 
 def matrix_shape(w: Weight | Prepared) -> tuple[int, int]:
@@ -123,6 +136,8 @@ def columns(w: Prepared, index: jax.Array) -> jax.Array:
 
     flat = jnp.where(index < 0, index + outputs, index).reshape(-1).astype(jnp.int32)
     values = jnp.where(((flat >= 0) & (flat < outputs))[:, None], jax.vmap(one)(flat), jnp.nan)
+    if w._offsets is not None:
+        values += columns(w._offsets, flat).repeat(w.scheme.block, 1)[:, :inputs]  # type: ignore[arg-type]
     if w._permutation is not None:
         values = values[:, jnp.argsort(w._permutation)]
     return values.reshape(*index.shape, inputs)
@@ -170,11 +185,14 @@ def check_weight(w: Any) -> None:
         )
 
 
+def has_offsets(w: Weight | Prepared) -> bool:
+    return not isinstance(w, Compressed) and w.scheme.offsets
+
+
 def _choice(wanted: Implementation | None, w: Weight | Prepared, shape: tuple[int, int]) -> Choice:
+    dtype = jnp.float32 if has_offsets(w) else jnp.bfloat16
     where = platforms.likely_platform(w), is_sharded(w)
-    choice = backends.choose(
-        wanted, Problem(stored(w), jnp.bfloat16, (1, *shape), *where, True, True)
-    )
+    choice = backends.choose(wanted, Problem(stored(w), dtype, (1, *shape), *where, True, True))
     # XLA's layout is the only one that an empty matrix has.
     return choice if all(shape) else Choice("xla", "the weight is empty")
 
@@ -186,18 +204,21 @@ def _each_matrix(function: Any, stack_axes: int) -> Any:
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _prepare(w: Weight, choice: Choice) -> Prepared:
+def _prepare(w: Weight | Prepared, choice: Choice) -> Prepared:
     plain, lay_out = as_prepared(w), backends.named(choice.implementation).lay_out
     stack_axes = len(plain.shape) - len(plain._matrix_shape)
     layout = _each_matrix(lambda w: lay_out(w, choice._config), stack_axes)(plain._layout)
     rank = jax.tree.leaves(layout)[0].ndim - stack_axes
-    return dataclasses.replace(plain, _layout=layout, _leaf_rank=rank)
+    offsets = plain._offsets and _prepare(plain._offsets, choice)
+    return dataclasses.replace(plain, _layout=layout, _leaf_rank=rank, _offsets=offsets)
 
 
 @functools.partial(jax.jit, static_argnums=1)
 def _side_by_side(parts: Sequence[QArray | Prepared], choice: Choice) -> Prepared:
-    each = [interchanged(as_prepared(w)._layout, w.shape[1]) for w in parts]
+    plain = [*map(as_prepared, parts)]
+    each = [interchanged(w._layout, w.shape[1]) for w in plain]
+    offsets = plain[0]._offsets and _side_by_side([w._offsets for w in plain], choice)
     joined = unpacked.side_by_side(each)
     layout = backends.named(choice.implementation).lay_out(joined, choice._config)
     rank = jax.tree.leaves(layout)[0].ndim
-    return Prepared(layout, None, joined.scheme, joined.codes.shape[::-1], rank)
+    return Prepared(layout, None, plain[0].scheme, joined.codes.shape[::-1], rank, False, offsets)

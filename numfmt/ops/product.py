@@ -1,5 +1,6 @@
 """`matmul`: shapes, platforms, batching and gradients around the back ends."""
 
+import dataclasses
 import functools
 import math
 from typing import Any
@@ -9,12 +10,22 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
+from numfmt.formats.packing import pad_axis
 from numfmt.native.launch import vmapped_by_rows
 from numfmt.ops import backends
 from numfmt.ops.backends import xla
 from numfmt.ops.choice import Choice, Implementation, Problem
-from numfmt.ops.prepared import Prepared, Weight, as_prepared, check_weight, matrix_shape, stored
+from numfmt.ops.prepared import (
+    Prepared,
+    Weight,
+    as_prepared,
+    check_weight,
+    has_offsets,
+    matrix_shape,
+    stored,
+)
 from numfmt.quant import QArray, Scheme, dequantize, platforms, qarray
+from numfmt.quant.scheme import is_fitted
 from numfmt.quant.sharding import is_sharded, partitioned, spec_of
 
 Choices = tuple[tuple[str, Choice], ...]  # by platform
@@ -56,7 +67,7 @@ def matmul(
     problem = _problem(x, w)
     choices = _choices(implementation, problem, platforms.possible_platforms((x, w)))
     if 0 in x.shape + w.shape:
-        operands = (jax.ShapeDtypeStruct(a.shape, problem.dtype) for a in (x, w))
+        operands = (jax.ShapeDtypeStruct(a.shape, x.dtype) for a in (x, w))
         return jnp.zeros_like(jax.eval_shape(jnp.matmul, *operands))
     undecoded = tuple(
         platform
@@ -107,6 +118,7 @@ def _problem(x: Any, w: Weight | Prepared) -> Problem:
         raise ValueError(f"cannot multiply activations of {x.shape} by a weight of {w.shape}")
     rows = math.prod(x.shape[:-1] if len(w.shape) <= 2 else x.shape[-2:-1])
     where = platforms.likely_platform((x, w)), is_sharded((x, w))
+    dtype = jnp.float32 if has_offsets(w) else dtype
     return Problem(stored(w), dtype, (rows, inputs, outputs), *where, False, True)
 
 
@@ -118,7 +130,7 @@ def _choices(wanted: Implementation | None, problem: Problem, possible: tuple[st
 
 
 def _takes_quantized(x: Any, w: Weight | Prepared, choice: Choice, problem: Problem) -> bool:
-    if not isinstance(x, QArray) or len(w.shape) != 2:
+    if not isinstance(x, QArray) or len(w.shape) != 2 or has_offsets(w) or is_fitted(x.scheme):
         return False
     permutations = x.permutation, w._permutation if isinstance(w, Prepared) else None
     permuted = jax.tree.leaves([permutations, getattr(w, "permutation", None)])
@@ -163,6 +175,11 @@ def _stacked(x: jax.Array, w: Prepared, choices: Choices) -> jax.Array:
     def one_matrix(x: jax.Array, w: Prepared) -> jax.Array:
         if w._permutation is not None:
             x = x[..., w._permutation]
+        if w._offsets is not None:
+            wide, block = x.astype(jnp.float32), int(w.scheme.block)  # type: ignore[arg-type]
+            sums = pad_axis(wide, block).reshape(*x.shape[:-1], -1, block).sum(-1)
+            main = dataclasses.replace(w, _offsets=None, _permutation=None)
+            return (one_matrix(wide, main) + one_matrix(sums, w._offsets)).astype(x.dtype)
         y = _product(x.reshape(-1, x.shape[-1]), lax.stop_gradient(w._layout), choices, outputs)
         return y.reshape(x.shape[:-1] + w._matrix_shape[1:])
 

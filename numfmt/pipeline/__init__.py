@@ -16,6 +16,7 @@ from numfmt.pipeline.calibration.passes import (
 from numfmt.pipeline.comparing import compare
 from numfmt.pipeline.compressing import compress_checkpoint, decompress_checkpoint
 from numfmt.pipeline.evaluating import evaluate_checkpoint
+from numfmt.pipeline.generating import generate
 from numfmt.pipeline.inspecting import inspect_checkpoint
 from numfmt.pipeline.profiling import Profile, profile
 from numfmt.pipeline.quantizing import quantize_checkpoint
@@ -32,6 +33,7 @@ __all__ = [
     "compress_checkpoint",
     "decompress_checkpoint",
     "evaluate_checkpoint",
+    "generate",
     "inspect_checkpoint",
     "profile",
     "quantize_checkpoint",

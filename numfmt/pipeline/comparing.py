@@ -11,9 +11,15 @@ from jax.typing import DTypeLike
 
 from numfmt import defaults
 from numfmt.autotune.tuning import tune_if_needed
+from numfmt.checkpoints import rounding, sources
 from numfmt.checkpoints.containers.folder import Source
-from numfmt.llm import Llama, evaluate, loading, packing
+from numfmt.checkpoints.finite import check_finite
+from numfmt.checkpoints.selection import Selection, select
+from numfmt.llm import Decoder, Score, evaluate, loading, packing
+from numfmt.llm.model import is_streamed
+from numfmt.lossless import compress
 from numfmt.lossless.naming import Storage
+from numfmt.ops import Choice
 from numfmt.pipeline import in_memory, options, scoring, speed
 from numfmt.pipeline.calibration import blocks, sensitivity, writing
 from numfmt.pipeline.calibration.passes import (
@@ -30,6 +36,7 @@ from numfmt.quant.scheme import SchemeLike, block_text
 from numfmt.reporting import Parts, Progress, Record, Rows, Stage, Table, number, stages
 
 _WORST_SHOWN = 3
+_NOT_TIMED = Choice("none", "the model does not fit in memory, so it is not timed")
 
 
 class Comparison(Rows):
@@ -41,7 +48,9 @@ class Comparison(Rows):
 
     def _parts(self) -> Parts:
         setting = self.setting
-        yield from scoring.setting_text(setting)
+        yield from (
+            [f"Model: {setting.model}"] if setting.not_scored else scoring.setting_text(setting)
+        )
         if setting.method != "rtn":
             yield f"Method: {setting.method}, calibrated on other windows"
         for part in "embeddings", "activations":
@@ -50,9 +59,12 @@ class Comparison(Rows):
         headers = ["Scheme", "Block", "Bits", "Size MB", "SQNR dB", "KL ± s.e.", "Perplexity"]
         headers += ["Top-1", "Tokens/s", "Back end"]
         yield Table(headers, map(self._cells, [self.original, *self]))
-        layers, backend = setting.layers, f"{setting.backend}: {setting.backend_reason}"
-        yield f"Bits and SQNR cover the {layers} quantized layers; size is the whole model's."
-        yield f"Tokens/s is decoding at batch 1. Back end {backend}."
+        yield f"Bits and SQNR cover the {setting.layers} quantized layers; size is the model's."
+        if setting.not_scored:
+            yield f"There is no KL or speed, as the model cannot be run: {setting.not_scored}."
+        else:
+            backend = f"{setting.backend}: {setting.backend_reason}"
+            yield f"Tokens/s is decoding at batch 1. Back end {backend}."
         if any(math.isnan(row.sqnr_db) for row in self):  # rescaled weights have none
             return
         yield "Worst layers, by SQNR in dB:"
@@ -67,16 +79,16 @@ class Comparison(Rows):
             number(row.bits_per_weight, ".2f"),
             number(row.model_bytes / 1e6, ".1f"),
             number(row.sqnr_db if math.isfinite(row.sqnr_db) else None, ".1f"),
-            "-" if row is self.original else scoring.kl_text(row),
+            "-" if row is self.original or row.kl is None else scoring.kl_text(row),
             number(row.perplexity, ".3f"),
             number(row.top1_agreement, ".1%"),
             number(row.decode_tokens_per_second, ".0f"),
-            row.backend,
+            row.backend or "-",
         ]
 
 
 def compare(
-    model: Source | Llama = defaults.MODEL,
+    model: Source | Decoder = defaults.MODEL,
     schemes: options.Schemes = defaults.COMPARED_SCHEMES,
     *,
     block: int | None = None,
@@ -108,9 +120,10 @@ def compare(
 
     Returns:
       A list with a row for each scheme, such as `rows[0].kl`. `rows.original` is the model's own.
+      For an architecture that cannot be run, only sizes and SQNR are not None.
 
     Raises:
-      ValueError: if the model is already quantized or cannot be run, or options do not go together.
+      ValueError: if the model is already quantized, or options do not go together.
     """
     options.check_windows(windows, length)
     storages, stage = options.storages(schemes, block), stages(progress)
@@ -121,8 +134,14 @@ def compare(
     if all_of(passes, SmoothQuant):
         raise ValueError("smoothquant is for quantized activations, which nfmt quantize has")
     unseen = defaults.CALIBRATION_WINDOWS * bool(passes)
-    original, tokens = _model_and_text(model, text, field, (windows, length, unseen), dtype, stage)
-    dense = packing.packed(original)
+    if not isinstance(model, Decoder) and (obstacle := options.runnable(model)[1]):
+        if passes or inputs or text:
+            raise ValueError(f"only sizes and weight errors can be had for this model: {obstacle}")
+        return _weights_alone(model, storages, ends, obstacle, stage)
+    original, tokens = _model_and_text(
+        model, text, field, (windows, length, unseen), dtype, len(storages), stage
+    )
+    dense, timed = packing.packed(original), not is_streamed(original)
     shared, saved = packing.quantize_embeddings(original, ends) if ends else (dense, 0)
     # Compiling leaves a core idle, so other work runs beside it. Timing runs alone.
     with ThreadPoolExecutor(2) as pool:
@@ -130,25 +149,34 @@ def compare(
             scoring.sampled(dense, windows, length, stage) if tokens is None else tokens[:windows]
         )
         scored = pool.submit(list, samples)
+        if not timed:  # a streamed model's blocks are read by one thread at a time
+            scored.result()
         spare = None if tokens is None else tokens[windows:]
         convert = _converter(original, len(storages), passes, inputs, spare, length, stage)
         footprints, models = [in_memory.original_footprint(original)], [dense]
-        turns = [pool.submit(speed.decode_turn, dense)]
+        turns = [pool.submit(speed.decode_turn, dense)] if timed else []
         for small, footprint in map(convert, storages):
             models.append(packing.with_embeddings(small, shared))
-            size = footprint.model_bytes - saved
-            footprints.append(dataclasses.replace(footprint, model_bytes=size))
-            turns.append(pool.submit(speed.decode_turn, models[-1]))
+            footprint.rest -= saved
+            footprints.append(footprint)
+            turns += [pool.submit(speed.decode_turn, models[-1])] if timed else []
         advance = stage("Scoring", windows * len(models))
         scores = evaluate(dense, models[1:], scored.result(), on_window=advance)
         rates = speed.decode_rates([t.result() for t in turns], stage("Timing", speed.ROUNDS))
 
-    choices = [packing.backend_of(each) for each in models]
+    choices = [packing.backend_of(each) if timed else _NOT_TIMED for each in models]
     baseline, *rows = (
         Record(_row(*each[:3]), backend=each[3].implementation, decode_tokens_per_second=each[4])
-        for each in zip([None, *storages], footprints, scores, choices, rates, strict=True)
+        for each in zip(
+            [None, *storages],
+            footprints,
+            scores,
+            choices,
+            rates or [None] * len(models),
+            strict=True,
+        )
     )
-    name = "the model" if isinstance(model, Llama) else model
+    name = "the model" if isinstance(model, Decoder) else model
     setting = Record(
         scoring.setting_of(name, text, windows, length, original.dtype),
         method=method_name(method),
@@ -156,21 +184,28 @@ def compare(
         activations=inputs and inputs.name,
         backend=choices[-1].implementation,
         backend_reason=choices[-1].reason,
-        layers=len(in_memory.block_kernels(original)),
+        layers=len(footprints[0].layers),
+        not_scored=None,
     )
     return Comparison(rows, baseline, setting)
 
 
 def _model_and_text(
-    model: Source | Llama, text: Any, field: str | None, sizes: tuple, dtype: Any, stage: Stage
-) -> tuple[Llama, np.ndarray | None]:
+    model: Source | Decoder,
+    text: Any,
+    field: str | None,
+    sizes: tuple,
+    dtype: Any,
+    copies: int,
+    stage: Stage,
+) -> tuple[Decoder, np.ndarray | None]:
     """Mistakes are found before the weights are fetched."""
-    (windows, length, unseen), loaded = sizes, isinstance(model, Llama)
-    config = model.config if isinstance(model, Llama) else loading.load_config(model)
-    corpus = options.corpus_of(text, field, None if isinstance(model, Llama) else model)
+    (windows, length, unseen), loaded = sizes, isinstance(model, Decoder)
+    config = model.config if isinstance(model, Decoder) else loading.load_config(model)
+    corpus = options.corpus_of(text, field, None if isinstance(model, Decoder) else model)
     blocks.check_fits(config, unseen, length)
     scoring.check_length("the model" if loaded else model, config, length)
-    if isinstance(model, Llama):
+    if isinstance(model, Decoder):
         if corpus is not None or np.dtype(dtype or model.dtype) != model.dtype:
             raise ValueError("a loaded model has no tokenizer and keeps its dtype; give its folder")
         if not in_memory.block_kernels(model):
@@ -182,27 +217,82 @@ def _model_and_text(
     if loading.is_quantized(model):
         raise ValueError(f"{model} is already quantized; nfmt eval scores it against a reference")
     tune_if_needed(np.dtype(dtype or "float32").name, stage)
-    return loading.load_model(model, dtype=dtype or "float32", dense=True), tokens
+    streamed = not options.fits(options.stored_bytes(model) * (2 + copies / 2))
+    return loading.load_model(
+        model, dtype=dtype or "float32", dense=True, streamed=streamed
+    ), tokens
+
+
+def _weights_alone(
+    source: Source, storages: list[Storage], ends: Any, obstacle: str, stage: Stage
+) -> Comparison:
+    """For a model that cannot be run here, one tensor at a time."""
+    selection = select(source, [get_scheme("bf16")], None, False, ends)
+    chosen, footprints = (
+        {*selection.weights},
+        [in_memory.Footprint(0) for _ in range(len(storages) + 1)],
+    )
+    advance = stage("Quantizing", len(chosen))
+    for name, stored in selection.checkpoint.tensors():
+        check_finite(name, w := sources.dense(stored))
+        if name not in chosen:
+            small = rounding.as_selected(selection, name, w)
+            for index, footprint in enumerate(footprints):
+                footprint.rest += (small if index else w).nbytes
+            continue
+        footprints[0].add(name, w, w)
+        for each, footprint in zip(storages, footprints[1:], strict=True):
+            footprint.add(name, w, _stored(selection, name, w, each))
+        advance()
+    missing = dict.fromkeys(
+        [
+            *(field.name for field in dataclasses.fields(Score)),
+            "backend",
+            "decode_tokens_per_second",
+        ]
+    )
+    baseline, *rows = (
+        Record(_row(*each), **missing) for each in zip([None, *storages], footprints, strict=True)
+    )
+    setting = Record(
+        model=str(source),
+        method="rtn",
+        embeddings=ends and ends.name,
+        activations=None,
+        layers=len(chosen),
+        not_scored=obstacle,
+    )
+    return Comparison(rows, baseline, setting)
+
+
+def _stored(selection: Selection, name: str, w: np.ndarray, storage: Storage) -> Any:
+    if isinstance(storage, Scheme):
+        return rounding.weight_in(selection, name, w, storage)
+    if w.dtype.name != "bfloat16":
+        raise ValueError(f"lossless layouts hold bfloat16, not {w.dtype}")
+    return compress(w, storage.layout)
 
 
 def _converter(
-    model: Llama,
+    model: Decoder,
     count: int,
     passes: Passes,
     inputs: Scheme | None,
     tokens: Any,
     length: int,
     stage: Stage,
-) -> Callable[[Storage], tuple[Llama, in_memory.Footprint]]:
+) -> Callable[[Storage], tuple[Decoder, in_memory.Footprint]]:
     """A function that gives the model in one of `count` schemes, and its footprint."""
     weights = None
     if passes and tokens is None:
         tokens = writing.own_samples(model, defaults.CALIBRATION_WINDOWS, length, stage)
     if all_of(passes, TokenWeights):
-        weights = sensitivity.sensitivities(model, tokens, stage("Weighing tokens", len(tokens)))
-    advance = stage("Quantizing", len(in_memory.block_kernels(model)) * count)
+        weights = sensitivity.sensitivities(
+            model, tokens, stage("Weighing tokens", len(model.layers))
+        )
+    advance = stage("Quantizing", len(model.layers) * count)
 
-    def convert(scheme: Storage) -> tuple[Llama, in_memory.Footprint]:
+    def convert(scheme: Storage) -> tuple[Decoder, in_memory.Footprint]:
         if passes and isinstance(scheme, Scheme) and scheme != get_scheme("bf16"):
             return in_memory.calibrate_blocks(model, scheme, passes, tokens, weights, advance)
         return in_memory.quantize_blocks(model, scheme, advance, inputs)
@@ -210,13 +300,16 @@ def _converter(
     return convert
 
 
-def _row(scheme: Storage | None, footprint: Any, score: Any) -> dict[str, Any]:
-    sizes = dataclasses.asdict(footprint)
-    worst = sorted(sizes.pop("layer_sqnr_db").items(), key=lambda item: item[1])[:_WORST_SHOWN]
+def _row(
+    scheme: Storage | None, footprint: in_memory.Footprint, score: Any = None
+) -> dict[str, Any]:
+    errors = [(db, name) for name, (*_, db, _) in footprint.layers.items() if math.isfinite(db)]
     return {
         "scheme": "original" if scheme is None else scheme.name,
         "block": scheme.block if isinstance(scheme, Scheme) and scheme.scale_format else None,
-        **sizes,
-        **dataclasses.asdict(score),
-        "worst_layers": [Record(layer=name, sqnr_db=db) for name, db in worst if db != math.inf],
+        **{key: getattr(footprint, key) for key in ("bits_per_weight", "model_bytes", "sqnr_db")},
+        **(dataclasses.asdict(score) if score else {}),
+        "worst_layers": [
+            Record(layer=name, sqnr_db=db) for db, name in sorted(errors)[:_WORST_SHOWN]
+        ],
     }

@@ -8,7 +8,8 @@ from jax.typing import DTypeLike
 
 from numfmt.autotune.tuning import tune_if_needed
 from numfmt.checkpoints.containers.folder import Source
-from numfmt.llm import cache, evaluate, loading
+from numfmt.llm import evaluate, loading
+from numfmt.llm.layers import cache
 from numfmt.pipeline import options, scoring
 from numfmt.quant.scheme import SchemeLike
 from numfmt.reporting import Parts, Progress, Report, stages
@@ -59,7 +60,10 @@ def evaluate_checkpoint(
         raise ValueError(f"KL needs one vocabulary, but the two have {sizes[0]} and {sizes[1]} ids")
     tokens = scoring.text_tokens(sources[0], corpus, windows, length)
     tune_if_needed(np.dtype(dtype).name, stage)
-    loaded = {source: loading.load_model(source, dtype=dtype) for source in set(sources)}
+    loaded = {
+        s: options.loaded(s, samples=tokens is None and s == sources[0], dtype=dtype)
+        for s in set(sources)
+    }
     first, *others = (loaded[source] for source in sources)
     scored = scoring.sampled(first, windows, length, stage) if tokens is None else tokens
     advance = stage("Scoring", windows * len(sources))

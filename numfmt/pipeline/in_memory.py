@@ -1,35 +1,73 @@
 """Quantize a decoder's blocks, and account for what that saves and disturbs."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 
 from numfmt.formats.widening import widen
-from numfmt.llm.model import Llama
-from numfmt.llm.pairing import pair_projections
+from numfmt.llm import Decoder, pair_projections
+from numfmt.llm.loading import linear_layers
+from numfmt.llm.model import Streamed, is_streamed, with_blocks
 from numfmt.lossless.naming import Lossless, Storage
 from numfmt.nn.lossless import lossless_kernels
 from numfmt.nn.swap import swap_linears
 from numfmt.ops.prepared import Weight
 from numfmt.pipeline.calibration import blocks, layer_groups
 from numfmt.pipeline.calibration.passes import ChannelScaling, Passes, all_of
-from numfmt.quant import QArray, Scheme, dequantize, quantize
+from numfmt.quant import QArray, Scheme, dequantize, quantize, stack
 from numfmt.quant.qarray import leaf_bytes
 from numfmt.quant.report import sqnr_db
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Footprint:
-    """Sizes as stored, scales included. `bits_per_weight` covers the quantized layers only."""
+    """Sizes as stored, scales included, and errors. It fills as each layer is quantized.
 
-    bits_per_weight: float
-    model_bytes: int
-    sqnr_db: float
-    layer_sqnr_db: dict[str, float]
+    Attributes:
+      rest: the bytes outside the blocks.
+      layers: by path: its values, its bytes, its SQNR and its power.
+      unquantized: by block, the bytes of its other tensors.
+    """
+
+    rest: int
+    layers: dict[str, tuple[int, int, float, float]] = dataclasses.field(default_factory=dict)
+    unquantized: dict[Any, int] = dataclasses.field(default_factory=dict)
+
+    def add(self, path: str, w: Any, stored: Any, is_near: bool = True) -> None:
+        errors = [np.inf if is_near else np.nan, 0.0]
+        if isinstance(stored, QArray) and is_near:
+            errors = np.asarray(_sqnr_and_power(w, dequantize(stored))).tolist()
+        self.layers[path] = w.size, stored.nbytes, errors[0], errors[1]
+
+    @property
+    def model_bytes(self) -> int:
+        return (
+            self.rest
+            + sum(self.unquantized.values())
+            + sum(size for _, size, *_ in self.layers.values())
+        )
+
+    @property
+    def bits_per_weight(self) -> float:
+        """In the quantized layers."""
+        values, size, *_ = map(sum, zip(*self.layers.values(), strict=True))
+        return 8 * size / values
+
+    @property
+    def sqnr_db(self) -> float:
+        noise = sum(power * 10 ** (-db / 10) for *_, db, power in self.layers.values())
+        signal = sum(power for *_, power in self.layers.values())
+        return (
+            np.inf
+            if noise == 0
+            else np.nan
+            if np.isnan(noise)
+            else float(10 * np.log10(signal / noise))
+        )
 
 
 def in_a_block(path: str) -> bool:
@@ -37,89 +75,132 @@ def in_a_block(path: str) -> bool:
     return path.startswith("layers/")
 
 
-def block_kernels(model: Llama) -> list[jax.Array]:
-    modules = nnx.iter_modules(model.layers)
-    return [module.kernel[...] for _, module in modules if isinstance(module, nnx.Linear)]
+def block_kernels(model: Decoder) -> list[jax.Array]:
+    return [layer.kernel[...] for block in model.layers for layer in linear_layers(block).values()]
 
 
-def original_footprint(model: Llama) -> Footprint:
-    kernels = block_kernels(model)
-    bits = 8 * leaf_bytes(kernels) / sum(kernel.size for kernel in kernels)
-    return Footprint(bits, leaf_bytes(model), np.inf, {})
+def original_footprint(model: Decoder) -> Footprint:
+    footprint = Footprint(leaf_bytes(with_blocks(model, [])))
+    for index, block in enumerate(model.layers):
+        for name, layer in linear_layers(block).items():
+            footprint.add(f"layers/{index}/{name}", layer.kernel[...], layer.kernel[...])
+        footprint.unquantized[index] = _other_bytes(block)
+    return footprint
 
 
 def quantize_blocks(
-    model: Llama,
+    model: Decoder,
     scheme: Storage,
-    on_layer: Callable[[], None] = lambda: None,
+    on_block: Callable[[], Any] = lambda: None,
     activations: Scheme | None = None,
-    chosen: Mapping[str, QArray] | None = None,
-) -> tuple[Llama, Footprint]:
-    """The model with each block's linear layers quantized, and its footprint.
+) -> tuple[Decoder, Footprint]:
+    """With each block's linear layers rounded to nearest. A streamed model's are as it runs."""
+    footprint = Footprint(leaf_bytes(with_blocks(model, [])))
+    whole = None
+    if isinstance(scheme, Lossless) and not is_streamed(model):  # so that blocks share compilations
+        whole = _lossless(model, scheme, in_a_block)
 
-    They are rounded to nearest, unless `chosen` has them by path.
-    """
-    sqnr, power, stored = {}, {}, {}
-    if isinstance(scheme, Lossless):
-        if others := {str(kernel.dtype) for kernel in block_kernels(model)} - {"bfloat16"}:
-            raise ValueError(f"{scheme.name} holds bfloat16, and these weights are {min(others)}")
-        exact = lossless_kernels(model, scheme.layout, in_a_block)
+    def convert(index: int) -> Any:
+        block = model.layers[index]
 
-    def quantized_kernel(path: str, kernel: jax.Array) -> Weight:
-        if isinstance(scheme, Lossless):
-            sqnr[path], power[path], stored[path] = np.inf, 0.0, exact(path, kernel).nbytes
-            on_layer()
-            return exact(path, kernel)
-        weight = kernel.T  # contiguous blocks are several times faster
-        q = chosen[path] if chosen else quantize(weight, scheme)
-        sqnr[path], power[path] = np.asarray(_sqnr_and_power(weight, dequantize(q))).tolist()
-        stored[path] = q.nbytes
-        on_layer()
-        return q.T
+        def rounded(path: str, kernel: jax.Array) -> Weight:
+            if isinstance(scheme, Lossless):
+                exact = (
+                    whole(f"layers/{index}/{path}", None)
+                    if whole
+                    else _lossless(block, scheme, path.__eq__)(path, None)
+                )
+                return exact.mT
+            # Contiguous blocks are several times faster.
+            return (
+                stack([quantize(each.T, scheme) for each in kernel])
+                if kernel.ndim > 2
+                else quantize(kernel.T, scheme)
+            )
 
-    quantized = pair_projections(swap_linears(model, quantized_kernel, in_a_block, activations))
-    kernels, packed = block_kernels(model), sum(stored.values())
-    noise = sum(power[path] * 10 ** (-sqnr[path] / 10) for path in sqnr)
-    return quantized, Footprint(
-        bits_per_weight=8 * packed / sum(kernel.size for kernel in kernels),
-        model_bytes=leaf_bytes(model) - leaf_bytes(kernels) + packed,
-        sqnr_db=float(10 * np.log10(sum(power.values()) / noise)) if noise else np.inf,
-        layer_sqnr_db=sqnr,
+        converted = _swapped(block, index, rounded, footprint, activations)
+        on_block()
+        return converted
+
+    return _with(model, convert), footprint
+
+
+def calibrate_blocks(
+    model: Decoder,
+    scheme: Scheme,
+    passes: Passes,
+    windows: np.ndarray,
+    sensitivities: np.ndarray | None,
+    on_block: Callable[[], Any],
+) -> tuple[Decoder, Footprint]:
+    """As `quantize_blocks`, by a method that calibrates. A streamed result can run only once."""
+    config, footprint = model.config, Footprint(leaf_bytes(with_blocks(model, [])))
+    keys = [
+        (i, n)
+        for i in range(len(model.layers))
+        for n in range(len(layer_groups.groups_of(config, i)))
+    ]
+    plan = blocks.Plan(passes, dict.fromkeys(keys, scheme))
+    finished = blocks.calibrated_blocks(
+        model, blocks.streams_of(model, windows), plan, sensitivities
     )
+    is_near = not all_of(passes, ChannelScaling)  # rescaled weights are not meant to be
+
+    def convert(index: int) -> Any:
+        block, results = next(finished)
+        dense = {
+            name: w
+            for name, w in layer_groups.tensors_of(block).items()
+            if isinstance(results[name], QArray)
+        }
+        block = layer_groups.with_tensors(block, results | dense, None)
+        on_block()
+        return _swapped(
+            block,
+            index,
+            lambda path, _: results[f"{path.replace('/', '.')}.weight"],
+            footprint,
+            None,
+            is_near,
+        )
+
+    return _with(model, convert), footprint
+
+
+def _with(model: Decoder, convert: Callable[[int], Any]) -> Decoder:
+    converted = Streamed(len(model.layers), convert)
+    return with_blocks(model, converted if is_streamed(model) else [*converted])
+
+
+def _swapped(
+    block: Any,
+    index: int,
+    rounded: Any,
+    footprint: Footprint,
+    activations: Any,
+    is_near: bool = True,
+) -> Any:
+    """`rounded` gives each layer's `[out, in]`."""
+
+    def kernel_for(path: str, kernel: jax.Array) -> Weight:
+        footprint.add(f"layers/{index}/{path}", kernel.mT, w := rounded(path, kernel), is_near)
+        return w.mT
+
+    footprint.unquantized[index] = _other_bytes(block)
+    return pair_projections(swap_linears(block, kernel_for, None, activations))
+
+
+def _other_bytes(block: Any) -> int:
+    return leaf_bytes(block) - leaf_bytes([layer.kernel for layer in linear_layers(block).values()])
+
+
+def _lossless(module: Any, scheme: Lossless, where: Any) -> Callable[[str, Any], Any]:
+    try:
+        return lossless_kernels(module, scheme.layout, where)
+    except TypeError as error:
+        raise ValueError(str(error)) from error
 
 
 @jax.jit
 def _sqnr_and_power(w: jax.Array, values: jax.Array) -> jax.Array:
     return jnp.stack([sqnr_db(widen(w), values), jnp.square(widen(w)).sum()])
-
-
-def calibrate_blocks(
-    model: Llama,
-    scheme: Scheme,
-    passes: Passes,
-    windows: np.ndarray,
-    sensitivities: np.ndarray | None,
-    on_layer: Callable[[], None],
-) -> tuple[Llama, Footprint]:
-    """As `quantize_blocks`, by a method that calibrates on `windows`."""
-    weights = [name for group in layer_groups.GROUPS for name in group.weights]
-    names = [
-        layer_groups.prefix(index) + name for index in range(len(model.layers)) for name in weights
-    ]
-    plan = blocks.Plan(passes, dict.fromkeys(names, scheme))
-    rescaled, chosen = nnx.clone(model), {}
-    for index, results in enumerate(blocks.calibrated_blocks(model, windows, plan, sensitivities)):
-        for name in weights:
-            chosen[f"layers/{index}/{name.removesuffix('.weight').replace('.', '/')}"] = results[
-                name
-            ]
-            on_layer()
-        original = layer_groups.tensors_of(model.layers[index])
-        kept = results | {name: original[name] for name in weights}
-        rescaled.layers[index] = layer_groups.with_tensors(model.layers[index], kept, None)
-    quantized, footprint = quantize_blocks(rescaled, scheme, chosen=chosen)
-    if all_of(
-        passes, ChannelScaling
-    ):  # rescaled weights are not meant to be near the original ones
-        footprint = dataclasses.replace(footprint, sqnr_db=np.nan, layer_sqnr_db={})
-    return quantized, footprint

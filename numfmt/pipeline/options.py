@@ -1,16 +1,23 @@
 """The options that jobs on a model share."""
 
 import dataclasses
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from numfmt.checkpoints.containers.folder import Source
+from numfmt.checkpoints.reading import Checkpoint
 from numfmt.defaults import MOST_BLOCK, MOST_TOKENS, MOST_WINDOWS, check_range
+from numfmt.llm import Config, Decoder, loading
+from numfmt.llm.memory import device_memory
+from numfmt.llm.models.settings import PastLimit
 from numfmt.llm.text.corpus import Corpus
 from numfmt.lossless.naming import Storage, get_storage
 from numfmt.quant import Scheme, get_scheme
 from numfmt.quant.scheme import SchemeLike
 
+_MOST_OF_MEMORY, _LARGE = 0.5, 10**9
 Schemes = SchemeLike | Sequence[SchemeLike]
 
 
@@ -49,3 +56,36 @@ def corpus_of(text: Source | None, field: str | None, model: Source | None) -> C
 def check_windows(windows: int, length: int | None) -> None:
     check_range("--windows", windows, 1, MOST_WINDOWS)
     check_range("--length", length, 2, MOST_TOKENS)
+
+
+def stored_bytes(source: Source) -> int:
+    return sum(entry.size for entry in Checkpoint(source).entries.values())
+
+
+def fits(size: float) -> bool:
+    """Beside JAX itself, and the work."""
+    return size <= _MOST_OF_MEMORY * device_memory()
+
+
+def loaded(source: Source, *, samples: bool, **options: Any) -> Decoder:
+    """Streamed if it is large, since a job that reads each block once or twice loses nothing by
+    that. One that `samples` reads them all for each token, so it streams only if it must."""
+    size = stored_bytes(source)
+    streamed = not fits(2 * size) or (size > _LARGE and not samples)
+    if streamed and samples:
+        warnings.warn(
+            f"{source} does not fit in memory, so sampling is slow; --text avoids it", stacklevel=2
+        )
+    return loading.load_model(source, streamed=streamed, **options)
+
+
+def runnable(source: Source) -> tuple[Config | None, str | None]:
+    """The model's config, or why it cannot be run here."""
+    try:
+        return loading.load_config(source), None
+    except (ValueError, OSError) as error:
+        if isinstance(error, OSError) and not Path(source).exists():
+            raise
+        if isinstance(error.__cause__, PastLimit):
+            raise
+        return None, str(error)

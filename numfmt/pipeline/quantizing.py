@@ -7,8 +7,11 @@ from typing import Any
 from numfmt import defaults
 from numfmt.checkpoints.containers.atomic import check_output
 from numfmt.checkpoints.containers.folder import Source
+from numfmt.checkpoints.containers.model_files import check_replaceable
+from numfmt.checkpoints.conventions import ggml
 from numfmt.checkpoints.selection import select
-from numfmt.llm import Config, evaluate, loading
+from numfmt.llm import evaluate
+from numfmt.llm.gguf.writing import header_for
 from numfmt.lossless.naming import Lossless
 from numfmt.pipeline import options, scoring, verdict
 from numfmt.pipeline.calibration import blocks, writing
@@ -18,8 +21,9 @@ from numfmt.quant.scheme import SchemeLike, without_rule
 from numfmt.reporting import Progress, Report, Stage, stages
 
 _BUDGET_SCHEMES = ["int4", "nvfp4", "int8"]
+_GGUF_BUDGET_SCHEMES = ["q4_k", "q3_k", "q5_k", "q6_k"]
 _SCORED_WINDOWS = 4
-_MOST_SCORED_BYTES = 10**9  # scoring holds the model in memory, which plain rounding need not
+_MOST_SCORED_BYTES = 10**9  # with no text, scoring must sample from the model
 
 
 def quantize_checkpoint(
@@ -48,7 +52,7 @@ def quantize_checkpoint(
 
     Args:
       source: a hub name, a folder or a safetensors file.
-      output: a new or empty folder.
+      output: a new or empty folder, or a file whose name ends in `.gguf`.
       scheme: one; or with `bits`, several or None.
       block: by default the largest standard one that fits, unless a `Scheme` is given.
       method: a name or a list of passes. By default `"auto"`, or `"rtn"` for a model that cannot
@@ -81,12 +85,17 @@ def quantize_checkpoint(
     inputs, static = _inputs(activations, static, method, schemes[0])
     corpus, output, stage = options.corpus_of(text, field, source), Path(output), stages(progress)
     local = Path(source) if Path(source).exists() else None
-    if local or not force:  # what may be replaced depends on the source's files
+    if gguf := output.suffix.lower() == ".gguf":
+        schemes = _for_gguf(schemes, given, inputs)
+        check_output(output, False, force, None)
+    elif local or not force:  # what may be replaced depends on the source's files
         check_output(output, True, force, local)
-    config, obstacle = _runnable(source)
+    config, obstacle = options.runnable(source)
     method = ("rtn" if obstacle else "auto") if method is None else method
     passes = passes_of(method, inputs, strength)
     calibrates = bool(passes) or static or bits is not None
+    if obstacle and gguf:
+        raise ValueError(f"GGUF needs an architecture that numfmt runs: {obstacle}")
     if obstacle and (calibrates or score or text):
         raise ValueError(f"only --method rtn, with no text or score, takes this model: {obstacle}")
     if text and score is False and not calibrates:
@@ -100,13 +109,18 @@ def quantize_checkpoint(
         spare = windows + _SCORED_WINDOWS - needed
         tokens = scoring.text_tokens(source, corpus, needed, length, spare)
     block_is_chosen = block is not None or any(map(_has_own_block, given))
-    selection = select(source, schemes, inputs, block_is_chosen, ends)
-    check_output(output, True, force, selection.folder)
+    selection = select(source, schemes, inputs, block_is_chosen, ends, gguf)
+    if gguf and config and selection.folder:
+        if output.exists():
+            check_replaceable(output, None)
+        selection.notes.extend(header_for(selection.folder, config)[1])
+    else:
+        check_output(output, True, force, selection.folder)
     notes, size = [*selection.notes], sum(e.size for e in selection.checkpoint.entries.values())
     if score is None:
         score = not obstacle and (calibrates or text is not None or size <= _MOST_SCORED_BYTES)
         if not score:
-            cause = obstacle or "it is over 1 GB, and nfmt eval would hold it in memory"
+            cause = obstacle or "it is over 1 GB; --score or nfmt eval scores it"
             notes.append(f"Rounded plainly, and not scored: {cause}.")
 
     if calibrates:
@@ -152,6 +166,15 @@ def _schemes(given: list[SchemeLike], block: int | None, bits: float | None) -> 
     return schemes
 
 
+def _for_gguf(schemes: list[Scheme], given: list, inputs: Scheme | None) -> list[Scheme]:
+    if inputs is not None:
+        raise ValueError("a GGUF file has no place for --activations")
+    schemes = schemes if given else [*map(get_scheme, _GGUF_BUDGET_SCHEMES)]
+    for scheme in schemes:
+        ggml.type_for(scheme)
+    return schemes
+
+
 def _has_own_block(scheme: SchemeLike) -> bool:
     """The standard INT4 block gives way to one that fits the model; any other is the caller's."""
     return isinstance(scheme, Scheme) and scheme.block != get_scheme("int4").block
@@ -176,23 +199,17 @@ def _inputs(
     return get_scheme(scheme, block="tensor"), True
 
 
-def _runnable(source: Source) -> tuple[Config | None, str | None]:
-    """The model's config, or why it cannot be run here."""
-    try:
-        return loading.load_config(source), None
-    except (ValueError, OSError) as error:
-        if isinstance(error, OSError) and not Path(source).exists():
-            raise
-        return None, str(error)
-
-
 def _scored(
     model: Source, output: Path, text: Any, unseen: Any, length: int, stage: Stage
 ) -> dict[str, Any]:
     """From the folder as it was written. With no text left, on the model's own samples."""
-    original, written = loading.load_model(model), loading.load_model(output)
+    samples = unseen is None or not len(unseen)
+    original, written = (
+        options.loaded(model, samples=samples),
+        options.loaded(output, samples=False),
+    )
     source = str(text)
-    if unseen is None or not len(unseen):
+    if samples:
         source = "the model's own samples"
         unseen = [*scoring.sampled(original, _SCORED_WINDOWS, length, stage)]
     advance = stage("Scoring", 2 * len(unseen))

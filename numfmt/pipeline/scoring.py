@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from numfmt.checkpoints.containers.folder import Source
-from numfmt.llm import Config, Llama, load_tokenizer
+from numfmt.llm import Config, Decoder, load_tokenizer
 from numfmt.llm.text.corpus import Corpus
 from numfmt.llm.text.windows import SEED, sampled_windows, text_windows
 from numfmt.reporting import Parts, Stage
@@ -27,7 +27,7 @@ def text_tokens(
     return text_windows(text, load_tokenizer(source), windows, length, spare)
 
 
-def sampled(model: Llama, windows: int, length: int, stage: Stage) -> Iterable[np.ndarray]:
+def sampled(model: Decoder, windows: int, length: int, stage: Stage) -> Iterable[np.ndarray]:
     return sampled_windows(model, windows, length, stage("Sampling", windows * (length - 1)))
 
 

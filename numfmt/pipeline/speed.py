@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 
 from numfmt.autotune.timing import seconds_per_call
-from numfmt.llm import Llama, generation
+from numfmt.llm import Decoder, generation
 
 TOKENS, ROUNDS = 16, 5
 
 
-def decode_turn(model: Llama, tokens: int = TOKENS) -> Callable[[], float]:
+def decode_turn(model: Decoder, tokens: int = TOKENS) -> Callable[[], float]:
     """A function that times `tokens` steps at batch 1, in seconds. It is compiled on return."""
     decode, no_stops = generation.decoder(model), jnp.zeros(0, jnp.int32)
 

@@ -128,7 +128,7 @@ def plan(
         assumptions.append("The embedding and the output head stay in bf16.")
     else:
         assumptions.append(
-            f"Every parameter is quantized. The KV cache is that of a Llama with "
+            f"Every parameter is quantized. The KV cache is that of a model with "
             f"{config.num_hidden_layers} layers and {config.num_key_value_heads} KV heads; give a "
             "model for its own."
         )
@@ -183,10 +183,9 @@ def _bits(name: str, shape: tuple[int, int]) -> float:
 def _option(
     name: str, config: Config, count: float | None, gpu: Gpu, batch: int, context: int, kv: float
 ) -> Option:
-    shapes = sizes.block_shapes(config)
-    in_a_block = sum(map(math.prod, shapes))
-    bits = sum(_bits(name, shape) * math.prod(shape) for shape in shapes) / in_a_block
-    linear = count or in_a_block * config.num_hidden_layers
+    shapes, in_blocks = sizes.linear_shapes(config).items(), sizes.linear_count(config)
+    bits = sum(n * _bits(name, shape[-2:]) * math.prod(shape) for shape, n in shapes) / in_blocks
+    linear = count or in_blocks
     head = 0 if count else config.vocab_size * config.hidden_size
     rest = 0 if count else sizes.parameter_count(config) - linear
     weight_bytes = linear * bits / 8 + 2 * rest
@@ -197,8 +196,10 @@ def _option(
         """Tokens a second, for passes of `tokens` a sequence that each attend to so many."""
         width = config.num_hidden_layers * config.num_attention_heads * config.head_dim
         in_half = 2 * head + 4 * tokens * attended * width
-        compute = batch * (2 * tokens * linear / (native or gpu.half) + in_half / gpu.half) / 1e12
-        memory = (linear * bits / 8 + 2 * head + kv) / (gpu.bandwidth_gb_s * 1e9)
+        # Of a mixture's experts, only those that the tokens are routed to count.
+        active, read = (count or sizes.linear_count(config, n) for n in (1, batch * tokens))
+        compute = batch * (2 * tokens * active / (native or gpu.half) + in_half / gpu.half) / 1e12
+        memory = (read * bits / 8 + 2 * head + kv) / (gpu.bandwidth_gb_s * 1e9)
         return batch * tokens * needed / max(compute, memory)
 
     element_bits = get_scheme(name).element.bits if name in _RATES else bits

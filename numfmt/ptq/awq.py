@@ -16,7 +16,7 @@ from numfmt.quant.conversion import with_scales
 from numfmt.quant.elements import decode_elements, encode_elements
 from numfmt.quant.qarray import labelled
 from numfmt.quant.scales import Scales, scale_trials, tensor_scale_for
-from numfmt.quant.scheme import SchemeLike
+from numfmt.quant.scheme import SchemeLike, is_fitted
 
 _STRENGTHS = 10
 _WIDEST_RATIO = 1e4  # between channels' figures, so that a dead channel gets a finite scale
@@ -79,7 +79,7 @@ def clipped(w: jax.Array, hessian: jax.Array, scheme: Scheme) -> QArray:
 
 @functools.partial(jax.jit, static_argnums=2)
 def _clipped(w: jax.Array, hessian: jax.Array, scheme: Scheme) -> QArray:
-    if scheme.scale_format is None:
+    if scheme.scale_format is None or is_fitted(scheme):
         return quantize(w, scheme)
     length = block_shape(scheme.block, w.shape)[1]
     padded = pad_axis(pad_axis(hessian, length, 0), length)

@@ -14,7 +14,7 @@ from numfmt.ptq import hessians
 from numfmt.ptq.gptq import DAMPING, solve
 from numfmt.ptq.hessians import Span
 from numfmt.quant import QArray, Scheme, dequantize, get_scheme, quantize, stack
-from numfmt.quant.scheme import SchemeLike
+from numfmt.quant.scheme import SchemeLike, is_fitted
 from numfmt.quant.trees import along, as_leaf, weights_of
 from numfmt.quant.where import Where
 from numfmt.reporting import Progress, stages
@@ -97,7 +97,7 @@ def calibrate(
 def searching(scheme: Scheme) -> Scheme:
     # INT8 has so little error to save that clipping costs more, on unseen data.
     gains = scheme.scale_format is not None and scheme.element != IntFormat(8)
-    return get_scheme(scheme, scale="search") if gains else scheme
+    return get_scheme(scheme, scale="search") if gains and not is_fitted(scheme) else scheme
 
 
 def _groups(program: Program, weights: dict[int, Axes], budget: float) -> Iterator[list[Span]]:

@@ -16,12 +16,12 @@ from numfmt.formats import decode, encode
 from numfmt.formats.packing import pad_axis
 from numfmt.ptq.cholesky import Factor, factored
 from numfmt.ptq.statistics import as_floats, checked_weight, dot, least
-from numfmt.quant import QArray, Scheme, get_scheme, qarray, quantize
+from numfmt.quant import QArray, Scheme, fitting, get_scheme, qarray, quantize
 from numfmt.quant.blocks import block_shape, to_blocks
 from numfmt.quant.conversion import with_scales
 from numfmt.quant.elements import Grid, decode_elements, encode_elements
 from numfmt.quant.scales import Scales, choose_scales, scale_trials, tensor_scale_for
-from numfmt.quant.scheme import SchemeLike
+from numfmt.quant.scheme import SchemeLike, is_fitted
 
 DAMPING = 0.01
 FALLBACK = "the Hessian is zero or not finite, so GPTQ fell back to plain rounding"
@@ -92,6 +92,15 @@ def _solve(
     factor = factored(padded[order][:, order], damping, jnp.diag(hessian).mean())
     columns, place = pad_axis(w, panel).T[order], jnp.argsort(order)[:width]
 
+    if is_fitted(scheme):
+        outer = fitting.outer_terms(to_blocks(w, scheme.block), scheme)
+        in_order = jax.tree.map(lambda each: each.T[order[::panel] // panel], outer)
+        fit = functools.partial(_fitted_block, scheme=scheme, outer=in_order)
+        codes, terms = _sweep(columns, factor, panel, fit)
+        terms = fitting.Terms(*(each[place[::panel] // panel].T for each in terms))
+        return fitting.assembled(
+            codes.reshape(-1, len(w))[place].T, terms, outer, scheme
+        ), factor.damping
     if grouped:
         tensor = tensor_scale_for(w, scheme)
         solver = functools.partial(_block_with_its_scales, scheme=scheme, tensor=tensor)
@@ -158,8 +167,7 @@ def _block_with_its_scales(
     _: jax.Array, w: jax.Array, shift: jax.Array, own: Factor, scheme: Scheme, tensor: Any
 ) -> Any:
     """Scales come from the weights as they now stand. A search rounds the block under each."""
-    identity = jnp.eye(len(w), dtype=jnp.float32)
-    current = (w + dot(solve_triangular(identity + own.feedback, identity, lower=True), shift)).T
+    current = _as_they_stand(w, shift, own)
     if scheme.scale == "search":
         scales = scale_trials(current, scheme, tensor)
     else:
@@ -176,6 +184,29 @@ def _block_with_its_scales(
         return x[..., best, jnp.arange(len(best))]
 
     return chosen(errors), (chosen(codes), (chosen(scale), chosen(zero)))
+
+
+def _fitted_block(
+    start: jax.Array, w: jax.Array, shift: jax.Array, own: Factor, scheme: Scheme, outer: Any
+) -> Any:
+    """As `_block_with_its_scales`, for signed scales, offsets and nested scales."""
+    current, shared = (
+        _as_they_stand(w, shift, own),
+        jax.tree.map(lambda a: a[start // len(w)], outer),
+    )
+    terms = jax.vmap(lambda ends: fitting.trial(current, ends, shared, scheme))(
+        fitting.ends_to_try(scheme)
+    )
+    errors, codes, loss = _rounded_in_turn(
+        w, shift, own, lambda _, x: fitting.rounded(x, terms, scheme), len(terms.step)
+    )
+    best = least(loss)
+    return jax.tree.map(lambda x: x[..., best, jnp.arange(len(best))], (errors, (codes, terms)))
+
+
+def _as_they_stand(w: jax.Array, shift: jax.Array, own: Factor) -> jax.Array:
+    identity = jnp.eye(len(w), dtype=jnp.float32)
+    return (w + dot(solve_triangular(identity + own.feedback, identity, lower=True), shift)).T
 
 
 def _fixed_scales(

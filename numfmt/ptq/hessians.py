@@ -56,7 +56,7 @@ def gathered(
             )
 
         substitutes = {
-            leaf: _with_slots(program.leaves[leaf], s.axes) for leaf, s in by_leaf.items()
+            leaf: with_slots(program.leaves[leaf], s.axes) for leaf, s in by_leaf.items()
         }
         state = {str(leaf): each for leaf, each in zeros.items()}
         return Rewriter(chosen, handler, chosen_as).run(program, substitutes, state)
@@ -86,7 +86,7 @@ def _zeros(shape: tuple[int, ...], span: Span) -> jax.Array:
     return jnp.zeros((span.stop - span.start, width, width), jnp.float32)
 
 
-def _with_slots(w: Any, axes: Axes) -> Together:
+def with_slots(w: Any, axes: Axes) -> Together:
     """Each matrix's number goes wherever the matrix does."""
     count = math.prod(w.shape[axis] for axis in axes.stack)
     return Together((whole(w), Along(jnp.arange(count)[:, None], frozenset(axes.stack))))

@@ -15,12 +15,12 @@ from numfmt.formats.registry import native_dtype
 from numfmt.formats.rounding import Rounding, check_rounding
 from numfmt.formats.widening import as_real, to_device, widen
 from numfmt.native import library
-from numfmt.quant import native, platforms, qarray
+from numfmt.quant import fitting, native, platforms, qarray
 from numfmt.quant.blocks import from_blocks, spread, to_blocks
 from numfmt.quant.elements import Grid, decode_elements, encode_elements
 from numfmt.quant.qarray import QArray
 from numfmt.quant.scales import Scales, choose_scales
-from numfmt.quant.scheme import Scheme, SchemeLike, get_scheme
+from numfmt.quant.scheme import Scheme, SchemeLike, get_scheme, is_fitted
 from numfmt.quant.sharding import is_sharded, partitioned, spec_of
 
 
@@ -112,6 +112,10 @@ def stored_grid(q: QArray, shape: tuple[int, ...]) -> Grid:
     return Grid(spread(step, q.scheme.block, shape), zero)
 
 
+def stored_offset(q: QArray, shape: tuple[int, ...]) -> jax.Array:
+    return spread(qarray.stored_terms(q, q._offset), q.scheme.block, shape)
+
+
 def unpermuted(q: QArray, stored: jax.Array) -> jax.Array:
     """Per-element data in stored order, moved to where `q`'s values are."""
     if q.permutation is not None:
@@ -169,6 +173,8 @@ def _quantize(
             codes = encode(x, scheme.element, rounding, key=key)
             codes = jnp.where(jnp.isinf(x), encode(x, scheme.element, saturate=False), codes)
             return qarray.assemble(codes, None, None, None, scheme, order)
+        if is_fitted(scheme):
+            return fitting.quantized(x, scheme, order, rounding, key)
         blocks = to_blocks(x, scheme.block)
         scales = choose_scales(blocks, scheme, amax, given)
         grid = lax.optimization_barrier(scales.grid(scheme))
@@ -199,4 +205,7 @@ def _dequantize(q: QArray, dtype: DTypeLike) -> jax.Array:
         values = decode(codes, q.scheme.element)
     else:
         values = decode_elements(codes, stored_grid(q, codes.shape), q.scheme)
+    if q.scheme.offsets:
+        # The select stops a fused multiply-add, which would skip a rounding.
+        values = jnp.where(values == values, values, jnp.nan) - stored_offset(q, codes.shape)
     return unpermuted(q, values).astype(dtype)

@@ -1,5 +1,6 @@
 """`q[index]`: integers, slices, None, an ellipsis and at most one array of integers."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -104,4 +105,5 @@ def _cut_blocks(q: QArray, item: Any) -> QArray:
     zero = None if q.scheme.symmetric else qarray.stored_zero_codes(q)[..., blocks]
     scale = None if q._scale is None else q._scale[..., blocks]
     codes = qarray.stored_codes(q)[..., item]
-    return qarray.assemble(codes, scale, zero, q.tensor_scale, q.scheme, q._order)
+    cut = qarray.assemble(codes, scale, zero, q.tensor_scale, q.scheme, q._order)
+    return dataclasses.replace(cut, _offset=None if q._offset is None else q._offset[..., blocks])

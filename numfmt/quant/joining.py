@@ -1,6 +1,7 @@
 """Several `QArray`s as one."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -52,8 +53,8 @@ def concatenate(tensors: Sequence[QArray], axis: int = 0) -> QArray:
     if any(q.shape[axis] % height for q in tensors[:-1]):
         tensors = [shaping.by_row(q) for q in tensors]
 
-    def joined(name: str, leaf: jax.Array) -> jax.Array:
-        leaves = [getattr(q, name) for q in tensors]
+    def joined(name: str, *given: jax.Array) -> jax.Array:
+        leaf, leaves = given[0], [*given]
         if name in PER_TENSOR:
             if leaf.ndim - PER_TENSOR[name] <= position and _all_equal(leaves):
                 return leaf
@@ -68,7 +69,11 @@ def concatenate(tensors: Sequence[QArray], axis: int = 0) -> QArray:
             ]
         return jnp.concatenate(leaves, position)
 
-    return shaping.settled(shaping.changed(tensors[0], ("data", *PER_BLOCK, *PER_TENSOR), joined))
+    parts = {
+        name: jax.tree.map(functools.partial(joined, name), *(getattr(q, name) for q in tensors))
+        for name in ("data", *PER_BLOCK, *PER_TENSOR)
+    }
+    return shaping.settled(dataclasses.replace(tensors[0], **parts))
 
 
 def _along_blocks(tensors: list[QArray]) -> QArray:
@@ -90,11 +95,14 @@ def _along_blocks(tensors: list[QArray]) -> QArray:
         raise ValueError(f"cannot concatenate along axis {first.axis}, as {obstacle}")
 
     def joined(parts: list[Any]) -> Any:
+        if isinstance(parts[0], QArray):
+            return concatenate(parts, -1)
         return parts[0] if shared or parts[0] is None else jnp.concatenate(parts, -1)
 
     codes = jnp.concatenate([qarray.stored_codes(q) for q in tensors], -1)
     parts = joined(scales), joined(zeros), first.tensor_scale
-    return qarray.assemble(codes, *parts, first.scheme, first._order)
+    whole = qarray.assemble(codes, *parts, first.scheme, first._order)
+    return dataclasses.replace(whole, _offset=joined([q._offset for q in tensors]))
 
 
 def _all_equal(leaves: list[Any]) -> bool:

@@ -20,7 +20,7 @@ from numfmt.native import library
 from numfmt.quant import scales
 from numfmt.quant.blocks import block_shape
 from numfmt.quant.qarray import QArray, spare_codes
-from numfmt.quant.scheme import Scheme
+from numfmt.quant.scheme import Scheme, is_fitted
 
 _WIDEST_VECTOR = 16
 _FLOAT, _INTEGER, _TABLE = range(3)  # as in csrc/quantize.cc
@@ -29,7 +29,7 @@ _FLOAT, _INTEGER, _TABLE = range(3)  # as in csrc/quantize.cc
 def why_not(scheme: Scheme, rounding: Rounding, size: int) -> str | None:
     """Why the kernels do not take this work, whether or not they are built."""
     element, block = scheme.element, scheme.block
-    if rounding != "nearest_even" or scheme.scale != "absmax":
+    if rounding != "nearest_even" or scheme.scale != "absmax" or is_fitted(scheme):
         return "the kernels round to nearest even, by the absmax rule"
     if block != "channel" and (not isinstance(block, int) or block % _WIDEST_VECTOR):
         return f"the kernels take whole channels, or blocks in multiples of {_WIDEST_VECTOR}"

@@ -75,7 +75,7 @@ class QArray(Operand):
     """
 
     data: jax.Array
-    _scale: jax.Array | None
+    _scale: Any  # an array, None, or for nested scales a QArray
     _zero_point: jax.Array | None
     tensor_scale: jax.Array | None
     permutation: jax.Array | None
@@ -87,15 +87,18 @@ class QArray(Operand):
     _scalar: bool = False
     # The lengths of several adjacent axes that the quantized one appears as, such as heads and dim.
     _span: tuple[int, ...] = ()
+    _offset: Any = None  # like the scale
 
     def tree_flatten_with_keys(self) -> tuple[list, _Structure]:
-        leaves = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in _LEAVES]
+        names = *_LEAVES, *["_offset"] * self.scheme.offsets
+        leaves = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in names]
         rest = self._order, self._spare, self._scalar, self._span
         return leaves, _Structure(without_rule(self.scheme), self.scheme, rest)
 
     @classmethod
     def tree_unflatten(cls, structure: _Structure, leaves: Any) -> "QArray":
-        fields: list[Any] = [*leaves, structure.scheme, *structure.rest]
+        leaves, count = [*leaves], len(_LEAVES)
+        fields: list[Any] = [*leaves[:count], structure.scheme, *structure.rest, *leaves[count:]]
         return cls(*fields)
 
     @classmethod
@@ -130,6 +133,10 @@ class QArray(Operand):
         """
         scheme = get_scheme(scheme)
         scheme_name = scheme.name
+        if scheme.offsets or scheme.nested:
+            raise ValueError(
+                f"from_codes takes no offsets or nested scales, which {scheme_name} has"
+            )
         codes = checked_codes(codes, scheme, "codes")
         stored, order = to_stored(codes, axis)
         blocks = list(scale_shape(scheme.block, stored.shape))
@@ -213,7 +220,12 @@ class QArray(Operand):
     @property
     def scale(self) -> jax.Array | None:
         """One entry a block, in the stored scale type and with this tensor's rank."""
-        return None if self._scale is None else from_stored(self, self._scale)
+        return None if self._scale is None else from_stored(self, _decoded(self._scale))
+
+    @property
+    def offset(self) -> jax.Array | None:
+        """Like `scale`, or None unless the scheme has offsets. Nested ones come decoded."""
+        return None if self._offset is None else from_stored(self, _decoded(self._offset))
 
     @property
     def zero_point(self) -> jax.Array | None:
@@ -371,8 +383,33 @@ def stored_codes(q: QArray) -> jax.Array:
 
 def stored_scale(q: QArray) -> jax.Array:
     """The block scales in float32, without the tensor scale."""
-    assert q._scale is not None and q.scheme.scale_format is not None
-    return decode(codes_of(q._scale, q.scheme.scale_format), q.scheme.scale_format)
+    return stored_terms(q, q._scale)
+
+
+def stored_terms(q: QArray, leaf: Any) -> jax.Array:
+    assert leaf is not None and q.scheme.scale_format is not None
+    return decode(codes_of(_decoded(leaf), q.scheme.scale_format), q.scheme.scale_format)
+
+
+def _decoded(leaf: Any) -> jax.Array:
+    from numfmt.quant.conversion import dequantize
+
+    return dequantize(leaf) if isinstance(leaf, QArray) else leaf
+
+
+def in_one_level(q: QArray) -> tuple[QArray, QArray | None]:
+    """A tensor with plain scales; and if `q` has offsets, what to add to each of its blocks."""
+    scheme = q.scheme
+    if not (scheme.offsets or scheme.nested):
+        return q, None
+    plain = get_scheme(scheme, offsets=False, nested=None, scale="absmax")
+    main = dataclasses.replace(q, _scale=_decoded(q._scale), _offset=None, scheme=plain)
+    if not scheme.offsets:
+        return main, None
+    # Centred on zero, its codes leave no two large sums to cancel.
+    added = plain.implied_zero * stored_scale(q) - stored_terms(q, q._offset)
+    exact = Scheme("fp32", scale_format=None)
+    return main, assemble(added.view(jnp.uint32), None, None, None, exact, q._order)
 
 
 def stored_zero_codes(q: QArray) -> jax.Array:

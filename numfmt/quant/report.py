@@ -11,7 +11,7 @@ from numfmt.formats import FloatFormat, Format, TableFormat
 from numfmt.formats.bits import MAGNITUDE, to_bits
 from numfmt.formats.printing import shown
 from numfmt.formats.widening import as_real, to_device, widen
-from numfmt.quant.conversion import dequantize, quantize, stored_grid, unpermuted
+from numfmt.quant.conversion import dequantize, quantize, stored_grid, stored_offset, unpermuted
 from numfmt.quant.elements import in_steps
 from numfmt.quant.qarray import QArray, stored_codes
 from numfmt.quant.scheme import SchemeLike
@@ -58,7 +58,9 @@ def _report(w: jax.Array, q: QArray) -> ErrorReport:
     if q.scheme.scale_format is not None:
         shape = stored_codes(q).shape
         step, zero = (unpermuted(q, jnp.broadcast_to(x, shape)) for x in stored_grid(q, shape))
-        position = in_steps(jnp.where(step < 0, -w, w), jnp.abs(step), q.scheme)
+        if q.scheme.offsets:
+            position += unpermuted(q, jnp.broadcast_to(stored_offset(q, shape), shape))
+        position = in_steps(jnp.where(step < 0, -position, position), jnp.abs(step), q.scheme)
         position += zero.astype(jnp.float32)
     low, high = limits(q.scheme.element)
 

@@ -4,7 +4,7 @@ import dataclasses
 import re
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
-from numfmt.formats import FloatFormat, Format, IntFormat, get_format
+from numfmt.formats import FloatFormat, Format, IntFormat, TableFormat, get_format
 from numfmt.formats.registry import (
     BF16,
     E2M1,
@@ -18,7 +18,7 @@ from numfmt.formats.registry import (
 )
 
 Block = int | tuple[int, int] | Literal["channel", "tensor"]
-ScaleRule = Literal["absmax", "ceil", "search"]
+ScaleRule = Literal["absmax", "ceil", "search", "signed"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,9 +32,13 @@ class Scheme:
       scale_format: the type of a stored scale, or None for no scales.
       scale: the rule that picks each scale. `"absmax"` maps the largest magnitude to the largest
         element (with E8M0 scales, the OCP floor rule); `"ceil"` rounds that scale up, so that
-        nothing clips; `"search"` looks for the storable scale of least squared error.
+        nothing clips; `"search"` looks for the storable scale of least squared error; `"signed"`
+        also tries negative ones, so that the longer side of the range meets a block's extreme.
       symmetric: if false, each block of an integer format has a zero point.
       two_level: whether a float32 scale for the tensor multiplies the block scales.
+      offsets: whether each block of unsigned integers has an offset, stored like its scale, which
+        is subtracted from `element * scale`.
+      nested: a scheme in which the scales and offsets are themselves quantized, or None.
       name: for display; it takes no part in equality.
     """
 
@@ -45,6 +49,8 @@ class Scheme:
     scale: ScaleRule = "absmax"
     symmetric: bool = True
     two_level: bool = False
+    offsets: bool = False
+    nested: "Scheme | None" = None
     name: str = dataclasses.field(default="custom", compare=False)
 
     if TYPE_CHECKING:  # names are taken too, and become formats
@@ -58,6 +64,8 @@ class Scheme:
             scale: ScaleRule = "absmax",
             symmetric: bool = True,
             two_level: bool = False,
+            offsets: bool = False,
+            nested: "Scheme | None" = None,
             name: str = "custom",
         ) -> None: ...
 
@@ -71,7 +79,9 @@ class Scheme:
                 f"not {self.block!r}"
             )
         if self.scale not in get_args(ScaleRule):
-            raise ValueError(f"unknown scale rule {self.scale!r}; use absmax, ceil or search")
+            raise ValueError(
+                f"unknown scale rule {self.scale!r}; use absmax, ceil, search or signed"
+            )
         if not self.symmetric and not isinstance(self.element, IntFormat):
             raise ValueError(f"a zero point needs integer elements, not {self.element.name}")
         if self.scale_format is None:
@@ -79,6 +89,27 @@ class Scheme:
         else:
             object.__setattr__(self, "scale_format", get_format(self.scale_format))
             self._check_scaled(self.scale_format)
+        if is_fitted(self):
+            self._check_fitted()
+
+    def _check_fitted(self) -> None:
+        fmt, plain = self.scale_format, self.symmetric and not self.two_level
+        if fmt is None or not fmt.signed or not plain or not isinstance(self.block, int):
+            raise ValueError(
+                "offsets, nested scales and the signed rule need blocks of one length and signed "
+                "scales, with no zero point or tensor scale"
+            )
+        if self.offsets and not (isinstance(self.element, IntFormat | TableFormat)):
+            raise ValueError(f"offsets go with integers or a table, not {self.element.name}")
+        inner = self.nested
+        if inner and (
+            fmt != FP32
+            or inner.nested
+            or not isinstance(inner.block, int)
+            or inner.two_level
+            or not inner.symmetric
+        ):
+            raise ValueError("nested scales decode to fp32, from one level of blocks of one length")
 
     def _check_unscaled(self) -> None:
         options = self.block, self.scale, self.two_level
@@ -91,7 +122,8 @@ class Scheme:
         if native_dtype(scale_format) is None or not scale_format.has_nan:
             raise ValueError(f"scales need a float dtype that has NaN, not {scale_format.name}")
         low, high = self.range
-        if not low < 0 < high or high > 2**17:
+        from_zero = low == 0 and (self.offsets or isinstance(self.element, TableFormat))
+        if not ((low < 0 or from_zero) and 0 < high <= 2**17):
             raise ValueError(
                 f"scaled elements must have both signs and a range within 2^17; "
                 f"{self.element.name} spans {low:g} to {high:g}"
@@ -103,7 +135,7 @@ class Scheme:
     def implied_zero(self) -> int:
         """The zero point when none is stored: the middle of an unsigned integer's range."""
         unsigned = isinstance(self.element, IntFormat) and not self.element.signed
-        return 1 << self.element.bits - 1 if unsigned else 0
+        return 1 << self.element.bits - 1 if unsigned and not self.offsets else 0
 
     @property
     def range(self) -> tuple[float, float]:
@@ -120,13 +152,19 @@ class Scheme:
         parts = [f"{self.name}: {self.element.name}"]
         if self.scale_format is not None:
             stored = self.scale_format.name + " scale" + " and zero point" * (not self.symmetric)
+            stored += " and offset" * self.offsets
             parts += [f"{stored} per {block_text(self.block)}", *["tensor scale"] * self.two_level]
-            parts.append(self.scale)
+            parts += [*[f"held in {self.nested}"] * bool(self.nested), self.scale]
         return f"Scheme({', '.join(parts)})"
 
 
 def block_text(block: Block) -> str:
     return "x".join(map(str, block)) if isinstance(block, tuple) else str(block)
+
+
+def is_fitted(scheme: Scheme) -> bool:
+    """Whether `fitting` chooses its scales."""
+    return scheme.offsets or scheme.nested is not None or scheme.scale == "signed"
 
 
 def takes_one_scale(scheme: Scheme) -> bool:
@@ -160,6 +198,35 @@ NAMED_SCHEMES = {
 }
 
 
+def _ggml(name: str, element: Any, block: int, scales: Any = None, offsets: bool = False) -> Scheme:
+    """With `scales` for their format, each 256 values share an fp16 scale of scales."""
+    nested = scales and Scheme(scales, block=256 // block, scale_format=FP16, name=f"{name} scales")
+    options: Any = {"offsets": offsets, "nested": nested, "scale_format": FP32 if scales else FP16}
+    return Scheme(element, block=block, scale="signed", name=name, **options)
+
+
+_IQ4_VALUES = -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113
+_IQ4 = TableFormat(_IQ4_VALUES, name="iq4")
+_TO_15, _TO_63 = (TableFormat(tuple(range(n + 1)), name=f"0..{n}") for n in (15, 63))
+GGML_SCHEMES = {
+    scheme.name: scheme
+    for scheme in [
+        _ggml("q2_k", "uint2", 16, _TO_15, offsets=True),
+        _ggml("q3_k", "uint3", 16, "uint6"),
+        _ggml("q4_k", "uint4", 32, _TO_63, offsets=True),
+        _ggml("q5_k", "uint5", 32, _TO_63, offsets=True),
+        _ggml("q6_k", "uint6", 16, "int8"),
+        _ggml("q4_0", "uint4", 32),
+        _ggml("q4_1", "uint4", 32, offsets=True),
+        _ggml("q5_0", "uint5", 32),
+        _ggml("q5_1", "uint5", 32, offsets=True),
+        Scheme("int8", block=32, scale_format=FP16, name="q8_0"),
+        _ggml("iq4_nl", _IQ4, 32),
+        _ggml("iq4_xs", _IQ4, 32, "uint6"),
+    ]
+}
+
+
 def get_scheme(scheme: SchemeLike, **options: Any) -> Scheme:
     """Look up a scheme by name (in any case), and replace any of `Scheme`'s fields.
 
@@ -183,13 +250,13 @@ def get_scheme(scheme: SchemeLike, **options: Any) -> Scheme:
 
 def _named(given: Any) -> Scheme:
     name = given.lower() if isinstance(given, str) else ""
-    if name in NAMED_SCHEMES:
-        return NAMED_SCHEMES[name]
+    if name in (named := NAMED_SCHEMES | GGML_SCHEMES):
+        return named[name]
     if name.startswith("lossless"):
         raise ValueError("this takes a scheme that rounds, such as int8; not a lossless one")
     if not re.fullmatch(r"e\d+m\d+|u?int\d+", name):
         raise ValueError(
-            f"unknown scheme {given!r}; use one of {', '.join(NAMED_SCHEMES)}, or an element "
+            f"unknown scheme {given!r}; use one of {', '.join(named)}, or an element "
             "format such as e2m2 or int5"
         )
     return Scheme(get_format(name), block=32, scale_format=BF16, name=name)
@@ -202,7 +269,7 @@ def without_rule(scheme: Scheme) -> Scheme:
 
 def difference(a: Scheme, b: Scheme) -> str | None:
     """The first field in which two ways to store a tensor differ, in words."""
-    for name in "element", "block", "scale_format", "symmetric", "two_level":
+    for name in "element", "block", "scale_format", "symmetric", "two_level", "offsets", "nested":
         if getattr(a, name) != getattr(b, name):
             return (
                 f"{name} is {getattr(a, name)!r} in {a.name} and {getattr(b, name)!r} in {b.name}"

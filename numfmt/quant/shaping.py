@@ -1,6 +1,7 @@
 """A `QArray` with other free axes: those that its blocks do not run along."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,14 +14,17 @@ from numfmt.quant import qarray
 from numfmt.quant.qarray import QArray
 from numfmt.quant.scheme import get_scheme
 
-PER_BLOCK = "_scale", "_zero_point"
+PER_BLOCK = "_scale", "_zero_point", "_offset"
 # These have only the leading axes that they differ along, and then so many of their own.
 PER_TENSOR = {"tensor_scale": 0, "permutation": 1}
 
 
 def changed(q: QArray, names: Any, change: Callable[[str, jax.Array], jax.Array]) -> QArray:
+    """Nested scales have the same free axes, so each of their leaves changes alike."""
     present = {name: leaf for name in names if (leaf := getattr(q, name)) is not None}
-    changes: dict[str, Any] = {name: change(name, leaf) for name, leaf in present.items()}
+    changes: dict[str, Any] = {
+        name: jax.tree.map(functools.partial(change, name), leaf) for name, leaf in present.items()
+    }
     return dataclasses.replace(q, **changes)
 
 

@@ -9,6 +9,7 @@ from numfmt.formats import FloatFormat, Format, TableFormat
 from numfmt.formats.registry import E8M0
 from numfmt.quant import Scheme
 from numfmt.quant.blocks import block_shape
+from numfmt.quant.scheme import is_fitted
 
 _TINY, _HUGE = 2.0**-126, float(np.finfo(np.float32).max)
 
@@ -33,6 +34,8 @@ def _spacing(x: np.ndarray, fmt: Format) -> np.ndarray:
 def scheme_bound(x: np.ndarray, scheme: Scheme, steps: float) -> np.ndarray:
     """For finite `x` with blocks along its last axis, under the absmax or the ceil rule."""
     element = scheme.element
+    if is_fitted(scheme):
+        raise ValueError(f"the scales of {scheme.name} are found by trial, and have no bound here")
     if scheme.scale_format is None:
         return format_bound(x, element, steps)
     if scheme.symmetric:

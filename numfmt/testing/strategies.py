@@ -13,7 +13,7 @@ from numfmt.formats import FloatFormat, Format, IntFormat, TableFormat
 from numfmt.formats.registry import BF16, E4M3, E8M0, FP16, FP32, NAMED_FORMATS
 from numfmt.formats.types import Specials
 from numfmt.quant import Scheme
-from numfmt.quant.scheme import NAMED_SCHEMES, ScaleRule
+from numfmt.quant.scheme import NAMED_SCHEMES
 
 Shape = tuple[int, ...]
 # Each shape costs a compilation, so there are few: those at and around the usual blocks.
@@ -58,7 +58,7 @@ def _invented_schemes(draw: st.DrawFn) -> Scheme:
         element,
         block=draw(st.sampled_from(_BLOCKS)),
         scale_format=scale_format,
-        scale=draw(st.sampled_from(get_args(ScaleRule))),
+        scale=draw(st.sampled_from(["absmax", "ceil", "search"])),
         symmetric=not (isinstance(element, IntFormat) and draw(st.booleans())),
         two_level=scale_format in (FP16, E4M3) and draw(st.booleans()),
     )

@@ -136,9 +136,17 @@ def _convolution(eqn: Any, x: jax.Array, w: Held) -> Matmul:
     return _dot(patches, Held(w.substitute, view), ((1, 3), (3, 2)), ((2,), (0,)), finish)
 
 
-def _ragged(eqn: Any, x: jax.Array, w: Held, group_sizes: jax.Array) -> Matmul:
-    """Rows go into tiles that each belong to one group. At most half of the work is padding."""
-    (axis,) = eqn.params["ragged_dot_dimension_numbers"].rhs_group_dimensions
+class Tiles(NamedTuple):
+    """`rows` is `[tiles, height, width]`. `restored` takes the padding out of a result like it."""
+
+    rows: jax.Array
+    owners: jax.Array
+    used: jax.Array
+    restored: Finish
+
+
+def in_tiles(x: jax.Array, group_sizes: jax.Array) -> Tiles:
+    """Sorted rows, in tiles that each belong to one group. At most half of them are padding."""
     rows, groups = len(x), len(group_sizes)
     height = max(-(-rows // groups), 1)
     count = min(rows, (rows + groups * (height - 1)) // height)
@@ -159,6 +167,13 @@ def _ragged(eqn: Any, x: jax.Array, w: Held, group_sizes: jax.Array) -> Matmul:
         y = y.reshape(count * height, -1)[first_tile[group] * height + row - first_row[group]]
         return jnp.where((row < ends[-1])[:, None], y, 0)
 
+    return Tiles(tiled, owner, tile < tiles[-1], finish)
+
+
+def _ragged(eqn: Any, x: jax.Array, w: Held, group_sizes: jax.Array) -> Matmul:
+    (axis,) = eqn.params["ragged_dot_dimension_numbers"].rhs_group_dimensions
+    tiled, owner, _, finish = in_tiles(x, group_sizes)
+    groups, count = len(group_sizes), len(tiled)
     view, substitute = w.view.but(takes=()).indexed(axis, None, (count,)), w.substitute
     if groups == 1:
         view, batch = w.view, ((), ())

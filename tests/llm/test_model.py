@@ -111,9 +111,9 @@ def test_shards_load_and_a_missing_one_is_named(tmp_path):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"model_type": "gpt2"}, "'gpt2' is not supported"),
+        ({"model_type": "falcon"}, "'falcon' is not supported"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
-        ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
+        ({"hidden_act": "mish"}, "hidden_act='mish'"),
         ({"rope_scaling": {"rope_type": "longrope"}}, "longrope"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),

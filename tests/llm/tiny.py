@@ -2,6 +2,7 @@
 
 import json
 import zlib
+from pathlib import Path
 
 import numpy as np
 from safetensors.numpy import save_file
@@ -42,6 +43,22 @@ VARIANTS = {
     "qwen3": {"model_type": "qwen3", "head_dim": 16, "tie_word_embeddings": True},
     "smollm3": {"model_type": "smollm3", "no_rope_layer_interval": 2, "tie_word_embeddings": True},
 }
+_GEMMA = {"head_dim": 16, "sliding_window": 5, "query_pre_attn_scalar": 9}
+FAMILIES = {
+    "gpt2": {},
+    "gpt_neox": {"rotary_pct": 0.5},
+    "gemma2": _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    "gemma3_text": _GEMMA | {"layer_types": ["sliding_attention", "full_attention"]},
+    "phi3": {"partial_rotary_factor": 0.5},
+    "mixtral": {"num_local_experts": 3},
+    "qwen3_moe": {
+        "num_experts": 3,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32,
+        "mlp_only_layers": [0],
+    },
+}
+FAMILIES_FILE = Path(__file__).with_name("families.json")  # `make interop ARGS=--record` writes it
 TOKENS = np.random.default_rng(0).integers(0, 64, (1, 20))
 
 
@@ -73,18 +90,37 @@ def tensors(config):
     }
     if not config.get("tie_word_embeddings"):
         shapes["lm_head.weight"] = config["vocab_size"], width
-    return {
-        name: np.float32(
-            np.random.default_rng(zlib.crc32(name.encode())).normal("norm" in name, 0.25, shape)
+    return seeded(shapes)
+
+
+def seeded(shapes):
+    def values(name, shape):
+        is_scale = name.endswith("weight") and len(shape) == 1
+        return np.float32(
+            np.random.default_rng(zlib.crc32(name.encode())).normal(is_scale, 0.25, shape)
         )
-        for name, shape in shapes.items()
-    }
+
+    return {name: values(name, shape) for name, shape in shapes.items()}
 
 
 def save_model(folder, **options):
+    return _saved(folder, BASE | options, tensors(BASE | options))
+
+
+def save_family(folder, name):
+    """With the config and the tensors' names and shapes that transformers wrote."""
+    family = json.loads(FAMILIES_FILE.read_bytes())[name]
+    return _saved(folder, family["config"], seeded(family["shapes"]))
+
+
+def _saved(folder, config, weights):
     folder.mkdir(exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(BASE | options))
-    save_file(tensors(BASE | options), folder / "model.safetensors", {"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return with_tokenizer(folder)
+
+
+def with_tokenizer(folder):
     tokenizer = {
         "version": "1.0",
         "added_tokens": [],

@@ -11,7 +11,7 @@ import pytest
 from flax import nnx
 
 import numfmt as nf
-from numfmt.llm import attention, kernels
+from numfmt.llm.layers import attention, kernels
 from numfmt.lossless import archive
 from numfmt.native import library
 from numfmt.testing import assert_bit_identical

@@ -7,23 +7,23 @@ import pytest
 import numfmt as nf
 from numfmt.pipeline.calibration import budget, layer_groups
 from numfmt.pipeline.calibration.sensitivity import sensitivities
-from tests.llm.tiny import TOKENS, VARIANTS, save_model
+from tests.llm.tiny import TOKENS, VARIANTS, save_family, save_model
 from tests.support import normal, relative_error
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen3"])
+@pytest.mark.parametrize("name", ["llama", "qwen3", "gpt2", "gpt_neox", "gemma2", "phi3"])
 def test_folding_scales_leaves_the_output_unchanged(name, tmp_path):
-    model = nf.llm.load_model(save_model(tmp_path, **VARIANTS[name]))
-    expected, before = model(TOKENS), layer_groups.tensors_of(model.layers[0])
-    tensors = before
-    for group in layer_groups.GROUPS:
-        origins = layer_groups.sources(group, model.config, tensors[group.weights[0]].shape[1])
-        tensors = layer_groups.folded(
-            tensors, group, np.exp(normal(origins.max() + 1))[origins], origins
-        )
-    assert all(
-        relative_error(tensors[w], before[w]) > 0.1 for s in layer_groups.GROUPS for w in s.weights
+    folder = (
+        save_model(tmp_path, **VARIANTS[name]) if name in VARIANTS else save_family(tmp_path, name)
     )
+    model = nf.llm.load_model(folder)
+    expected, before = model(TOKENS), layer_groups.tensors_of(model.layers[0])
+    tensors, groups = before, [g for g in layer_groups.groups_of(model.config, 0) if g.producer]
+    for group in groups:
+        origins = layer_groups.sources(group, tensors[group.weights[0]].shape[1])
+        scales = np.exp(normal(origins.max() + 1))[origins]
+        tensors = layer_groups.folded(tensors, group, scales, model.config)
+    assert all(relative_error(tensors[w], before[w]) > 0.1 for s in groups for w in s.weights)
     model.layers[0] = layer_groups.with_tensors(model.layers[0], tensors)
     assert relative_error(model(TOKENS), expected) < 1e-5
 

@@ -60,7 +60,7 @@ def test_files_make_a_round_trip(model, tmp_path):
         ({"windows": 0}, "windows is from 1"),
         ({"method": "best"}, "unknown method"),
         ({"schemes": []}, "at least one scheme"),
-        ({"schemes": "lossless"}, "these weights are float32"),
+        ({"schemes": "lossless"}, "hold bfloat16, not float32"),
     ],
 )
 def test_a_mistake_is_named(options, cause, model):
@@ -69,15 +69,15 @@ def test_a_mistake_is_named(options, cause, model):
 
 
 def test_the_tokens_that_matter_most_get_the_least_error(model):
-    from numfmt.pipeline.calibration import blocks, layer_groups
+    from numfmt.pipeline.calibration import blocks
 
     llama, windows = nf.llm.load_model(model), np.arange(64).reshape(2, 32)
     sensitivities = np.ones((2, 4, 2, 32), np.float32)
     sensitivities[..., :4] = 1000
     name = "self_attn.q_proj.weight"
-    schemes = {layer_groups.prefix(0) + name: nf.get_scheme("int4")}
-    plan = blocks.Plan((TokenWeights(), GPTQ()), schemes)
-    q = next(blocks.calibrated_blocks(llama, windows, plan, sensitivities))[name]
+    plan = blocks.Plan((TokenWeights(), GPTQ()), {(0, 0): nf.get_scheme("int4")})
+    streams = blocks.streams_of(llama, windows)
+    q = next(blocks.calibrated_blocks(llama, streams, plan, sensitivities))[1][name]
     block = llama.layers[0]
     x = np.asarray(block.input_layernorm(llama.embed_tokens(windows)))
     errors = np.square(x @ (np.asarray(q).T - block.self_attn.q_proj.kernel[...])).sum(-1)

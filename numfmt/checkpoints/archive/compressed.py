@@ -10,6 +10,7 @@ that names its `code`, and then that code's records:
 
 import dataclasses
 import json
+import math
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -113,12 +114,16 @@ def read_header(source: Path) -> bytes:
         return records.Reader(coded).take()
 
 
-def tensors(source: Path) -> Iterator[tuple[Entry, np.ndarray | Compressed]]:
+def tensors(
+    source: Path, wanted: Callable[[str], bool]
+) -> Iterator[tuple[Entry, np.ndarray | Compressed]]:
     """Those in a layout that `matmul` takes stay in it."""
     with source.open("rb") as coded, interpreting(source):
         reader = records.Reader(coded)
         for entry in safetensors_file.entries(reader.take()):
-            found = list(_pieces(reader, entry))
+            found = list(_pieces(reader, entry, skips := not wanted(entry.name)))
+            if skips:
+                continue
             if found and isinstance(found[0], Compressed):
                 yield entry, found[0]
             else:
@@ -138,7 +143,7 @@ def _bytes(piece: Piece) -> Any:
     return dense.reshape(-1).view(np.uint8).data if isinstance(dense, np.ndarray) else dense
 
 
-def _pieces(reader: records.Reader, entry: Entry) -> Iterator[Piece]:
+def _pieces(reader: records.Reader, entry: Entry, skips: bool = False) -> Iterator[Piece]:
     left = entry.size
     while left:
         description = json.loads(reader.take())
@@ -149,7 +154,9 @@ def _pieces(reader: records.Reader, entry: Entry) -> Iterator[Piece]:
         elif code in ("archive", "huffman") and is_archived(entry):
             dtype = np.dtype(safetensors_file.DTYPES[entry.dtype])
             parts = [reader.take() for _ in range(archive.part_count(code, dtype))]
-            size = (piece := archive.decode(code, parts, tuple(description["shape"]), dtype)).nbytes
+            shape = tuple(description["shape"])
+            piece = b"" if skips else archive.decode(code, parts, shape, dtype)
+            size = math.prod(shape) * dtype.itemsize
         elif code in ("fixed", "tiered") and entry.dtype == "BF16":
             piece, size = _laid_out(reader, code, entry.shape), entry.size
         else:

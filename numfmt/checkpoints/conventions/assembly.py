@@ -1,5 +1,6 @@
 """Which of a checkpoint's tensors make up each weight, and the `QArray` that they give."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -12,11 +13,11 @@ from numfmt.checkpoints.containers.safetensors_file import Entry
 from numfmt.checkpoints.conventions import CONVENTIONS
 from numfmt.checkpoints.conventions.tool import Convention, Declared, Tool, with_scheme
 from numfmt.checkpoints.layouts.buffers import from_buffers, state_entry
-from numfmt.checkpoints.layouts.layout import Layout
+from numfmt.checkpoints.layouts.layout import NESTED_BLOCKS, Layout
 from numfmt.checkpoints.layouts.packing import Shape, bytes_of, scatter
 from numfmt.formats import TableFormat
 from numfmt.formats.registry import E4M3, E8M0
-from numfmt.quant import QArray, get_scheme
+from numfmt.quant import QArray, Scheme, get_scheme, qarray
 from numfmt.quant.scheme import block_text
 
 Entries = Mapping[str, Entry]
@@ -182,8 +183,26 @@ def _flat(layout: Layout, fields: dict[str, Any], parts: dict[str, np.ndarray]) 
     element = layout.scheme.element if table == layout.scheme.element else table
     layout = _with(layout, fields | {"block": block, "element": element})
     if shape[-1] % block == 0 and len(shape) == 2:
-        return from_buffers(layout, parts, shape)
+        q = from_buffers(layout, parts, shape)
+        return _with_nested_scales(q, parts) if layout.nested else q
     # Blocks cross rows. Shorter ones that do not, with repeated scales, give the same values.
     q, short = from_buffers(layout, parts, (1, math.prod(shape))), math.gcd(shape[-1], block)
     scale = np.asarray(q.scale).repeat(block // short)[: q.size // short].reshape(*shape[:-1], -1)
     return QArray.from_codes(q.codes.reshape(shape), scale, get_scheme(q.scheme, block=short))
+
+
+def _with_nested_scales(q: QArray, parts: Parts) -> QArray:
+    """Runs of scales cross rows too. Where cutting them would cost bytes, scales stay float32."""
+    (rows, blocks), table = q._scale.shape, parts["scale_table"].ravel()
+    run = math.gcd(blocks, NESTED_BLOCKS)
+    if run < 4 or not (np.diff(table) > 0).all() or len(table) != 256:
+        return q
+    inner = Scheme(TableFormat(table.tolist(), name="dynamic8"), block=run, offsets=True)
+    factors = parts["scale_scale"].ravel().repeat(NESTED_BLOCKS // run)[: rows * blocks // run]
+    factors = jnp.asarray(factors, jnp.float32).reshape(rows, -1)
+    scale = qarray.assemble(
+        jnp.asarray(parts["scale"]).reshape(rows, blocks), factors, None, None, inner, (-1,)
+    )
+    offset = jnp.full_like(factors, -state_entry(parts["state"], "nested_offset"))
+    scheme = get_scheme(q.scheme, nested=inner)
+    return dataclasses.replace(q, _scale=dataclasses.replace(scale, _offset=offset), scheme=scheme)

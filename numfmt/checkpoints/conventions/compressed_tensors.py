@@ -225,7 +225,7 @@ def variant_for(scheme: Scheme, activations: Scheme | None) -> str | None:
         return "nvfp4-pack-quantized"
     if element == E2M1 and (block, fmt, scheme.two_level) == (32, E8M0, False):
         return "mxfp4-pack-quantized"
-    if fmt is None or fmt.bits < 16 or scheme.two_level:
+    if fmt is None or fmt.bits < 16 or scheme.two_level or scheme.offsets or scheme.nested:
         return None
     # vLLM takes int-quantized only with quantized activations, and asserts if there are none.
     int8 = "int-quantized" if activations else "pack-quantized"

@@ -24,9 +24,10 @@ from numfmt.formats import FloatFormat, IntFormat, TableFormat
 from numfmt.lossless import Compressed, decompress
 from numfmt.quant import QArray, Scheme, dequantize, qarray
 from numfmt.quant.blocks import scale_shape
+from numfmt.quant.scheme import is_fitted
 
 NAME = "numfmt"
-VERSIONS = 1, 2  # 2 is written only where an entry has a `span`
+VERSIONS = 1, 2  # 2 is written only for a `span`, offsets, nested scales or the signed rule
 Tensor = Any  # an array, a `QArray` or a `Compressed`
 
 # Files hold the names on the left, so they must stay.
@@ -39,6 +40,7 @@ _LEAVES = {
         "zero_point": "_zero_point",
         "tensor_scale": "tensor_scale",
         "permutation": "permutation",
+        "offset": "_offset",
     },
     "lossless": {
         name: f"_{name}"
@@ -91,21 +93,31 @@ def flattened(tensors: Mapping[str, Tensor]) -> tuple[dict[str, np.ndarray], dic
     def unused(name: str) -> str:
         return unused(name + "_") if name in tensors or name in arrays else name
 
+    def entry_for(name: str, value: Any) -> dict[str, Any]:
+        """Nested scales have entries of their own, and their parts are among the tensor's."""
+        kind = next(kind for kind, cls in _KINDS.items() if isinstance(value, cls))
+        entry: dict[str, Any] = {"kind": kind, "parts": {}}
+        for part, field in _LEAVES[kind].items():
+            if isinstance(leaf := getattr(value, field), QArray):
+                inner = entry.setdefault("nested", {})[part] = entry_for(f"{name}:{part}", leaf)
+                entry["parts"] |= {f"{part}.{key}": at for key, at in inner.pop("parts").items()}
+            elif leaf is not None:
+                entry["parts"][part] = put(unused(f"{name}:{part}"), leaf)
+        entry |= {key: getattr(value, field) for key, field in _STATIC[kind].items()}
+        if kind == "quantized":
+            entry["scheme"] = scheme_to_json(value.scheme)
+            entry |= {"span": value._span} if value._span else {}
+        return entry
+
     for name, value in tensors.items():
         if not isinstance(name, str) or name == "__metadata__":
             raise ValueError(f"a tensor's name is a string other than __metadata__, not {name!r}")
-        kind = next((kind for kind, cls in _KINDS.items() if isinstance(value, cls)), None)
-        if kind is None:
+        if isinstance(value, QArray | Compressed):
+            described[name] = entry_for(name, value)
+        else:
             put(name, value)
-            continue
-        leaves = {part: getattr(value, field) for part, field in _LEAVES[kind].items()}
-        parts = {p: put(unused(f"{name}:{p}"), a) for p, a in leaves.items() if a is not None}
-        described[name] = {"kind": kind, "parts": parts}
-        described[name] |= {key: getattr(value, field) for key, field in _STATIC[kind].items()}
-        if kind == "quantized":
-            described[name]["scheme"] = scheme_to_json(value.scheme)
-            described[name] |= {"span": value._span} if value._span else {}
-    version = 1 + any("span" in entry for entry in described.values())
+    quantized = [value for value in tensors.values() if isinstance(value, QArray)]
+    version = 1 + any(q._span or is_fitted(q.scheme) for q in quantized)
     content = {"version": version, "tensors": described, "dtypes": dtypes}
     return arrays, {NAME: json.dumps(content, default=int)}
 
@@ -128,6 +140,9 @@ def assembled(entry: Json, parts: Mapping[str, np.ndarray]) -> QArray | Compress
         fields[field] = tuple(entry[key]) if isinstance(entry[key], list) else entry[key]
     if kind == "quantized":
         fields["scheme"] = scheme_from_json(entry["scheme"])
+    for part, inner in entry.get("nested", {}).items():
+        own = {key.partition(".")[2]: a for key, a in parts.items() if key.startswith(f"{part}.")}
+        fields[_LEAVES[kind][part]] = assembled(inner, own)
     tensor = jax.device_put(_KINDS[kind](**fields))
     if isinstance(tensor, QArray):
         _check_scales(tensor)
@@ -158,7 +173,10 @@ def scheme_to_json(scheme: Scheme) -> dict[str, Any]:
         for kind, cls in _FORMATS.items():
             if isinstance(getattr(scheme, key), cls):
                 content[key]["kind"] = kind
-    return content
+    content["nested"] = scheme.nested and scheme_to_json(scheme.nested)
+    return {
+        key: value for key, value in content.items() if value or key not in ("offsets", "nested")
+    }
 
 
 def scheme_from_json(content: Json) -> Scheme:
@@ -167,6 +185,7 @@ def scheme_from_json(content: Json) -> Scheme:
         if fields[key] is not None:
             given = dict(fields[key])
             fields[key] = _FORMATS[given.pop("kind")](**given)
+    fields["nested"] = fields.get("nested") and scheme_from_json(fields["nested"])
     return Scheme(**fields)
 
 

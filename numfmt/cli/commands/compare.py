@@ -76,5 +76,7 @@ def compare(
         )
     print(result)
     write_json(json_file, result.setting | {"original": result.original, "rows": result})
+    if plot is not None and result.setting.not_scored:
+        raise ValueError("there is no KL to plot")
     if plot is not None:
         plot_kl_against_size(plot, result.setting, result.original, result)

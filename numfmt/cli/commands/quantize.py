@@ -29,13 +29,13 @@ def quantize(
     output: Output,
     scheme: Annotated[
         list[str] | None,
-        listed("Such as int4, nvfp4 or fp8. Several go with --bits."),
+        listed("Such as int4, nvfp4 or fp8; or q4_k, with -o NAME.gguf. Several go with --bits."),
     ] = None,
     block: Annotated[
         int | None, count("Default: the largest standard one that fits.", MOST_BLOCK)
     ] = None,
     method: Annotated[
-        Method | None, typer.Option(help="Default: auto for the Llama family, else rtn.")
+        Method | None, typer.Option(help="Default: auto if numfmt runs the model, else rtn.")
     ] = None,
     bits: Annotated[
         float | None, real("Pick each layer's scheme, for this many bits a weight.", 64)

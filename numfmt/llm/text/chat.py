@@ -9,17 +9,21 @@ from typing import Any, NoReturn
 import jinja2.ext
 import jinja2.sandbox
 
+from numfmt.checkpoints.containers import gguf_file
 from numfmt.checkpoints.containers.folder import Source, fetch, read_json
 from numfmt.checkpoints.faults import blaming
+from numfmt.checkpoints.sources import gguf_path
+from numfmt.llm import loading
 
 Messages = list[dict[str, Any]]
 _FILES = "chat_template.jinja", "chat_template.json", "tokenizer_config.json"
+_GENERATION = "generation_config.json"
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 
 
-def renderer(model: Source | None) -> Callable[[Messages], str]:
+def renderer(model: Source | None, for_reply: bool = False) -> Callable[[Messages], str]:
     """With no template, as in a base model, the turns are joined by line ends."""
-    source, tokens = (None, {}) if model is None else _template(model)
+    source, tokens = (None, {}) if model is None else template_of(model)
     if source is None:
         if model is not None:
             warnings.warn(f"{model} has no chat template, so turns are plain lines", stacklevel=2)
@@ -35,12 +39,42 @@ def renderer(model: Source | None) -> Callable[[Messages], str]:
     with blaming(f"the chat template of {model}", jinja2.TemplateError):
         template = environment.from_string(source, functions | tokens)
     return lambda messages: template.render(
-        messages=_standard(messages), add_generation_prompt=False, tools=None
+        messages=_standard(messages), add_generation_prompt=for_reply, tools=None
     )
 
 
-def _template(model: Source) -> tuple[str | None, dict[str, Any]]:
+def stop_tokens(model: Source) -> list[int]:
+    """Those that end a reply, by the tokenizer's settings and then by the model's."""
+    if path := gguf_path(model):
+        fields = gguf_file.header(path).fields
+        return [
+            fields[key]
+            for end in ("eos", "eot", "eom")
+            if (key := f"tokenizer.ggml.{end}_token_id") in fields
+        ]
+    found, last = [], template_of(model)[1].get("eos_token")
+    if (
+        last
+        and len(ids := loading.load_tokenizer(model).encode(last, add_special_tokens=False).ids)
+        == 1
+    ):
+        found += ids
+    if (path := fetch(model, "config.json", _GENERATION) / _GENERATION).is_file():
+        given = read_json(path).get("eos_token_id")
+        found += given if isinstance(given, list) else [given] * (given is not None)
+    return [*dict.fromkeys([*found, *loading.load_config(model).stop_tokens])]
+
+
+def template_of(model: Source) -> tuple[str | None, dict[str, Any]]:
     """Its source, and the special tokens that it may name."""
+    if path := gguf_path(model):
+        fields = gguf_file.header(path).fields
+        ids = {
+            f"{end}_token": fields.get(f"tokenizer.ggml.{end}_token_id") for end in ("bos", "eos")
+        }
+        texts = fields.get("tokenizer.ggml.tokens")
+        named = {name: texts[index] for name, index in ids.items() if texts and index is not None}
+        return fields.get("tokenizer.chat_template"), named
     jinja, *configs = map(fetch(model, *_FILES).joinpath, _FILES)
     settings = {
         k: v for path in configs[::-1] if path.is_file() for k, v in read_json(path).items()

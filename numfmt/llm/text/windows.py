@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from numfmt.llm.generation import generate
-from numfmt.llm.model import Llama
+from numfmt.llm.model import Decoder
 from numfmt.llm.text.corpus import Corpus, at_least
 
 SEED, CALIBRATION_SEED = 0, 1
@@ -44,7 +44,7 @@ def text_windows(
 
 
 def sampled_windows(
-    model: Llama, windows: int, length: int, on_tokens: Callable[[int], None], seed: int = SEED
+    model: Decoder, windows: int, length: int, on_tokens: Callable[[int], None], seed: int = SEED
 ) -> Iterator[np.ndarray]:
     """Seeded samples at temperature 1, each from the start token. `on_tokens` gets counts."""
     batch = min(windows, _SAMPLED_TOGETHER)

@@ -56,7 +56,7 @@ class Quantized:
         aligned = length % (parts[-1] * block) == 0 and not any(
             n % (8 * parts[-1]) for n in whole_bytes
         )
-        if parts[-1] > 1 and (not aligned or q.permutation is not None):
+        if parts[-1] > 1 and (not aligned or q.permutation is not None or q.scheme.nested):
             raise ValueError("shard_map splits its blocks")
 
         def of(name: str, leaf: jax.Array) -> Any:

@@ -1,15 +1,16 @@
 """A scheme for each group, to meet a size at the least KL divergence."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from numfmt.llm.model import Llama
+from numfmt.llm import Decoder
+from numfmt.llm.devices import each_window
+from numfmt.llm.evaluation import through
 from numfmt.pipeline.calibration import blocks, layer_groups
-from numfmt.pipeline.calibration.layer_groups import GROUPS
 from numfmt.pipeline.calibration.passes import GPTQ, Passes, scheme_under
 from numfmt.ptq.cholesky import remaining_power
 from numfmt.ptq.gptq import DAMPING
@@ -18,42 +19,43 @@ from numfmt.quant import Scheme, error_report, quantize
 _STEPS = 2**16  # into which the spare bytes are cut
 
 
-def sizes(
-    model_shapes: Sequence[Sequence[tuple[int, ...]]], options: Sequence[Scheme]
-) -> np.ndarray:
-    """`[groups, options]`, in bytes, from the shapes of each group's weights."""
-    return np.array([[sum(_bytes(s, o) for s in group) for o in options] for group in model_shapes])
-
-
 @functools.cache
-def _bytes(shape: tuple[int, ...], scheme: Scheme) -> int:
+def stored_bytes(shape: tuple[int, ...], scheme: Scheme) -> int:
     return jax.eval_shape(lambda: quantize(jnp.zeros(shape), scheme)).nbytes
 
 
 def estimated_kl(
-    model: Llama,
+    model: Decoder,
     windows: np.ndarray,
     sensitivities: np.ndarray,
-    options: Sequence[Scheme],
+    options: Mapping[tuple[int, int], Sequence[Scheme]],
     passes: Passes,
     on_block: Callable[[], None],
 ) -> np.ndarray:
-    """`[blocks, groups, options]`: what each alone would cost, to second order."""
-    streams = blocks.embedded(model, windows)
-    with_feedback = GPTQ() in passes
-    costs = np.zeros((len(model.layers), len(GROUPS), len(options)))
+    """`[groups, options]`: what each alone would cost, to second order."""
+    streams, costs = blocks.streams_of(model, windows), {}
     for index, block in enumerate(model.layers):
-        tensors = layer_groups.tensors_of(block)
+        tensors, groups = (
+            layer_groups.tensors_of(block),
+            layer_groups.groups_of(model.config, index),
+        )
         dense = layer_groups.with_tensors(block, tensors)
-        streams, totals, _ = blocks.surveyed(dense, streams, sensitivities[index])
-        for number, (group, (hessian, *_)) in enumerate(zip(GROUPS, totals, strict=True)):
-            power = remaining_power(hessian, DAMPING) if with_feedback else jnp.trace(hessian)
-            w = jnp.concatenate([tensors[name] for name in group.weights])
-            for column, scheme in enumerate(options):
-                noise = 10 ** (-float(error_report(w, scheme_under(passes, scheme)).sqnr_db) / 10)
-                costs[index, number, column] = noise * float(power) / (2 * windows.size)
+        seen = blocks.surveyed(dense, groups, streams, sensitivities[index])
+        streams = [*each_window(through, dense, streams)]
+        for number, (group, ((hessians, *_), _)) in enumerate(zip(groups, seen, strict=True)):
+            power = sum(
+                np.nan_to_num(remaining_power(h, DAMPING)) if GPTQ() in passes else jnp.trace(h)
+                for h in hessians
+            )
+            power *= sensitivities[index, number].mean() if len(hessians) > 1 else 1
+            w = jnp.concatenate([tensors[name] for name in group.weights], -2)
+            errors = (
+                error_report(w, scheme_under(passes, each))
+                for each in options.get((index, number), ())
+            )
+            costs[index, number] = [10 ** (-float(e.sqnr_db) / 10) * float(power) for e in errors]
         on_block()
-    return np.nan_to_num(costs)
+    return np.nan_to_num(np.array([costs[key] for key in options]) / (2 * windows.size))
 
 
 def cheapest_within(costs: np.ndarray, sizes: np.ndarray, budget: float) -> list[int]:

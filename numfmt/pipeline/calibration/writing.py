@@ -6,24 +6,30 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from numfmt.checkpoints import exporting, rounding, sources
 from numfmt.checkpoints.containers.atomic import atomically
 from numfmt.checkpoints.containers.safetensors_file import DTYPES
 from numfmt.checkpoints.exporting import Inputs, Written
-from numfmt.checkpoints.selection import Selection
-from numfmt.llm.loading import load_config, load_model
-from numfmt.llm.model import Llama
+from numfmt.checkpoints.selection import GGUF, Selection
+from numfmt.llm import Decoder
+from numfmt.llm.files.naming import HEAD, Naming
+from numfmt.llm.gguf import writing as gguf_writing
+from numfmt.llm.loading import load_config
 from numfmt.llm.text.windows import CALIBRATION_SEED, sampled_windows
+from numfmt.pipeline import options
 from numfmt.pipeline.calibration import blocks, budget, layer_groups
 from numfmt.pipeline.calibration.blocks import Plan
-from numfmt.pipeline.calibration.layer_groups import GROUPS
-from numfmt.pipeline.calibration.passes import Passes, TokenWeights, all_of
+from numfmt.pipeline.calibration.passes import Layers, Passes, Rounding, TokenWeights, all_of
 from numfmt.pipeline.calibration.resuming import Kept
 from numfmt.pipeline.calibration.sensitivity import sensitivities
+from numfmt.ptq import Statistics
 from numfmt.quant import QArray, Scheme, error_report
 from numfmt.reporting import Stage
+
+Groups = dict[tuple[int, int], list[str]]  # the stored weights of each group, by block and number
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,12 +69,10 @@ def write_rounded(
             outcome.sqnr_db[name] = float(error_report(w, q).sqnr_db)
         advance()
 
-    with atomically(output, folder=True, force=force, source=selection.folder) as draft:
-        tensors = rounding.rounded(selection, on_weight)
-        inputs = Inputs(activations, {}) if activations else None
-        outcome.written = exporting.write_model(
-            draft, selection.folder, tensors, selection.tool, inputs
-        )
+    inputs = Inputs(activations, {}) if activations else None
+    outcome.written = _write(
+        selection, rounding.rounded(selection, on_weight), inputs, output, force
+    )
     return outcome
 
 
@@ -84,115 +88,162 @@ def write_calibrated(
     paths = selection.checkpoint.paths
     files = [*paths, paths[0].with_name("config.json")]
     stamps = [(path.resolve(), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
-    kept = Kept(output, stamps, selection.schemes, request, tokens is None or tokens.tobytes())
-    count = load_config(selection.checkpoint.source).num_hidden_layers
+    kept = Kept(
+        output,
+        stamps,
+        selection.schemes,
+        selection.tool,
+        selection.embeddings,
+        request,
+        tokens is None or tokens.tobytes(),
+    )
+    naming = _naming(selection)
+    count = naming.config.num_hidden_layers
     outcome = Outcome(resumed_blocks=sum(kept.has(f"block{index}") for index in range(count)))
-    _calibrate(selection, request, tokens, kept, stage)
+    _calibrate(selection, naming, request, tokens, kept, stage)
     scales: dict[str, float] = {}
-    with atomically(output, folder=True, force=force, source=selection.folder) as draft:
-        tensors = _tensors(selection, kept, count, outcome, scales)
-        inputs = Inputs(request.activations, scales) if request.activations else None
-        outcome.written = exporting.write_model(
-            draft, selection.folder, tensors, selection.tool, inputs
-        )
+    tensors = _tensors(selection, naming, kept, outcome, scales)
+    inputs = Inputs(request.activations, scales) if request.activations else None
+    outcome.written = _write(selection, tensors, inputs, output, force)
     kept.clear()
     return outcome
 
 
-def _calibrate(
-    selection: Selection, request: Request, tokens: np.ndarray | None, kept: Kept, stage: Stage
-) -> None:
-    """Leaves each block's results in `kept`."""
-    names = _group_names(selection)
-    sizes = _sizes(selection, names, request.bits)
-    model = load_model(selection.checkpoint.source, dense=True)
-    count = len(model.layers)
-    if tokens is None:
-        tokens = kept.array(
-            "tokens", lambda: own_samples(model, request.windows, request.length, stage)
-        )
-    windows, weights, choices = tokens, None, [0] * len(names)
-    if all_of(request.passes, TokenWeights) or request.bits is not None:
-        weights = kept.array(
-            "sensitivities",
-            lambda: sensitivities(model, windows, stage("Weighing tokens", len(windows))),
-        )
-    if request.bits is not None and weights is not None:
-        options = weights, selection.schemes, request.passes
-        costs = kept.array(
-            "costs",
-            lambda: budget.estimated_kl(model, windows, *options, stage("Pricing", count)),
-        )
-        allowed = request.bits * _values(selection) / 8
-        choices = budget.cheapest_within(
-            np.array([costs[group] for group in names]), sizes, allowed
-        )
-    schemes = {
-        name: selection.schemes[choice]
-        for group, choice in zip(names.values(), choices, strict=True)
-        for name in group
-    }
-    plan = Plan(request.passes, schemes, request.activations, request.static)
-    advance = stage("Calibrating", count)
-    finished = blocks.calibrated_blocks(
-        model, windows, plan, weights, lambda i: kept.get(f"block{i}")
-    )
-    for index, results in enumerate(finished):
-        if not kept.has(f"block{index}"):
-            kept.put(f"block{index}", results)
-        advance()
-
-
-def own_samples(model: Llama, windows: int, length: int, stage: Stage) -> np.ndarray:
+def own_samples(model: Decoder, windows: int, length: int, stage: Stage) -> np.ndarray:
     advance = stage("Sampling", windows * (length - 1))
     return np.stack([*sampled_windows(model, windows, length, advance, CALIBRATION_SEED)])
 
 
-def _group_names(selection: Selection) -> dict[tuple[int, int], list[str]]:
-    """The weights to quantize, by block and group."""
+def _naming(selection: Selection) -> Naming:
+    return Naming(load_config(selection.checkpoint.source), selection.checkpoint.entries)
+
+
+def _write(
+    selection: Selection, tensors: Any, inputs: Inputs | None, output: Path, force: bool
+) -> Written:
+    is_file = selection.tool == GGUF
+    with atomically(
+        output, folder=not is_file, force=force, source=None if is_file else selection.folder
+    ) as draft:
+        if is_file:
+            assert selection.folder is not None
+            return gguf_writing.write(draft, selection.folder, _naming(selection), tensors)
+        return exporting.write_model(draft, selection.folder, tensors, selection.tool, inputs)
+
+
+def _calibrate(
+    selection: Selection,
+    naming: Naming,
+    request: Request,
+    tokens: np.ndarray | None,
+    kept: Kept,
+    stage: Stage,
+) -> None:
+    """Leaves each block's results in `kept`."""
+    groups, entries = _groups(selection, naming), selection.checkpoint.entries
+    choices = {
+        key: [selection.scheme_for(names[0], s) for s in selection.schemes]
+        for key, names in groups.items()
+    }
+    shapes = {
+        key: [entries[n].shape[:: 2 * selection.axis - 1] for n in names]
+        for key, names in groups.items()
+    }
+    sizes = np.array(
+        [
+            [sum(budget.stored_bytes(s, each) for s in shapes[key]) for each in choices[key]]
+            for key in groups
+        ]
+    )
+    values = sum(math.prod(shape) for each in shapes.values() for shape in each)
+    if request.bits is not None and not request.bits >= (least := 8 * sizes.min(1).sum() / values):
+        names = ", ".join(scheme.name for scheme in selection.schemes)
+        raise ValueError(
+            f"--bits {request.bits:g} is under the {math.ceil(least * 100) / 100} that the "
+            f"smallest of these schemes takes: {names}"
+        )
+    source, count = selection.checkpoint.source, naming.config.num_hidden_layers
+    model = options.loaded(source, samples=tokens is None and not kept.has("tokens"), dense=True)
+    if tokens is None:
+        tokens = kept.array(
+            "tokens", lambda: own_samples(model, request.windows, request.length, stage)
+        )
+    windows, weights, chosen = tokens, None, [0] * len(groups)
+    if all_of(request.passes, TokenWeights) or request.bits is not None:
+        weights = kept.array(
+            "sensitivities", lambda: sensitivities(model, windows, stage("Weighing tokens", count))
+        )
+    if request.bits is not None and weights is not None:
+        given = weights, choices, request.passes
+        costs = kept.array(
+            "costs", lambda: budget.estimated_kl(model, windows, *given, stage("Pricing", count))
+        )
+        chosen = budget.cheapest_within(costs, sizes, request.bits * values / 8)
+    schemes = {key: choices[key][column] for key, column in zip(groups, chosen, strict=True)}
+    plan, streams = (
+        Plan(request.passes, schemes, request.activations, request.static),
+        blocks.streams_of(model, windows),
+    )
+    advance = stage("Calibrating", count)
+    finished = blocks.calibrated_blocks(
+        model, streams, plan, weights, lambda i: kept.get(f"block{i}")
+    )
+    for index, (_, results) in enumerate(finished):
+        if not kept.has(f"block{index}"):
+            kept.put(f"block{index}", results)
+        advance()
+    scheme = selection.embeddings.get(head := naming.stored(None, HEAD)[0])
+    if scheme is not None and model.lm_head is not None and not kept.has("ends"):
+        kept.put("ends", {head: _calibrated_head(model, streams, scheme, request.passes)})
+
+
+def _calibrated_head(model: Decoder, streams: list, scheme: Scheme, passes: Passes) -> QArray:
+    statistics = Statistics.init(model.config.hidden_size)
+    for stream in streams:
+        statistics = statistics.update(model.norm(stream))
+    (rounding,) = all_of(passes, Rounding) or [Rounding()]
+    return rounding._rounded(
+        Layers(model.lm_head.kernel[...].T.astype(jnp.float32), statistics, scheme, None)
+    )[0]
+
+
+def _groups(selection: Selection, naming: Naming) -> Groups:
     chosen = set(selection.weights)
     every = {
-        (index, number): [layer_groups.prefix(index) + name for name in group.weights]
-        for index in range(len(selection.checkpoint.entries))
-        for number, group in enumerate(GROUPS)
+        (index, number): [stored for name in group.weights for stored in naming.stored(index, name)]
+        for index in range(naming.config.num_hidden_layers)
+        for number, group in enumerate(layer_groups.groups_of(naming.config, index))
     }
-    return {group: names for group, names in every.items() if chosen.issuperset(names)}
-
-
-def _values(selection: Selection) -> int:
-    return sum(math.prod(selection.checkpoint.entries[name].shape) for name in selection.weights)
-
-
-def _sizes(selection: Selection, names: dict[Any, list[str]], bits: float | None) -> np.ndarray:
-    entries = selection.checkpoint.entries
-    shapes = [[entries[name].shape for name in group] for group in names.values()]
-    sizes = budget.sizes(shapes, selection.schemes)
-    if bits is not None and not bits >= (least := 8 * sizes.min(1).sum() / _values(selection)):
+    if not (groups := {key: names for key, names in every.items() if chosen.issuperset(names)}):
         raise ValueError(
-            f"--bits {bits:g} is under the {math.ceil(least * 100) / 100} that the smallest of "
-            f"these schemes takes: {', '.join(scheme.name for scheme in selection.schemes)}"
+            f"{selection.checkpoint.source} lacks its layers' weights, such as {every[0, 0][0]}"
         )
-    return sizes
+    return groups
 
 
 def _tensors(
-    selection: Selection, kept: Kept, count: int, outcome: Outcome, scales: dict[str, float]
+    selection: Selection, naming: Naming, kept: Kept, outcome: Outcome, scales: dict[str, float]
 ) -> Iterator[tuple[str, Any]]:
     """The whole model's. A weight's figures go into `outcome` and `scales` before it does."""
-    checkpoint = selection.checkpoint
-    prefixes = tuple(layer_groups.prefix(index) for index in range(count))
-    for name, stored in checkpoint.tensors(lambda name: not name.startswith(prefixes)):
-        yield name, rounding.as_selected(selection, name, sources.dense(stored))
-    for index, prefix in enumerate(prefixes):
+    checkpoint, ends = selection.checkpoint, kept.get("ends") or {}
+    for name, stored in checkpoint.tensors(lambda name: naming.block_of(name) is None):
+        yield name, ends.get(name) or rounding.as_selected(selection, name, sources.dense(stored))
+    for index in range(naming.config.num_hidden_layers):
         results = kept.get(f"block{index}") or {}
-        for key, tensor in sorted(results.items()):
-            name, layer = prefix + key, key.removesuffix(".weight")
-            if isinstance(tensor, QArray):
+        linear = {
+            n for group in layer_groups.groups_of(naming.config, index) for n in group.weights
+        }
+        for key in sorted(key for key in results if key.endswith((".weight", ".bias"))):
+            layer, names = key.removesuffix(".weight"), naming.stored(index, key)
+            for expert, name in enumerate(names):
+                tensor = results[key][expert] if results[key].ndim > 2 else results[key]
+                tensor = tensor.T if key in linear and naming.architecture.transposed else tensor
+                if not isinstance(tensor, QArray):
+                    yield name, np.asarray(tensor).astype(DTYPES[checkpoint.entries[name].dtype])
+                    continue
                 outcome.sqnr_db[name] = float(results[layer + blocks.SQNR])
-                if (cause := results.get(layer + blocks.FELL_BACK)) is not None:
+                if (cause := results.get(f"{layer}{blocks.FELL_BACK}.{expert}")) is not None:
                     outcome.fell_back[name] = np.asarray(cause).tobytes().decode()
                 if layer + blocks.INPUT_SCALE in results:
                     scales[name] = float(results[layer + blocks.INPUT_SCALE])
                 yield name, tensor
-            elif name in checkpoint.entries:
-                yield name, np.asarray(tensor).astype(DTYPES[checkpoint.entries[name].dtype])

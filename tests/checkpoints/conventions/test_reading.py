@@ -142,7 +142,7 @@ def test_gguf(tmp_path):
     expected = {name: gguf.dequantize(*each) for name, each in stored.items()}
     stored["nv.scale"] = np.float32([0.5, 4]), None
     expected["nv.weight"] *= stored["nv.scale"][0][:, None, None]
-    stored["odd.weight"] = gguf.quantize(w, Type.Q5_0), Type.Q5_0
+    stored["odd.weight"] = np.zeros((2, 292), np.uint8), Type.Q8_K
     path = write_gguf(tmp_path / "a.gguf", stored)
 
     tensors = load(path, where=lambda name: name != "odd.weight")
@@ -150,7 +150,7 @@ def test_gguf(tmp_path):
     for name, tensor in tensors.items():
         values = nf.dequantize(tensor) if isinstance(tensor, nf.QArray) else tensor
         np.testing.assert_array_equal(np.float32(values), expected[name])
-    with pytest.raises(ValueError, match=r"odd\.weight.*Q5_0"):
+    with pytest.raises(ValueError, match=r"odd\.weight.*Q8_K"):
         load(path)
     whole = path.read_bytes()
     for length, cause in (-64, r"truncated, at the tensor odd\.weight"), (40, "truncated"), (0, ""):

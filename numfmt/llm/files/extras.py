@@ -5,7 +5,6 @@ Each function takes the tensors that it uses out of `others`.
 
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
@@ -15,7 +14,7 @@ from numfmt.checkpoints.faults import interpreting
 from numfmt.checkpoints.reading import Checkpoint
 from numfmt.formats import Format
 from numfmt.formats.registry import E4M3
-from numfmt.llm.model import CacheRounding, Llama, tensor_name
+from numfmt.llm.layers.block import CacheRounding
 
 
 def input_rounding(name: str, declared: Declared, others: dict[str, Any]) -> dict[str, Any]:
@@ -33,18 +32,6 @@ def input_rounding(name: str, declared: Declared, others: dict[str, Any]) -> dic
     return {"activations": declared.activations, "input_scale": scale if declared.static else None}
 
 
-def add_biases(model: Llama, others: dict[str, Any]) -> None:
-    """AutoGPTQ gives every layer a bias, whatever the config says. Most are zero."""
-    for path, layer in nnx.iter_modules(model):
-        name = tensor_name((*path, "bias"))
-        if not isinstance(layer, nnx.Linear) or (bias := others.pop(name, None)) is None:
-            continue
-        if bias.shape != (layer.out_features,):
-            raise ValueError(f"{name} has shape {bias.shape}, not ({layer.out_features},)")
-        if bias.any():
-            layer.bias, layer.use_bias = nnx.data(nnx.Param(jnp.asarray(bias))), True
-
-
 def cache_format(checkpoint: Checkpoint) -> Format | None:
     if checkpoint.tool is None or checkpoint.config is None:
         return None
@@ -52,24 +39,25 @@ def cache_format(checkpoint: Checkpoint) -> Format | None:
         return checkpoint.tool.cache_format(checkpoint.config)
 
 
-def add_cache_scales(
-    model: Llama, element: Format | None, others: dict[str, Any], applied: bool
-) -> None:
+def cache_scales(prefix: str, others: dict[str, Any]) -> list[Any]:
+    """The keys' and the values', or None for each."""
+    stem = f"{prefix}self_attn."
+    both = others.pop(f"{stem}kv_scale", None)
+    return [
+        others.pop(f"{stem}{x}_scale", others.pop(f"{stem}{x}_proj.{x}_scale", both)) for x in "kv"
+    ]
+
+
+def add_cache_rounding(block: Any, element: Format | None, stored: list[Any]) -> None:
     """As servers do, take scales with no stated format for FP8's, and a missing scale for 1."""
-    for index, block in enumerate(model.layers):
-        stem, attention = f"model.layers.{index}.self_attn.", block.self_attn
-        both = others.pop(f"{stem}kv_scale", None)
-        stored = [
-            others.pop(f"{stem}{x}_scale", others.pop(f"{stem}{x}_proj.{x}_scale", both))
-            for x in "kv"
-        ]
-        if not applied or (element is None and all(each is None for each in stored)):
-            continue
-        scales = [np.asarray(1 if each is None else each, np.float32).ravel() for each in stored]
-        if any(each.size not in (1, attention.groups) or (each <= 0).any() for each in scales):
-            raise ValueError(f"{stem}k_scale and v_scale need a positive number, or one a head")
-        by_head = np.concatenate([np.broadcast_to(each, attention.groups) for each in scales])
-        attention.cache_rounding = nnx.data(CacheRounding(element or E4M3, by_head))
+    if element is None and all(each is None for each in stored):
+        return
+    attention = block.self_attn
+    scales = [np.asarray(1 if each is None else each, np.float32).ravel() for each in stored]
+    if any(each.size not in (1, attention.groups) or (each <= 0).any() for each in scales):
+        raise ValueError("k_scale and v_scale need a positive number, or one a head")
+    by_head = np.concatenate([np.broadcast_to(each, attention.groups) for each in scales])
+    attention.cache_rounding = nnx.data(CacheRounding(element or E4M3, by_head))
 
 
 def check_leftovers(source: Any, others: dict[str, Any]) -> None:

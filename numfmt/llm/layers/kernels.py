@@ -32,6 +32,16 @@ class RMSNorm(nnx.RMSNorm):
         return natively_on_cpu(native, in_jax, x, scale)
 
 
+class OnePlusRMSNorm(nnx.RMSNorm):
+    """Scales by one plus its weight."""
+
+    def __call__(self, x: jax.Array, mask: jax.Array | None = None) -> jax.Array:
+        assert self.scale is not None
+        wide, scale = x.astype(jnp.float32), 1 + self.scale[...].astype(jnp.float32)
+        factor = jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + self.epsilon)
+        return (wide * factor * jnp.broadcast_to(scale, x.shape)).astype(x.dtype)
+
+
 def natively_on_cpu(
     kernel: Callable[..., Any], reference: Callable[..., Any], *operands: Any
 ) -> Any:

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from numfmt.llm.cache import KeysValues, joined
-from numfmt.llm.kernels import natively_on_cpu
-from numfmt.llm.rope import rotate
+from numfmt.llm.layers.cache import KeysValues, joined
+from numfmt.llm.layers.kernels import natively_on_cpu
+from numfmt.llm.layers.rope import rotate
 from numfmt.native import library
 
 Rotations = tuple[jax.Array, jax.Array] | None
@@ -24,6 +24,7 @@ def attend(
     *,
     groups: int,
     window: int | None,
+    cap: float | None = None,
 ) -> tuple[jax.Array, KeysValues | None]:
     """`[batch, length, heads, head_dim]`, or NaN if the cache is too short; and the longer cache.
 
@@ -34,11 +35,12 @@ def attend(
       start: an int32.
       groups: the heads that keys and values have.
       window: how many positions a query sees, its own included; None for all before it.
+      cap: the size of a tanh that the scores go through, or None.
     """
     operands = qkv, rotations, past, start
-    reference = functools.partial(in_jax, groups=groups, window=window)
+    reference = functools.partial(in_jax, groups=groups, window=window, cap=cap)
     plain = all(isinstance(a, jax.Array) and a.dtype == jnp.float32 for a in (qkv, *(past or ())))
-    if not plain or library.why_not() or qkv.shape[-1] % library.library().lanes:
+    if cap or not plain or library.why_not() or qkv.shape[-1] % library.library().lanes:
         return reference(*operands)
     return natively_on_cpu(
         functools.partial(_native, groups=groups, window=window), reference, *operands
@@ -53,6 +55,7 @@ def in_jax(
     *,
     groups: int,
     window: int | None,
+    cap: float | None = None,
 ) -> tuple[jax.Array, KeysValues | None]:
     batch, length, width, head_dim = qkv.shape
     q, k, v = lax.split(qkv, (width - 2 * groups, groups, groups), 2)
@@ -68,6 +71,7 @@ def in_jax(
     visible = age >= 0 if window is None else (age >= 0) & (age < window)
     grouped = q.swapaxes(1, 2).reshape(batch, groups, -1, length, head_dim) * head_dim**-0.5
     scores = einsum("bgqtd,bgsd->bgqts", grouped, k)
+    scores = cap * jnp.tanh(scores / cap) if cap else scores
     weights = jax.nn.softmax(jnp.where(visible[None, None, None], scores, -jnp.inf))
     mixed = einsum("bgqts,bgsd->bgqtd", weights.astype(v.dtype), v).astype(v.dtype)
     # A write past the end would have been moved back, over earlier positions.

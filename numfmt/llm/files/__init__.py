@@ -1,0 +1,1 @@
+"""A decoder's tensors in a folder of safetensors."""

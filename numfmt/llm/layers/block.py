@@ -1,0 +1,204 @@
+"""A decoder block. Its config says which of the usual parts it has."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+from jax.typing import ArrayLike
+
+from numfmt.formats import Format, round_to
+from numfmt.llm.config import Config, Experts
+from numfmt.llm.layers.attention import Rotations, attend, einsum
+from numfmt.llm.layers.cache import KeysValues
+from numfmt.llm.layers.rope import rotate
+from numfmt.quant.division import divide
+from numfmt.tracing.matrices import in_tiles
+
+_ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "silu": jax.nn.silu,
+    "relu": jax.nn.relu,
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "tanh_gelu": jax.nn.gelu,
+}
+
+
+class Projections(nnx.Module):
+    """A module with layers that read one input; `pair_projections` can merge them."""
+
+    sharing_an_input: tuple[str, ...]
+    paired: Any = None
+    widths: tuple[int, ...] = ()
+
+    def project(self, x: jax.Array) -> list[jax.Array]:
+        if self.paired is None:
+            return [getattr(self, name)(x) for name in self.sharing_an_input]
+        return list(lax.split(self.paired(x), self.widths, x.ndim - 1))
+
+    def joined(self, x: jax.Array) -> jax.Array:
+        return jnp.concatenate(self.project(x), -1) if self.paired is None else self.paired(x)
+
+
+class CacheRounding(nnx.Module):
+    """A checkpoint's static scales for its KV cache: the key heads', and then the value heads'."""
+
+    def __init__(self, element: Format, scales: ArrayLike) -> None:
+        self.element, self.scales = element, nnx.Variable(jnp.asarray(scales))
+
+    def __call__(self, qkv: jax.Array, rotations: Rotations) -> jax.Array:
+        """Keys are rounded as a cache holds them, which is after their rotation."""
+        scales = self.scales[...][None, None, :, None]
+        heads = scales.size // 2
+        rotated, v = lax.split(qkv, (qkv.shape[2] - heads, heads), 2)
+        rotated = rotated if rotations is None else rotate(rotated, *rotations)
+        kv = jnp.concatenate([rotated[:, :, -heads:], v], 2).astype(jnp.float32)
+        rounded = round_to(divide(kv, scales), self.element) * scales
+        return jnp.concatenate([rotated[:, :, :-heads], rounded.astype(qkv.dtype)], 2)
+
+
+class Attention(Projections):
+    sharing_an_input = "q_proj", "k_proj", "v_proj"
+    cache_rounding: Any = None
+    by_head, query_scale = False, 1.0
+    cap: float | None = None
+
+    def __init__(self, config: Config, layer: int, linear: Any, norm: Any) -> None:
+        width, self.head_dim = config.hidden_size, config.head_dim
+        queries = config.num_attention_heads * self.head_dim
+        keys = config.num_key_value_heads * self.head_dim
+        if config.fused_qkv:
+            self.qkv_proj = linear(width, queries + 2 * keys, use_bias=config.qkv_bias)
+            self.sharing_an_input, self.by_head = ("qkv_proj",), config.fused_qkv == "by_head"  # type: ignore[assignment]
+        else:
+            self.q_proj = linear(width, queries, use_bias=config.qkv_bias)
+            self.k_proj = linear(width, keys, use_bias=config.qkv_bias)
+            self.v_proj = linear(width, keys, use_bias=config.qkv_bias)
+        self.o_proj = linear(queries, width, use_bias=config.output_bias)
+        self.q_norm = norm(self.head_dim) if config.qk_norm else None
+        self.k_norm = norm(self.head_dim) if config.qk_norm else None
+        self.groups, self.cap = config.num_key_value_heads, config.attention_cap
+        if config.attention_scale is not None:
+            self.query_scale = config.attention_scale / self.head_dim**-0.5
+        self.window = config.windows[layer]
+        rope = (self.window and config.window_rope) or config.rope
+        self.rope = rope if config.uses_rope[layer] else None
+
+    def __call__(
+        self, x: jax.Array, start: jax.Array, past: KeysValues | None
+    ) -> tuple[jax.Array, KeysValues | None]:
+        batch, length, _ = x.shape
+        qkv = self.joined(x)
+        if self.by_head:
+            qkv = qkv.reshape(batch, length, -1, 3, self.head_dim).swapaxes(2, 3)
+        qkv = qkv.reshape(batch, length, -1, self.head_dim)
+        positions = start + jnp.arange(length, dtype=start.dtype)
+        rotations = self.rope.rotations(positions, self.head_dim) if self.rope else None
+        partial = rotations is not None and 2 * rotations[0].shape[1] < self.head_dim
+        if self.q_norm is not None or self.query_scale != 1 or partial:
+            q, k, v = lax.split(qkv, (qkv.shape[2] - 2 * self.groups, self.groups, self.groups), 2)
+            if self.q_norm is not None and self.k_norm is not None:
+                q, k = self.q_norm(q), self.k_norm(k)
+            if rotations is not None and partial:
+                q, k, rotations = rotate(q, *rotations), rotate(k, *rotations), None
+            qkv = jnp.concatenate([q * self.query_scale, k, v], 2)
+        if self.cache_rounding is not None:
+            qkv, rotations = self.cache_rounding(qkv, rotations), None
+        options: Any = {"groups": self.groups, "window": self.window, "cap": self.cap}
+        mixed, past = attend(qkv, rotations, past, start, **options)
+        return self.o_proj(mixed.reshape(batch, length, -1)), past
+
+
+class Mlp(Projections):
+    sharing_an_input = "gate_proj", "up_proj"
+    activation, gated = "silu", True
+
+    def __init__(self, config: Config, inner: int, linear: Any) -> None:
+        linear = functools.partial(linear, use_bias=config.mlp_bias)
+        self.activation, self.gated = config.activation, config.gated
+        names = ["gate_up_proj"] if config.fused_mlp else [*["gate_proj"] * config.gated, "up_proj"]
+        self.sharing_an_input = tuple(names)  # type: ignore[assignment]
+        for name in names:
+            setattr(self, name, linear(config.hidden_size, inner * (1 + config.fused_mlp)))
+        self.down_proj = linear(inner, config.hidden_size)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        parts, activation = self.project(x), _ACTIVATIONS[self.activation]
+        if not self.gated:
+            return self.down_proj(activation(parts[0]))
+        gate, up = parts if len(parts) == 2 else jnp.split(parts[0], 2, -1)
+        return self.down_proj(activation(gate) * up)
+
+
+class Router(nnx.Module):
+    """It is no `nnx.Linear`, so that it stays dense."""
+
+    def __init__(self, weight: jax.Array) -> None:
+        self.weight = nnx.Param(weight)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return jax.nn.softmax(einsum("td,ed->te", x, self.weight[...].astype(x.dtype)))
+
+
+class MixtureOfExperts(nnx.Module):
+    """`experts` is one MLP whose weights are stacked. Each is read only for its own tokens."""
+
+    def __init__(self, config: Config, experts: Experts, linear: Any) -> None:
+        if experts.active > experts.count:
+            raise ValueError(f"a token cannot take {experts.active} of {experts.count} experts")
+        self.routing = experts
+        self.gate = Router(linear(config.hidden_size, experts.count, use_bias=False).kernel[...].T)
+        self.experts = Mlp(config, experts.size, functools.partial(linear, stack=experts.count))
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        rows, active = x.reshape(-1, x.shape[-1]), self.routing.active
+        shares, chosen = lax.top_k(self.gate(rows), active)
+        shares = shares / shares.sum(1, keepdims=True) if self.routing.normalized else shares
+        order = jnp.argsort(chosen.ravel())
+        tiles = in_tiles(
+            rows[order // active], jnp.bincount(chosen.ravel(), length=self.routing.count)
+        )
+
+        def one_tile(each: tuple[jax.Array, ...]) -> jax.Array:
+            tile, owner, used = each
+
+            def run() -> jax.Array:
+                return jax.tree.map(lambda a: a[owner] if a.ndim else a, self.experts)(tile)
+
+            return lax.cond(used, run, lambda: jnp.zeros_like(tile))
+
+        y = tiles.restored(lax.map(one_tile, (tiles.rows, tiles.owners, tiles.used)))
+        y = y[jnp.argsort(order)].reshape(len(rows), active, -1) * shares[..., None].astype(y.dtype)
+        return y.sum(1).reshape(x.shape)
+
+
+class Block(nnx.Module):
+    parallel = False
+    attention_output_norm: Any = None
+    mlp_output_norm: Any = None
+
+    def __init__(self, config: Config, layer: int, linear: Any, norm: Any) -> None:
+        self.input_layernorm = norm(config.hidden_size)
+        self.self_attn = Attention(config, layer, linear, norm)
+        self.post_attention_layernorm = norm(config.hidden_size)
+        experts, self.parallel = config.experts_in(layer), config.parallel
+        self.mlp: Any = (
+            MixtureOfExperts(config, experts, linear)
+            if experts
+            else Mlp(config, config.intermediate_size, linear)
+        )
+        if config.output_norms:
+            self.attention_output_norm = norm(config.hidden_size)
+            self.mlp_output_norm = norm(config.hidden_size)
+
+    def __call__(
+        self, x: jax.Array, start: jax.Array, past: KeysValues | None
+    ) -> tuple[jax.Array, KeysValues | None]:
+        attended, past = self.self_attn(self.input_layernorm(x), start, past)
+        if self.attention_output_norm is not None:
+            attended = self.attention_output_norm(attended)
+        middle = x + attended
+        y = self.mlp(self.post_attention_layernorm(x if self.parallel else middle))
+        return middle + (y if self.mlp_output_norm is None else self.mlp_output_norm(y)), past
