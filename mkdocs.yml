@@ -37,6 +37,7 @@ nav:
       - guides/serving.md
       - guides/lossless.md
       - guides/checkpoints.md
+      - guides/gguf.md
       - guides/cpu.md
       - guides/kernels.md
       - guides/testing.md

@@ -21,7 +21,7 @@ import numfmt as nf
 params = nf.checkpoints.load(MODEL, where=lambda name: "num_batches" not in name)
 
 
-def resnet(p: dict[str, Any], x: jax.Array) -> jax.Array:
+def resnet(p: dict[str, Any], x: Any) -> jax.Array:
     def normalized(x: jax.Array, conv: str, norm: str, stride: int = 1) -> jax.Array:
         w = p[f"{conv}.weight"]
         x = jax.lax.conv_general_dilated(x, w, (stride, stride), [(w.shape[-1] // 2,) * 2] * 2)
@@ -47,7 +47,7 @@ def crops(image: np.ndarray, count: int) -> np.ndarray:
 
 
 photo = plt.imread(matplotlib.cbook.get_sample_data("grace_hopper.jpg", asfileobj=False)) / 255
-photo = np.float32((photo - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]).transpose(2, 0, 1)
+photo = ((photo - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]).astype("f4").transpose(2, 0, 1)
 left, right = np.split(photo, 2, 2)
 seen, unseen = np.split(crops(left, BATCHES * BATCH), BATCHES), crops(right, 2 * BATCH)
 

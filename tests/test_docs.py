@@ -23,6 +23,7 @@ SMALL = {
     "compare": SHORT,
     "eval": SHORT,
     "quantize": f"{SHORT} --force",
+    "generate": "--tokens 2",
     "bench": "--prompt 4 --tokens 2 --rounds 1",
 }
 

@@ -72,10 +72,10 @@ def _write(path: Path, config: Config, kind: str) -> int:
         return gguf.quantize(0.02 * rng.standard_normal(shape, np.float32), stored), stored
 
     norm = np.ones(config.hidden_size, np.float32), None
-    block = {
-        name: random(shape, kind)
-        for name, shape in zip(_BLOCK, sizes.block_shapes(config), strict=True)
-    }
+    width, inner = config.hidden_size, config.intermediate_size
+    q, kv = (config.head_dim * n for n in (config.num_attention_heads, config.num_key_value_heads))
+    shapes = (q, width), (kv, width), (kv, width), (width, q), *[(inner, width)] * 2, (width, inner)
+    block = {name: random(shape, kind) for name, shape in zip(_BLOCK, shapes, strict=True)}
     block |= {"attn_norm": norm, "ffn_norm": norm}
     tensors = {
         "token_embd": random((config.vocab_size, config.hidden_size), "Q8_0"),

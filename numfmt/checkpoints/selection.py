@@ -87,6 +87,8 @@ def select(
             "Quantized embeddings take numfmt's own convention, so only numfmt reads this."
         )
     schemes = list(schemes)
+    if tool != own.NAME and any(".experts." in name for name in widths):
+        schemes = _for_experts(schemes, notes)
     for index, scheme in enumerate(schemes):
         if tool == own.NAME or not isinstance(scheme.block, int):
             continue
@@ -110,6 +112,15 @@ def select(
     return Selection(
         checkpoint, folder, tuple(schemes), tool, axis, weights, left_alone, notes, ends, stacks
     )
+
+
+def _for_experts(schemes: list[Scheme], notes: list[str]) -> list[Scheme]:
+    """transformers stacks experts as it loads them, and reads only their codes and scales."""
+    if not all(each.symmetric for each in schemes):
+        notes.append("The scheme is symmetric: transformers reads no zero points for experts.")
+    if len(schemes) > 1 or schemes[0].two_level:
+        notes.append("transformers 5.27 misreads experts with a tensor scale or mixed schemes.")
+    return [get_scheme(each, symmetric=True) for each in schemes]
 
 
 def _for_gguf(selection: Selection, reasons: dict[str, Any], given: Scheme | None) -> Selection:
@@ -152,9 +163,9 @@ def expert_axes(entries: Mapping[str, Entry], config: Mapping[str, Any]) -> dict
             entries[name].shape[1:],
             re.search(r"(down|w2|wo)|gate|up|w1|w3|wi", name.rpartition("experts")[2]),
         )
-        if role is None or sizes.count(hidden) != 1:  # type: ignore[arg-type]
+        if role is None or sizes.count(hidden) != 1:
             return None
-        return 2 - sizes.index(hidden) if role[1] else 1 + sizes.index(hidden)  # type: ignore[arg-type]
+        return 2 - sizes.index(hidden) if role[1] else 1 + sizes.index(hidden)
 
     found = {name: told_by_shape(name) for name in names}
     usual = {*found.values()} - {None}

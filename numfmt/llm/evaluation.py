@@ -137,7 +137,7 @@ def _states(model: Model, windows: list[np.ndarray], kv: Scheme | None, on_windo
 
 
 def through(block: Any, stream: jax.Array) -> jax.Array:
-    return run_block(block, stream, np.int32(0), None)[0]  # type: ignore[arg-type]
+    return run_block(block, stream, np.int32(0), None)[0]
 
 
 def _given_logits(function: Model, window: np.ndarray) -> jax.Array:

@@ -112,7 +112,7 @@ def _filled(shapes: Any, part: Part, dense: bool) -> Any:
             if bias.shape[-1:] != (layer.out_features,):
                 raise ValueError(f"{name}.bias has shape {bias.shape}, not ({layer.out_features},)")
             layer.bias, layer.use_bias = nnx.data(nnx.Param(jnp.asarray(bias))), True
-    modules = dict(nnx.iter_modules(module))
+    modules: dict[Any, Any] = dict(nnx.iter_modules(module))
     for path, tensor in packed.items():
         if path[-1] == "kernel":
             new: Any = with_kernel(
@@ -120,7 +120,7 @@ def _filled(shapes: Any, part: Part, dense: bool) -> Any:
             )
         else:
             new = QuantizedEmbed(tensor)
-        setattr(modules[path[:-2]], path[-2], new)
+        setattr(modules[path[:-2]], str(path[-2]), new)
     return module
 
 

@@ -110,7 +110,7 @@ def as_prepared(w: Weight | Prepared) -> Prepared:
         w.shape[-2:],
         2,
         False,
-        added and as_prepared(added),
+        None if added is None else as_prepared(added),
     )
 
 

@@ -23,7 +23,7 @@ _LEAST_SIZE = 256
 class QuantizedState(NamedTuple):
     """`inner` is the optimizer's own state. `count` seeds the rounding."""
 
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]
     inner: Any
 
 
@@ -62,18 +62,21 @@ def quantize_state(
             _held(leaf, scheme, jax.random.key(seed)) if _is_moment(leaf) and not copied else leaf
             for leaf, copied in zip(leaves, _from_values(inner.init, params), strict=True)
         ]
-        return QuantizedState(jnp.zeros((), jnp.int32), structure.unflatten(held))
+        return QuantizedState(jnp.zeros((), jnp.int32), jax.tree.unflatten(structure, held))
 
     def update(updates: Any, state: QuantizedState, params: Any = None, **extra: Any) -> tuple:
+        structure: Any
         held, structure = jax.tree.flatten(state.inner, lambda node: isinstance(node, _Moment))
-        dense = structure.unflatten(_decoded(m) if isinstance(m, _Moment) else m for m in held)
+        dense = jax.tree.unflatten(
+            structure, [_decoded(m) if isinstance(m, _Moment) else m for m in held]
+        )
         updates, dense = inner.update(_widened(updates), dense, _widened(params), **extra)
         keys = jax.random.split(jax.random.fold_in(jax.random.key(seed), state.count), len(held))
         held = [
             _held(new, scheme, key) if isinstance(old, _Moment) else new
             for old, new, key in zip(held, structure.flatten_up_to(dense), keys, strict=True)
         ]
-        return updates, QuantizedState(state.count + 1, structure.unflatten(held))
+        return updates, QuantizedState(state.count + 1, jax.tree.unflatten(structure, held))
 
     return optax.GradientTransformationExtraArgs(init, update)
 

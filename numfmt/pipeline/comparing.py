@@ -172,7 +172,7 @@ def compare(
             footprints,
             scores,
             choices,
-            rates or [None] * len(models),
+            rates or list[Any]([None] * len(models)),
             strict=True,
         )
     )

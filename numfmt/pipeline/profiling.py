@@ -131,7 +131,7 @@ def profile(
                 )
             row = Record(name="/".join([name, *map(str, index)]), scheme=scheme.name)
             for prefix, effect, sums in zip(("", "gradient_"), effects, totals, strict=False):
-                noise, signal, saturated, flushed, count = np.float64(sums[name][index])
+                noise, signal, saturated, flushed, count = np.asarray(sums[name][index], float)
                 figures = (
                     math.sqrt(noise / (signal or 1)),
                     saturated / (count or 1),

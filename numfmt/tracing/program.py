@@ -63,8 +63,8 @@ def traced(
 
     def flat(*given: Any) -> Any:
         values = [*map(dict(zip(arrays, given, strict=True)).get, range(len(leaves)), leaves)]
-        positional, keywords = rest.unflatten(values[len(paths) :])
-        return function(params.unflatten(values[: len(paths)]), *positional, **keywords)
+        positional, keywords = jax.tree.unflatten(rest, values[len(paths) :])
+        return function(jax.tree.unflatten(params, values[: len(paths)]), *positional, **keywords)
 
     closed, shapes = jax.make_jaxpr(flat, return_shape=True)(*arrays.values())
     avals = dict(zip(arrays, closed.in_avals, strict=True))
@@ -86,5 +86,5 @@ def _is_array(leaf: Any) -> bool:
 def _usual_float(leaves: list[Any]) -> Any:
     """The one float type that the dense ones have; float32 if they have several."""
     dtypes = {jax.dtypes.canonicalize_dtype(a.dtype, True) for a in leaves if _is_array(a)}
-    floats = {dtype for dtype in dtypes if jnp.issubdtype(dtype, jnp.floating)}
+    floats = {dtype for dtype in dtypes if jnp.issubdtype(dtype, jnp.floating)}  # type: ignore[arg-type]
     return jnp.float32 if len(floats) > 1 else next(iter(floats), None)

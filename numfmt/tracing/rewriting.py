@@ -86,7 +86,7 @@ class Rewriter:
     def step(self, step: Step, args: list[Any], state: State) -> Sequence[Any]:
         eqn, name = step.eqn, step.eqn.primitive.name
         if step.product in self.chosen:
-            return [self.product(step.product, args, state)]  # type: ignore[arg-type]
+            return [self.product(step.product, args, state)]
         if step.views and isinstance(args[0], Held) and (results := self.followed(step, args)):
             return results
         inner = [each for body in step.bodies for each in body.products if each in self.chosen]

@@ -144,7 +144,7 @@ class LowPrecision:
 
     def _dot(self, product: Product, operands: list[Any], state: DotState) -> tuple:
         dtype = product.eqn.outvars[0].aval.dtype
-        dot = functools.partial(
+        dot: Any = functools.partial(
             dot_general, preferred_element_type=dtype, implementation=self._implementation
         )
         if product.kind == "dot" and product.side == 1:

@@ -24,9 +24,9 @@ from tests.llm import tiny
 from tests.llm.tiny import TOKENS, VARIANTS, save_model
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
-REAL = "openai-community/gpt2", "EleutherAI/pythia-160m"
 SCHEMES = "fp8", "fp8-tensor", "fp8-block", "int8", "int4", "nvfp4", "mxfp4"
 EXPORTS = [f"{scheme} --method rtn" for scheme in SCHEMES]
+REAL = {MODEL: EXPORTS, "openai-community/gpt2": [""], "EleutherAI/pythia-160m": ["", "int4"]}
 # Each with its tolerance, for one layer: over a whole model, one flipped rounding of an activation
 # flips many more.
 CALIBRATED = {
@@ -117,7 +117,8 @@ def check_architectures(scratch: Path, quick: bool) -> Checks:
 def check_families(scratch: Path) -> Checks:
     for name in tiny.FAMILIES:
         source = their_family(name, scratch / name)
-        for scheme in "", "int4 --windows 2", "fp8 --method rtn":
+        # compressed-tensors takes only torch's Linear, and GPT-2's layers are of another class.
+        for scheme in ["", *["int4 --windows 2", "fp8 --method rtn"] * (name != "gpt2")]:
             yield same_logits(name, source, scheme, scratch)
 
 
@@ -133,7 +134,7 @@ def check_calibrated(scratch: Path, quick: bool) -> Checks:
 
 
 def check_perplexity(scratch: Path, text: Path | None, count: int) -> Checks:
-    for name, schemes in {MODEL: EXPORTS, **dict.fromkeys(REAL, ("", "int4 --method rtn"))}.items():
+    for name, schemes in REAL.items():
         if text:
             windows = text_windows(text, nf.llm.load_tokenizer(name), count, 512)
         else:

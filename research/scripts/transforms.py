@@ -15,7 +15,7 @@ from numfmt.bench import training
 from numfmt.bench.timing import interleaved
 from numfmt.pipeline.options import corpus_of
 
-ROWS_BY_COLUMNS = ([1], [0]), ([], [])
+ROWS_BY_COLUMNS = ((1,), (0,)), ((), ())
 
 
 def weights(layers: int, width: int) -> list[dict[str, jax.Array]]:

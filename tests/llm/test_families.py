@@ -44,10 +44,11 @@ def test_the_cache_gives_the_logits_of_a_whole_pass(name, tmp_path):
 @pytest.mark.parametrize("name", ["gpt2", "qwen3_moe"])
 def test_a_calibrated_copy_is_close_and_packed(name, text, tmp_path):
     source, out = save_family(tmp_path / "a", name), tmp_path / "b"
-    report = nf.quantize_checkpoint(source, out, "int8", text=text, **SHORT)
-    assert 0 < report.kl < 1e-3
+    report = nf.quantize_checkpoint(source, out, "int4", text=text, **SHORT)
+    assert 0 < report.kl < 0.2
     mlp = nf.llm.load_model(out).layers[1].mlp
     assert isinstance(getattr(mlp, "experts", mlp).up_proj, nf.nn.QuantizedLinear)
+    assert any("symmetric" in note for note in report.notes) == (name == "qwen3_moe")
     assert not any(weight.endswith("mlp.gate.weight") for weight in report.quantized)
 
 

@@ -197,8 +197,8 @@ def _with_nested_scales(q: QArray, parts: Parts) -> QArray:
     run = math.gcd(blocks, NESTED_BLOCKS)
     if run < 4 or not (np.diff(table) > 0).all() or len(table) != 256:
         return q
-    inner = Scheme(TableFormat(table.tolist(), name="dynamic8"), block=run, offsets=True)
-    factors = parts["scale_scale"].ravel().repeat(NESTED_BLOCKS // run)[: rows * blocks // run]
+    inner = Scheme(TableFormat(tuple(table.tolist()), name="dynamic8"), block=run, offsets=True)
+    factors: Any = parts["scale_scale"].ravel().repeat(NESTED_BLOCKS // run)[: rows * blocks // run]
     factors = jnp.asarray(factors, jnp.float32).reshape(rows, -1)
     scale = qarray.assemble(
         jnp.asarray(parts["scale"]).reshape(rows, blocks), factors, None, None, inner, (-1,)

@@ -61,7 +61,7 @@ def described(config: Config) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
             max_length=min(window, config.max_length), windows=(None,) * len(config.windows)
         )
         window = None
-    own = {
+    own: dict[str, Any] = {
         "vocab_size": config.vocab_size,
         "context_length": config.max_length,
         "embedding_length": config.hidden_size,
@@ -83,21 +83,22 @@ def described(config: Config) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         "expert_used_count": experts and experts.active,
         "expert_feed_forward_length": experts and experts.size,
     }
-    factors = {}
+    factors: dict[str, Any] = {}
     if rope.kind in ("linear", "yarn"):
         own |= {"rope.scaling.type": rope.kind, "rope.scaling.factor": float(rope.factor)}
     if rope.kind in ("yarn", "longrope"):
         own["rope.scaling.original_context_length"] = rope.context
     if rope.kind == "longrope":
         own["rope.scaling.attn_factor"] = rope.gain
-        factors = {SHORT: np.float32(rope.short_factor), LONG: np.float32(rope.long_factor)}
+        factors = {SHORT: rope.short_factor, LONG: rope.long_factor}
     if rope.kind == "llama3":
-        factors = {FACTORS: np.float32(rope.divisors(config.head_dim))}
+        factors = {FACTORS: rope.divisors(config.head_dim)}
+    factors = {key: np.asarray(each, np.float32) for key, each in factors.items()}
     fields = {"general.architecture": name} | {
         f"{name}.{k}": v for k, v in own.items() if v is not None
     }
     _check_same(config, Config.from_dict(_settings(fields, factors)))
-    return fields, factors  # type: ignore[return-value]
+    return fields, factors
 
 
 def _settings(fields: Mapping[str, Any], factors: Mapping[str, Any]) -> dict[str, Any]:

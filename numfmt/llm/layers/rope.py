@@ -66,7 +66,7 @@ class Rope:
             excess = jnp.maximum((positions[-1] + 1).astype(jnp.float32) / self.context - 1, 0)
             rates *= (1 + self.factor * excess) ** np.float32(-powers * head_dim / (head_dim - 2))
         if self.kind == "longrope":
-            short, long = np.float32([self.short_factor, self.long_factor])  # type: ignore[misc]
+            short, long = np.array([self.short_factor, self.long_factor], np.float32)
             rates /= jnp.where(positions[-1] >= self.context, long, short)
         angles = positions.astype(jnp.float32)[:, None] * rates[None]
         return jnp.cos(angles) * self.gain, jnp.sin(angles) * self.gain

@@ -93,8 +93,8 @@ class LaidOut(Packed):
 
     def _places(self, factors: Factors) -> Any:
         return Axes(
-            *([i for i, f in enumerate(factors) if f.origin in group] for group in self.axes)
-        )  # type: ignore[arg-type]
+            *(tuple(i for i, f in enumerate(factors) if f.origin in group) for group in self.axes)
+        )
 
     def _stacked(self, factors: Factors, flat: bool = False) -> Any:
         """With a leading axis for each factor of the stack, or one for them all."""

@@ -82,7 +82,7 @@ class Transformed:
 
     def coverage(self, *args: Any, **kwargs: Any) -> Report:
         """The shares of the `flops` and `bytes` that stay packed, and what is `left_alone`."""
-        program, found = traced(self._function, args, kwargs, self._dtype), []
+        program, found = traced(self._function, args, kwargs, self._dtype), list[Any]()
         abstract = {i: a for i, a in enumerate(program.leaves) if program.avals[i] is not None}
 
         def run(arrays: dict[int, Any]) -> None:

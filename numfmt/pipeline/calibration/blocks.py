@@ -127,12 +127,14 @@ def _gathered(
     totals: list[Any] = [None] * len(groups)
     rows: list[list[np.ndarray]] = [[] for _ in groups]
     rng, count = np.random.default_rng(0), -(-_SAMPLE_ROWS // len(streams)) * samples
-    for window, found in enumerate(each_window(observe, shared, streams, weights.swapaxes(0, 1))):
+    for window, found in enumerate(
+        each_window(observe, shared, streams, [*weights.swapaxes(0, 1)])
+    ):
         for number, (seen, x) in enumerate(found):
             totals[number] = jax.block_until_ready(
                 tapping.summed(totals[number], seen) if window else seen
             )
-            chances = np.float64(weights[number, window]) + 1e-30
+            chances = weights[number, window].astype(np.float64) + 1e-30
             rows[number].append(
                 np.asarray(x)[rng.choice(len(chances), count, p=chances / chances.sum())]
             )
@@ -178,7 +180,7 @@ def _quantized_group(
         [(layer,) for layer in group.layers] if isinstance(scheme.block, tuple) else [group.layers]
     ):
         w = _joined(tensors, [f"{layer}.weight" for layer in layers])
-        matrices, powers, fallbacks = [], np.zeros((2, w.shape[-2])), {}
+        matrices, powers, fallbacks = [], np.zeros((2, w.shape[-2])), dict[Any, Any]()
         for expert, one in enumerate(w if w.ndim > 2 else [w]):
             own = _one_of(statistics, expert)
             q, fallback = rounding._rounded(Layers(one, own, scheme, plan.activations))
