@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 import torch
 import transformers
@@ -26,7 +27,11 @@ from tests.llm.tiny import TOKENS, VARIANTS, save_model
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 SCHEMES = "fp8", "fp8-tensor", "fp8-block", "int8", "int4", "nvfp4", "mxfp4"
 EXPORTS = [f"{scheme} --method rtn" for scheme in SCHEMES]
-REAL = {MODEL: EXPORTS, "openai-community/gpt2": [""], "EleutherAI/pythia-160m": ["", "int4"]}
+REAL = {
+    MODEL: EXPORTS,
+    "openai-community/gpt2": [""],
+    "EleutherAI/pythia-160m": ["", "int4 --method rtn"],
+}
 # Each with its tolerance, for one layer: over a whole model, one flipped rounding of an activation
 # flips many more.
 CALIBRATED = {
@@ -98,10 +103,18 @@ def record(scratch: Path) -> None:
     tiny.FAMILIES_FILE.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
+def with_bf16_experts(model: Any) -> Any:
+    """transformers unpacks experts in the type of their scales."""
+    return jax.tree.map(lambda w: w.astype("bfloat16") if w.ndim == 3 else w, model)
+
+
 def same_logits(name: str, source: Path, scheme: str, scratch: Path) -> tuple[str, bool]:
     folder = exported(source, scheme, scratch / "out") if scheme else source
     theirs = their_model(folder)(torch.tensor(TOKENS)).logits.numpy()
-    ours = np.asarray(nf.llm.load_model(folder)(TOKENS))
+    model = nf.llm.load_model(folder)
+    if scheme.startswith("int4") and model.config.experts:
+        model = with_bf16_experts(nf.llm.load_model(folder, dense=True))
+    ours = np.asarray(model(TOKENS))
     error = np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
     line = f"{name}, {scheme or 'dense'}: logits differ by {error:.1e}"
     return line, error < LOGIT_TOLERANCE.get(scheme, 1e-4)
