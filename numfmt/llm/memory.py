@@ -1,11 +1,14 @@
 """How much memory this process may use."""
 
 import contextlib
+import ctypes
 import os
+import platform
 from pathlib import Path
 
 import jax
 
+_M_MMAP_THRESHOLD = -3
 _GROUP_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
 
 
@@ -25,3 +28,9 @@ def host_memory() -> int:
 
 def device_memory() -> int:
     return (jax.devices()[0].memory_stats() or {}).get("bytes_limit") or host_memory()
+
+
+def return_freed_memory() -> None:
+    """glibc keeps freed arrays of up to 32 MB for each thread, which adds up to a gigabyte."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**20)

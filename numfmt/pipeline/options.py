@@ -10,7 +10,7 @@ from numfmt.checkpoints.containers.folder import Source
 from numfmt.checkpoints.reading import Checkpoint
 from numfmt.defaults import MOST_BLOCK, MOST_TOKENS, MOST_WINDOWS, check_range
 from numfmt.llm import Config, Decoder, loading
-from numfmt.llm.memory import device_memory
+from numfmt.llm.memory import device_memory, return_freed_memory
 from numfmt.llm.models.settings import PastLimit
 from numfmt.llm.text.corpus import Corpus
 from numfmt.lossless.naming import Storage, get_storage
@@ -72,6 +72,8 @@ def loaded(source: Source, *, samples: bool, **options: Any) -> Decoder:
     that. One that `samples` reads them all for each token, so it streams only if it must."""
     size = stored_bytes(source)
     streamed = not fits(2 * size) or (size > _LARGE and not samples)
+    if not fits(2 * size):
+        return_freed_memory()
     if streamed and samples:
         warnings.warn(
             f"{source} does not fit in memory, so sampling is slow; --text avoids it", stacklevel=2

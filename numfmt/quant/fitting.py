@@ -76,7 +76,9 @@ def outer_terms(blocks: jax.Array, scheme: Scheme) -> Terms | None:
         )
         return from_blocks(jnp.broadcast_to(stored, runs.shape), inner.block, ideal.shape)
 
-    return Terms(*map(shared, _ideal(blocks, jnp.asarray(ends_to_try(scheme)[0]), scheme)))
+    step, offset = _ideal(blocks, jnp.asarray(ends_to_try(scheme)[0]), scheme)
+    # XLA would take seconds to fold the maxima of constant zeros.
+    return Terms(shared(step), shared(offset) if scheme.offsets else offset)
 
 
 def trial(blocks: jax.Array, ends: jax.Array, outer: Terms | None, scheme: Scheme) -> Terms:

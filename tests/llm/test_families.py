@@ -83,6 +83,7 @@ def test_a_streamed_model_gives_the_same_file(text, tmp_path, monkeypatch):
     source = save_model(tmp_path / "a")
     held = nf.quantize_checkpoint(source, tmp_path / "b", "int4", text=text, **SHORT)
     monkeypatch.setattr(options, "device_memory", lambda: 1)
+    monkeypatch.setattr(options, "return_freed_memory", int)  # it would slow the other tests
     streamed = nf.quantize_checkpoint(source, tmp_path / "c", "int4", text=text, **SHORT)
     assert streamed.kl == pytest.approx(held.kl, rel=1e-4)
     files = ((tmp_path / each / "model.safetensors").read_bytes() for each in "bc")

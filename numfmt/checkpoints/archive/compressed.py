@@ -115,7 +115,7 @@ def read_header(source: Path) -> bytes:
 
 
 def tensors(
-    source: Path, wanted: Callable[[str], bool]
+    source: Path, wanted: Callable[[str], bool] = lambda _: True
 ) -> Iterator[tuple[Entry, np.ndarray | Compressed]]:
     """Those in a layout that `matmul` takes stay in it."""
     with source.open("rb") as coded, interpreting(source):

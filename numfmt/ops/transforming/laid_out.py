@@ -92,9 +92,8 @@ class LaidOut(Packed):
         return dataclasses.replace(self, matrices=matrices)
 
     def _places(self, factors: Factors) -> Any:
-        return Axes(
-            *(tuple(i for i, f in enumerate(factors) if f.origin in group) for group in self.axes)
-        )
+        places: Any = ([i for i, f in enumerate(factors) if f.origin in g] for g in self.axes)
+        return Axes(*places)
 
     def _stacked(self, factors: Factors, flat: bool = False) -> Any:
         """With a leading axis for each factor of the stack, or one for them all."""
