@@ -9,6 +9,7 @@ from numfmt.bench.gpu_report import summary, write_report
 
 @pytest.mark.kernel
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_rehearsal_runs_every_part(tmp_path, pytestconfig, monkeypatch, private_cache):
     monkeypatch.delenv("PJRT_NPROC")
     monkeypatch.setenv("NPROC", "1")  # as on one core, where XLA's own pool is too small

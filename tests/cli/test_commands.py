@@ -139,6 +139,7 @@ def test_the_core_loads_no_heavy_library():
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_bench_train(run, tmp_path):
     small = ["--steps", 12, "--seeds", 2, "--width", 32, "--layers", 1, "--length", 16]
     printed, result = run(
