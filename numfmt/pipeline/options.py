@@ -71,8 +71,9 @@ def loaded(source: Source, *, samples: bool, **options: Any) -> Decoder:
     """Streamed if it is large, since a job that reads each block once or twice loses nothing by
     that. One that `samples` reads them all for each token, so it streams only if it must."""
     size = stored_bytes(source)
-    streamed = not fits(2 * size) or (size > _LARGE and not samples)
-    if not fits(2 * size):
+    too_large = not fits(2 * size)
+    streamed = too_large or (size > _LARGE and not samples)
+    if too_large:
         return_freed_memory()
     if streamed and samples:
         warnings.warn(

@@ -21,6 +21,12 @@ def own_name(path: tuple[Any, ...]) -> str:
     return ".".join([*map(str, path[:-1]), "bias" if path[-1] == "bias" else "weight"])
 
 
+def block_number(stored: str, layers: str, config: Config) -> int | None:
+    """Of the block that holds this tensor, where blocks are numbered under `layers`."""
+    number = stored.removeprefix(f"{layers}.").partition(".")[0]
+    return int(number) if number.isdecimal() and int(number) < config.num_hidden_layers else None
+
+
 class Naming:
     def __init__(self, config: Config, stored: Collection[str]) -> None:
         self.config, self.architecture = config, ARCHITECTURES[config.model_type]
@@ -35,12 +41,7 @@ class Naming:
         return f"{self.names['layers']}.{block}."
 
     def block_of(self, stored: str) -> int | None:
-        number = stored.removeprefix(self.names["layers"] + ".").partition(".")[0]
-        return (
-            int(number)
-            if number.isdecimal() and int(number) < self.config.num_hidden_layers
-            else None
-        )
+        return block_number(stored, self.names["layers"], self.config)
 
     def stored(self, block: int | None, name: str) -> list[str]:
         """One name; or for a stack of experts, one for each."""

@@ -9,6 +9,7 @@ from numfmt.checkpoints.finite import check_finite
 from numfmt.checkpoints.reading import Checkpoint
 from numfmt.llm.config import Config
 from numfmt.llm.files import extras
+from numfmt.llm.files.naming import block_number
 from numfmt.llm.files.reading import Part
 from numfmt.llm.gguf.metadata import FACTORS, LONG, SHORT
 from numfmt.llm.models import ARCHITECTURES
@@ -85,9 +86,4 @@ class Reader:
         return Part(tensors, {}, [])
 
     def _block_of(self, name: str) -> int | None:
-        number = name.removeprefix("blk.").partition(".")[0]
-        return (
-            int(number)
-            if number.isdecimal() and int(number) < self.config.num_hidden_layers
-            else None
-        )
+        return block_number(name, "blk", self.config)
