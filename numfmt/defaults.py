@@ -6,6 +6,7 @@ SERVED_SCHEMES = "fp8", "int4", "nvfp4"
 TIMED_SCHEMES = "fp8", "int8", "mxfp8", "int4", "nvfp4", "mxfp4", "nf4"
 TIMED_LAYOUTS = "lossless-fixed", "lossless-tiered"
 CALIBRATION_WINDOWS, CALIBRATION_LENGTH = 16, 512
+EFFORTS, QUICK_WINDOWS = ("quick", "standard", "best"), 4
 # Each is far above real use.
 MOST_WINDOWS = MOST_BLOCK = MOST_BATCH = 2**16
 MOST_TOKENS, MOST_ROUNDS = 2**24, 10**4

@@ -13,7 +13,7 @@ from numfmt.checkpoints import sources
 from numfmt.checkpoints.archive.folders import MANIFEST
 from numfmt.checkpoints.containers import safetensors_file
 from numfmt.checkpoints.containers.folder import INDEX, read_json
-from numfmt.checkpoints.conventions import compressed_tensors, own, roles
+from numfmt.checkpoints.conventions import compressed_tensors, own, roles, transforms
 from numfmt.checkpoints.conventions.own import Tensor
 from numfmt.quant import QArray, Scheme
 from numfmt.quant.qarray import leaf_bytes
@@ -41,6 +41,8 @@ class Written:
     """`quantized_bytes` counts scales and zero points; `total_bytes`, every tensor."""
 
     schemes: dict[str, Scheme] = dataclasses.field(default_factory=dict)
+    rotations: dict[str, int] = dataclasses.field(default_factory=dict)
+    values: int = 0
     quantized_values: int = 0
     quantized_bytes: int = 0
     total_bytes: int = 0
@@ -82,6 +84,7 @@ def _stored(
     """For each tensor, what goes into one shard together."""
     for name, tensor in tensors:
         module = name.removesuffix(".weight")
+        written.values += tensor.size
         if not isinstance(tensor, QArray):
             written.dense_modules += [module] * (module != name and tensor.ndim == 2)
             yield {name: tensor}
@@ -92,6 +95,10 @@ def _stored(
         parts: Any = {name: tensor}
         if tool != own.NAME:
             parts = compressed_tensors.stored_parts(module, tensor, inputs and inputs.scheme)
+        if tensor.rotation > 1:
+            if tool != own.NAME and tensor.rotation not in written.rotations.values():
+                parts |= transforms.stored_matrix(module, tensor.rotation)
+            written.rotations[module] = tensor.rotation
         if inputs is not None and inputs.scales:
             scale = np.array([inputs.scales[name]], np.float32)
             if inputs.scheme.two_level and tool != own.NAME:
@@ -135,7 +142,8 @@ def _quantization_config(written: Written, tool: str, inputs: Inputs | None) -> 
     # A tied head is a linear layer that the files do not hold.
     ignore = sorted({*written.dense_modules, "lm_head"} - written.schemes.keys())
     ignore.append(f"re:(?:{roles.PATTERNS[roles.HEAD]})$")
-    return compressed_tensors.config_for(list(groups.items()), scheme, static, ignore)
+    config = compressed_tensors.config_for(list(groups.items()), scheme, static, ignore)
+    return config | transforms.config_for(written.rotations)
 
 
 def _write_json(path: Path, content: Any) -> None:

@@ -13,10 +13,11 @@ import numpy as np
 from numfmt.checkpoints import conventions, sources
 from numfmt.checkpoints.containers.folder import Source
 from numfmt.checkpoints.containers.safetensors_file import DTYPES
-from numfmt.checkpoints.conventions import assembly, ggml, own
+from numfmt.checkpoints.conventions import assembly, ggml, own, transforms
 from numfmt.checkpoints.conventions.own import Tensor
 from numfmt.checkpoints.conventions.tool import Declared, Module, Tool
 from numfmt.checkpoints.faults import interpreting
+from numfmt.quant.qarray import with_rotation
 from numfmt.quant.where import Where, predicate
 
 Wanted = Callable[[str], bool]
@@ -59,6 +60,16 @@ def _on_device(tensor: Tensor) -> Tensor:
         return tensor
     kept = jax.dtypes.canonicalize_dtype(tensor.dtype) == tensor.dtype
     return jnp.asarray(tensor) if kept and "float6" not in tensor.dtype.name else tensor.copy()
+
+
+def _rotated(
+    build: Callable[..., Tensor], block: int | None, parts: Mapping[str, np.ndarray]
+) -> Tensor:
+    q = build({role: part for role, part in parts.items() if role != "rotation"})
+    q = with_rotation(q, q.shape[-1] if block is None else block)
+    if "rotation" in parts:
+        transforms.check_matrix(parts["rotation"], q.rotation)
+    return q
 
 
 class Checkpoint:
@@ -159,11 +170,33 @@ class Checkpoint:
                         raise ValueError("it is stored both dense and quantized")
                     build = functools.partial(assembly.built, convention, said)
                     self.assemblies[name] = Assembly(convention.name, parts, build, said)
+        self._find_rotations()
         taken = {stored for each in self.assemblies.values() for stored in each.parts.values()}
         left = [name for name in self.entries if name not in taken and self.wants(name)]
         if self.tool and (scale := assembly.orphan(left, self.tool)):
             with self._blaming(scale):
                 raise ValueError("it is a scale, and its quantized weight is missing")
+
+    def _find_rotations(self) -> None:
+        if not any(transforms.online(self.config)):
+            return
+        matrices = (
+            n for n, e in self.entries.items() if n.endswith(".weight") and len(e.shape) == 2
+        )
+        for name in dict.fromkeys([*self.assemblies, *matrices]):
+            if name.endswith("_input.weight") or not self.wants(name):
+                continue
+            with self._blaming(name):
+                if found := transforms.of_module(self.config, name.removesuffix(".weight")):
+                    if name not in self.assemblies:
+                        raise ValueError(f"{transforms.KEY} of a dense layer is not supported")
+                    plain, (matrix, block) = self.assemblies[name], found
+                    parts = {
+                        **plain.parts,
+                        **({"rotation": matrix} if matrix in self.entries else {}),
+                    }
+                    build = functools.partial(_rotated, plain.build, block)
+                    self.assemblies[name] = plain._replace(parts=parts, build=build)
 
     def _blaming(self, name: str | None) -> AbstractContextManager[None]:
         return interpreting(f"{name} in {self.source}" if name else self.source)

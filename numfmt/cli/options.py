@@ -23,6 +23,12 @@ class Method(enum.StrEnum):
     auto = "auto"
 
 
+class Effort(enum.StrEnum):
+    quick = "quick"
+    standard = "standard"
+    best = "best"
+
+
 def listed(meaning: str, metavar: str = "NAME") -> Any:
     """An option that may be repeated, or given a list with commas."""
 

@@ -24,30 +24,39 @@ PlotFile = Annotated[
 
 
 def plot_kl_against_size(
-    path: Path, setting: dict[str, Any], baseline: dict[str, Any], rows: list[Any]
+    path: Path,
+    setting: dict[str, Any],
+    baseline: dict[str, Any],
+    rows: list[Any],
+    others: list[Any],
 ) -> None:
+    """Of `others`, one that rounds a row's scheme plainly is that row's marker, but hollow."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(7, 4.2), dpi=140, layout="constrained")
     axes = figure.subplots()
-    for row, marker in zip(rows, "osD^vP" * len(rows), strict=False):
-        axes.errorbar(
-            row["model_bytes"] / 1e6,
-            row["kl"],
-            yerr=row["kl_standard_error"],
-            marker=marker,
-            linestyle="none",
-            capsize=3,
-            label=f"{row['scheme']}, {row['bits_per_weight']:.2f} bits",
-        )
-    axes.axvline(baseline["model_bytes"] / 1e6, color="grey", linestyle="--", label="original")
-    if all(0 < row["kl"] < math.inf for row in rows):
+
+    def draw(row: Any, label: str, **style: Any) -> None:
+        place = row["model_bytes"] / 1e6, row["kl"], row["kl_standard_error"]
+        points.append((axes.errorbar(*place, linestyle="none", capsize=3, **style), label))
+
+    points, styles = list[Any](), dict[Any, dict[str, Any]]()
+    for index, row in enumerate(rows):
+        styles[row["scheme"]] = {"marker": "osD^vP"[index % 6], "color": f"C{index}"}
+        draw(row, f"{row['scheme']}, {row['bits_per_weight']:.2f} bits", **styles[row["scheme"]])
+    for index, row in enumerate(others):
+        style = styles.get(row["scheme"], {"marker": "x+1234"[index % 6], "color": "black"})
+        draw(row, printable(Path(row["name"]).name), fillstyle="none", **style)
+    line = axes.axvline(baseline["model_bytes"] / 1e6, color="grey", linestyle="--")
+    if all(0 < row["kl"] < math.inf for row in (*rows, *others)):
         axes.set_yscale("log")
     axes.set(xlabel="Whole model (MB)", ylabel="KL from the original (nats a token)")
     title = "\n".join(printable(setting[key]) for key in ("model", "text"))
     axes.set_title(title, parse_math=False, fontsize=10)
     axes.grid(alpha=0.3)
-    figure.legend(loc="outside right center", frameon=False)
+    handles, labels = zip((line, "original"), *points, strict=True)
+    for text in figure.legend(handles, labels, loc="outside right center", frameon=False).texts:
+        text.set_parse_math(False)
     figure.savefig(path)
 
 

@@ -33,9 +33,9 @@ def _pair(module: Projections) -> None:
     if len(layers) < 2 or not all(type(layer) is QuantizedLinear for layer in layers):
         return
     first, kernels = layers[0], [layer.kernel.get_value() for layer in layers]
-    alike = len({(each.activations, _input_scale(each), each.bias is None) for each in layers}) == 1
+    kinds = {(a.activations, a.rotation, _input_scale(a), a.bias is None) for a in layers}
     if (
-        not alike
+        len(kinds) > 1
         or not all(isinstance(w, Prepared) for w in kernels)
         or why_not_side_by_side(kernels)
     ):
@@ -50,6 +50,7 @@ def _pair(module: Projections) -> None:
             param_dtype=first.param_dtype,
         )
     )
+    module.paired.rotation = first.rotation
     module.widths = tuple(layer.out_features for layer in layers)
     for name in module.sharing_an_input:
         setattr(module, name, None)

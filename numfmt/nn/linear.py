@@ -1,13 +1,16 @@
 """A linear layer that multiplies from packed weights."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
+from numfmt.formats.hadamard import hadamard
 from numfmt.ops import Prepared, matmul, prepare
 from numfmt.ops.activations import both_quantized, rounded_inputs
-from numfmt.ops.prepared import Weight
+from numfmt.ops.prepared import Weight, check_weight
 from numfmt.ops.product import takes_quantized
 from numfmt.quant import Scheme, get_scheme, platforms
 from numfmt.quant.scheme import SchemeLike, takes_one_scale
@@ -39,6 +42,11 @@ class QuantizedLinear(nnx.Module):
     ) -> None:
         self.in_features, self.out_features = kernel.shape[-2:]
         self.activations = None if activations is None else get_scheme(activations)
+        # Inputs are rounded after their rotation, so the layer takes that over from the kernel.
+        self.rotation = getattr(kernel, "rotation", 1) if self.activations else 1
+        if self.rotation > 1:
+            check_weight(kernel)
+            kernel = dataclasses.replace(kernel, rotation=1)  # type: ignore[arg-type]
         self.input_scale = nnx.data(_checked_scale(input_scale, self.activations))
         if self.activations is None or platforms.likely_platform(kernel) == "cpu":
             kernel = prepare(kernel)
@@ -53,6 +61,8 @@ class QuantizedLinear(nnx.Module):
     def __call__(self, inputs: jax.Array) -> jax.Array:
         with jax.numpy_dtype_promotion("standard"):  # no array has param_dtype, so none is mixed
             x = jnp.asarray(inputs, self.dtype or jnp.result_type(inputs, self.param_dtype))
+        if self.rotation > 1:
+            x = hadamard(x, self.rotation)
         kernel = self.kernel.get_value()
         scale = None if self.input_scale is None else self.input_scale[...]
         if self.activations is None:

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from numfmt.formats.hadamard import hadamard
 from numfmt.lossless import Compressed
 from numfmt.ops import backends
 from numfmt.ops.choice import Choice, Implementation, Problem
@@ -37,6 +38,7 @@ class Prepared(Operand):
     _lossless: bool = static(default=False)
     # For a scheme with offsets: `[blocks, N]`, which multiplies the sums of each block of inputs.
     _offsets: "Prepared | None" = None
+    rotation: int = static(default=1)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -111,6 +113,7 @@ def as_prepared(w: Weight | Prepared) -> Prepared:
         2,
         False,
         None if added is None else as_prepared(added),
+        w.rotation,
     )
 
 
@@ -140,7 +143,7 @@ def columns(w: Prepared, index: jax.Array) -> jax.Array:
         values += columns(w._offsets, flat).repeat(w.scheme.block, 1)[:, :inputs]  # type: ignore[arg-type]
     if w._permutation is not None:
         values = values[:, jnp.argsort(w._permutation)]
-    return values.reshape(*index.shape, inputs)
+    return hadamard(values, w.rotation).reshape(*index.shape, inputs)
 
 
 def why_not_side_by_side(parts: Sequence[Any]) -> str | None:
@@ -149,6 +152,8 @@ def why_not_side_by_side(parts: Sequence[Any]) -> str | None:
     permutations = (w._permutation if isinstance(w, Prepared) else w.permutation for w in parts)
     if not parts or any(len(w.shape) != 2 for w in parts) or jax.tree.leaves([*permutations]):
         return "they must be plain matrices, with no permutation"
+    if len({w.rotation for w in parts}) > 1:
+        return "they must be rotated alike"
     if len(widths := {w.shape[0] for w in parts}) > 1:
         return f"they must share a number of inputs, but have {sorted(widths)}"
     if fault := next(filter(None, (difference(parts[0].scheme, w.scheme) for w in parts)), None):
@@ -171,7 +176,7 @@ def check_weight(w: Any) -> None:
     if w.ndim == 0:
         raise ValueError("the weight must have at least one axis")
     contracted = max(-w.ndim, -2)
-    if w.axis != contracted and not (w.scheme.transposable and w.permutation is None):
+    if w.axis != contracted and (not w.scheme.transposable or qarray.moves_inputs(w)):
         raise ValueError(
             f"the weight's blocks run along axis {w.axis} of {w.shape}, but matmul contracts axis "
             f"{contracted}; pass w.T if it is [out, in], or else quantize with axis={contracted}"
@@ -221,4 +226,5 @@ def _side_by_side(parts: Sequence[QArray | Prepared], choice: Choice) -> Prepare
     joined = unpacked.side_by_side(each)
     layout = backends.named(choice.implementation).lay_out(joined, choice._config)
     rank = jax.tree.leaves(layout)[0].ndim
-    return Prepared(layout, None, plain[0].scheme, joined.codes.shape[::-1], rank, False, offsets)
+    first, shape = plain[0], joined.codes.shape[::-1]
+    return Prepared(layout, None, first.scheme, shape, rank, False, offsets, first.rotation)

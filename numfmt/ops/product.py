@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
+from numfmt.formats.hadamard import hadamard
 from numfmt.formats.packing import pad_axis
 from numfmt.native.launch import vmapped_by_rows
 from numfmt.ops import backends
@@ -132,10 +133,10 @@ def _choices(wanted: Implementation | None, problem: Problem, possible: tuple[st
 def _takes_quantized(x: Any, w: Weight | Prepared, choice: Choice, problem: Problem) -> bool:
     if not isinstance(x, QArray) or len(w.shape) != 2 or has_offsets(w) or is_fitted(x.scheme):
         return False
-    permutations = x.permutation, w._permutation if isinstance(w, Prepared) else None
-    permuted = jax.tree.leaves([permutations, getattr(w, "permutation", None)])
+    permuted = isinstance(w, Prepared) and w._permutation is not None
+    moved = permuted or qarray.moves_inputs(x) or qarray.moves_inputs(w)
     by_row = x.tensor_scale is not None and x.tensor_scale.ndim > 0
-    along_inputs = (x.axis == -1 or x.scheme.transposable) and not permuted and not by_row
+    along_inputs = (x.axis == -1 or x.scheme.transposable) and not moved and not by_row
     return along_inputs and backends.named(choice.implementation).takes_quantized(x.scheme, problem)
 
 
@@ -173,6 +174,8 @@ def _stacked(x: jax.Array, w: Prepared, choices: Choices) -> jax.Array:
     outputs = matrix_shape(w)[1]
 
     def one_matrix(x: jax.Array, w: Prepared) -> jax.Array:
+        if w.rotation > 1:
+            return one_matrix(hadamard(x, w.rotation), dataclasses.replace(w, rotation=1))
         if w._permutation is not None:
             x = x[..., w._permutation]
         if w._offsets is not None:

@@ -43,7 +43,7 @@ def xla_product(a: QArray, b: QArray) -> jax.Array:
 def _product(a: QArray, b: QArray, on_gpu: bool) -> jax.Array:
     if not a.size * b.size:  # an empty axis has no scales to broadcast
         return element_product(a, b, False)
-    if all(has_outer_scales(q.scheme) and q.permutation is None for q in (a, b)):
+    if all(has_outer_scales(q.scheme) and not qarray.moves_inputs(q) for q in (a, b)):
         left, right = (qarray.from_stored(q, qarray.stored_scale(q)) for q in (a, b))
         right = right.reshape((*[1] * left.ndim, *right.shape)[-left.ndim :])
         return element_product(a, b, on_gpu) * left * right

@@ -2,9 +2,11 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax.typing import DTypeLike
@@ -21,16 +23,11 @@ from numfmt.lossless import compress
 from numfmt.lossless.naming import Storage
 from numfmt.ops import Choice
 from numfmt.pipeline import in_memory, options, scoring, speed
-from numfmt.pipeline.calibration import blocks, sensitivity, writing
-from numfmt.pipeline.calibration.passes import (
-    Method,
-    Passes,
-    SmoothQuant,
-    TokenWeights,
-    all_of,
-    method_name,
-    passes_of,
-)
+from numfmt.pipeline.calibration import blocks, methods
+from numfmt.pipeline.calibration.calibrating import Calibration, own_samples
+from numfmt.pipeline.calibration.methods import Method, method_name, passes_of
+from numfmt.pipeline.calibration.passes import Passes, SmoothQuant, all_of
+from numfmt.pipeline.calibration.resuming import Kept
 from numfmt.quant import Scheme, get_scheme
 from numfmt.quant.scheme import SchemeLike, block_text
 from numfmt.reporting import Parts, Progress, Record, Rows, Stage, Table, number, stages
@@ -40,11 +37,16 @@ _NOT_TIMED = Choice("none", "the model does not fit in memory, so it is not time
 
 
 class Comparison(Rows):
-    """A row for each scheme. `original` is the model's own row; `setting` says what was scored."""
+    """A row for each scheme. `original` is the model's own row; `setting` says what was scored.
 
-    def __init__(self, rows: list[Record], original: Record, setting: Record) -> None:
+    `others` has the size and scores of each model that was scored beside them.
+    """
+
+    def __init__(
+        self, rows: list[Record], original: Record, setting: Record, others: Sequence[Record] = ()
+    ) -> None:
         super().__init__(rows)
-        self.original, self.setting = original, setting
+        self.original, self.setting, self.others = original, setting, [*others]
 
     def _parts(self) -> Parts:
         setting = self.setting
@@ -65,6 +67,12 @@ class Comparison(Rows):
         else:
             backend = f"{setting.backend}: {setting.backend_reason}"
             yield f"Tokens/s is decoding at batch 1. Back end {backend}."
+        if self.others:
+            cells = (
+                [row.name, number(row.model_bytes / 1e6, ".1f"), scoring.kl_text(row)]
+                for row in self.others
+            )
+            yield Table(["Beside them", "Size MB", "KL ± s.e."], cells)
         if any(math.isnan(row.sqnr_db) for row in self):  # rescaled weights have none
             return
         yield "Worst layers, by SQNR in dB:"
@@ -93,6 +101,9 @@ def compare(
     *,
     block: int | None = None,
     method: Method = "rtn",
+    effort: str | None = None,
+    beside: Sequence[Source] = (),
+    plain: bool = False,
     embeddings: SchemeLike | None = None,
     activations: SchemeLike | None = None,
     text: Source | None = None,
@@ -109,6 +120,9 @@ def compare(
       schemes: names or `Scheme`s; `"lossless"` too.
       block: replaces the block of each scheme that has a length for one.
       method: `"rtn"`, or one that calibrates on 16 windows that are not scored.
+      effort: in place of a method, as in `quantize_checkpoint`.
+      beside: stored copies of the model, such as other tools', to score on the same windows.
+      plain: whether to score each scheme rounded plainly too, if the method calibrates.
       embeddings: a scheme for the embedding and the output head.
       activations: a scheme for the layers' inputs.
       text: a file to score. By default, seeded samples from the model.
@@ -128,23 +142,27 @@ def compare(
     options.check_windows(windows, length)
     storages, stage = options.storages(schemes, block), stages(progress)
     ends, inputs = options.optional_scheme(embeddings), options.optional_scheme(activations)
+    method = methods.chosen(None if method == "rtn" else method, effort, "rtn")
     passes = passes_of(method, None)
     if inputs and passes:
         raise ValueError("--activations goes with --method rtn here; nfmt quantize calibrates both")
     if all_of(passes, SmoothQuant):
         raise ValueError("smoothquant is for quantized activations, which nfmt quantize has")
-    unseen = defaults.CALIBRATION_WINDOWS * bool(passes)
+    unseen = methods.usual_windows(method) * bool(passes)
     if not isinstance(model, Decoder) and (obstacle := options.runnable(model)[1]):
-        if passes or inputs or text:
+        if passes or inputs or text or beside:
             raise ValueError(f"only sizes and weight errors can be had for this model: {obstacle}")
         return _weights_alone(model, storages, ends, obstacle, stage)
+    beside = [beside] if isinstance(beside, str | Path) else beside
+    for source in beside:  # so that a wrong path is found before any work
+        loading.load_config(source)
     original, tokens = _model_and_text(
         model, text, field, (windows, length, unseen), dtype, len(storages), stage
     )
     dense, timed = packing.packed(original), not is_streamed(original)
     shared, saved = packing.quantize_embeddings(original, ends) if ends else (dense, 0)
     # Compiling leaves a core idle, so other work runs beside it. Timing runs alone.
-    with ThreadPoolExecutor(2) as pool:
+    with ThreadPoolExecutor(2) as pool, tempfile.TemporaryDirectory() as folder:
         samples = (
             scoring.sampled(dense, windows, length, stage) if tokens is None else tokens[:windows]
         )
@@ -152,7 +170,9 @@ def compare(
         if not timed:  # a streamed model's blocks are read by one thread at a time
             scored.result()
         spare = None if tokens is None else tokens[windows:]
-        convert = _converter(original, len(storages), passes, inputs, spare, length, stage)
+        convert = _converter(
+            original, len(storages), passes, inputs, spare, (unseen, length), folder, stage
+        )
         footprints, models = [in_memory.original_footprint(original)], [dense]
         turns = [pool.submit(speed.decode_turn, dense)] if timed else []
         for small, footprint in map(convert, storages):
@@ -160,8 +180,21 @@ def compare(
             footprint.rest -= saved
             footprints.append(footprint)
             turns += [pool.submit(speed.decode_turn, models[-1])] if timed else []
-        advance = stage("Scoring", windows * len(models))
-        scores = evaluate(dense, models[1:], scored.result(), on_window=advance)
+        others = [_stored_copy(source, original.dtype) for source in beside]
+        for each in storages if plain and passes else ():
+            small, footprint = in_memory.quantize_blocks(original, each)
+            footprint.rest -= saved
+            others.append(
+                _Other(
+                    f"{each.name}, plain",
+                    each.name,
+                    packing.with_embeddings(small, shared),
+                    footprint,
+                )
+            )
+        advance = stage("Scoring", windows * (len(models) + len(others)))
+        every = [*models[1:], *(other.model for other in others)]
+        scores = evaluate(dense, every, scored.result(), on_window=advance)
         rates = speed.decode_rates([t.result() for t in turns], stage("Timing", speed.ROUNDS))
 
     choices = [packing.backend_of(each) if timed else _NOT_TIMED for each in models]
@@ -170,7 +203,7 @@ def compare(
         for each in zip(
             [None, *storages],
             footprints,
-            scores,
+            scores[: len(models)],
             choices,
             rates or list[Any]([None] * len(models)),
             strict=True,
@@ -187,7 +220,25 @@ def compare(
         layers=len(footprints[0].layers),
         not_scored=None,
     )
-    return Comparison(rows, baseline, setting)
+    return Comparison(rows, baseline, setting, [*map(_Other.row, others, scores[len(models) :])])
+
+
+class _Other(NamedTuple):
+    name: str
+    scheme: str | None
+    model: Decoder
+    footprint: in_memory.Footprint
+
+    def row(self, score: Score) -> Record:
+        size = self.footprint.model_bytes
+        return Record(
+            dataclasses.asdict(score), name=self.name, scheme=self.scheme, model_bytes=size
+        )
+
+
+def _stored_copy(source: Source, dtype: Any) -> _Other:
+    model = options.loaded(source, samples=False, dtype=dtype)
+    return _Other(str(source), None, model, in_memory.Footprint(options.stored_bytes(source)))
 
 
 def _model_and_text(
@@ -279,22 +330,21 @@ def _converter(
     passes: Passes,
     inputs: Scheme | None,
     tokens: Any,
-    length: int,
+    shape: tuple[int, int],
+    folder: str,
     stage: Stage,
 ) -> Callable[[Storage], tuple[Decoder, in_memory.Footprint]]:
     """A function that gives the model in one of `count` schemes, and its footprint."""
-    weights = None
     if passes and tokens is None:
-        tokens = writing.own_samples(model, defaults.CALIBRATION_WINDOWS, length, stage)
-    if all_of(passes, TokenWeights):
-        weights = sensitivity.sensitivities(
-            model, tokens, stage("Weighing tokens", len(model.layers))
-        )
+        tokens = own_samples(model, *shape, stage)
+    calibration = Calibration(model, tokens, passes, Kept(Path(folder, "model")), stage)
+    if passes:
+        calibration.prepare()
     advance = stage("Quantizing", len(model.layers) * count)
 
     def convert(scheme: Storage) -> tuple[Decoder, in_memory.Footprint]:
         if passes and isinstance(scheme, Scheme) and scheme != get_scheme("bf16"):
-            return in_memory.calibrate_blocks(model, scheme, passes, tokens, weights, advance)
+            return in_memory.calibrate_blocks(calibration, scheme, advance)
         return in_memory.quantize_blocks(model, scheme, advance, inputs)
 
     return convert

@@ -1,5 +1,6 @@
 """Quantize a decoder's blocks, and account for what that saves and disturbs."""
 
+import collections
 import dataclasses
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 
 from numfmt.formats.widening import widen
 from numfmt.llm import Decoder, pair_projections
@@ -16,8 +18,10 @@ from numfmt.lossless.naming import Lossless, Storage
 from numfmt.nn.lossless import lossless_kernels
 from numfmt.nn.swap import swap_linears
 from numfmt.ops.prepared import Weight
-from numfmt.pipeline.calibration import blocks, layer_groups
-from numfmt.pipeline.calibration.passes import ChannelScaling, Passes, all_of
+from numfmt.pipeline.calibration import layer_groups
+from numfmt.pipeline.calibration.calibrating import Calibration
+from numfmt.pipeline.calibration.groups import Plan
+from numfmt.pipeline.calibration.passes import ChannelScaling, Distillation, Rotation, one_of
 from numfmt.quant import QArray, Scheme, dequantize, quantize, stack
 from numfmt.quant.qarray import leaf_bytes
 from numfmt.quant.report import sqnr_db
@@ -126,25 +130,25 @@ def quantize_blocks(
 
 
 def calibrate_blocks(
-    model: Decoder,
-    scheme: Scheme,
-    passes: Passes,
-    windows: np.ndarray,
-    sensitivities: np.ndarray | None,
-    on_block: Callable[[], Any],
+    calibration: Calibration, scheme: Scheme, on_block: Callable[[], Any]
 ) -> tuple[Decoder, Footprint]:
     """As `quantize_blocks`, by a method that calibrates. A streamed result can run only once."""
+    model, passes = calibration.model, calibration.passes
     config, footprint = model.config, Footprint(leaf_bytes(with_blocks(model, [])))
     keys = [
         (i, n)
         for i in range(len(model.layers))
         for n in range(len(layer_groups.groups_of(config, i)))
     ]
-    plan = blocks.Plan(passes, dict.fromkeys(keys, scheme))
-    finished = blocks.calibrated_blocks(
-        model, blocks.streams_of(model, windows), plan, sensitivities
-    )
-    is_near = not all_of(passes, ChannelScaling)  # rescaled weights are not meant to be
+    plan, kept = Plan(passes, dict.fromkeys(keys, scheme)), calibration.kept.under(scheme)
+    finished = calibration.blocks(plan, {}, kept)
+    if one_of(passes, Distillation):
+        collections.deque(finished, 0)
+        tuned = (calibration.distilled(plan, kept) or ())[0]  # type: ignore[misc]
+        finished, model = zip(model.layers, tuned.blocks, strict=True), nnx.clone(model)
+        model.norm = layer_groups.with_tensors(model.norm, tuned.norm, None)
+    # Weights that were rescaled or rotated are not meant to be near the original's.
+    is_near = not any(isinstance(each, ChannelScaling | Rotation) for each in passes)
 
     def convert(index: int) -> Any:
         block, results = next(finished)

@@ -1,27 +1,34 @@
 """A quantized copy of a checkpoint, and how good it is."""
 
 import dataclasses
+import math
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from numfmt import defaults
 from numfmt.checkpoints.containers.atomic import check_output
 from numfmt.checkpoints.containers.folder import Source
 from numfmt.checkpoints.containers.model_files import check_replaceable
-from numfmt.checkpoints.conventions import ggml
+from numfmt.checkpoints.conventions import ggml, own
 from numfmt.checkpoints.selection import select
-from numfmt.llm import evaluate
+from numfmt.llm import Decoder, evaluate
 from numfmt.llm.gguf.writing import header_for
 from numfmt.lossless.naming import Lossless
 from numfmt.pipeline import options, scoring, verdict
-from numfmt.pipeline.calibration import blocks, writing
-from numfmt.pipeline.calibration.passes import Method, SmoothQuant, all_of, method_name, passes_of
+from numfmt.pipeline.calibration import blocks, methods, writing
+from numfmt.pipeline.calibration.methods import Method, method_name, passes_of
+from numfmt.pipeline.calibration.passes import SmoothQuant, all_of
 from numfmt.quant import Scheme, get_scheme
 from numfmt.quant.scheme import SchemeLike, without_rule
 from numfmt.reporting import Progress, Report, Stage, stages
 
 _BUDGET_SCHEMES = ["int4", "nvfp4", "int8"]
 _GGUF_BUDGET_SCHEMES = ["q4_k", "q3_k", "q5_k", "q6_k"]
+# When the embedding and the head are counted, and so quantized.
+_WHOLE_SCHEMES = [get_scheme(f"int{bits}", block=64) for bits in range(2, 8)] + [get_scheme("int8")]
+_GGUF_WHOLE_SCHEMES = [*_GGUF_BUDGET_SCHEMES, "q2_k", "q8_0"]
 _SCORED_WINDOWS = 4
 _MOST_SCORED_BYTES = 10**9  # with no text, scoring must sample from the model
 
@@ -33,14 +40,17 @@ def quantize_checkpoint(
     *,
     block: int | None = None,
     method: Method | None = None,
+    effort: str | None = None,
     bits: float | None = None,
+    max_kl: float | None = None,
+    rotate: bool | None = None,
     activations: SchemeLike | None = None,
     embeddings: SchemeLike | None = None,
     static: bool = False,
     strength: float | None = None,
     text: Source | None = None,
     field: str | None = None,
-    windows: int = defaults.CALIBRATION_WINDOWS,
+    windows: int | None = None,
     length: int | None = None,
     score: bool | None = None,
     force: bool = False,
@@ -53,18 +63,23 @@ def quantize_checkpoint(
     Args:
       source: a hub name, a folder or a safetensors file.
       output: a new or empty folder, or a file whose name ends in `.gguf`.
-      scheme: one; or with `bits`, several or None.
+      scheme: one; or with `bits` or `max_kl`, several or None.
       block: by default the largest standard one that fits, unless a `Scheme` is given.
-      method: a name or a list of passes. By default `"auto"`, or `"rtn"` for a model that cannot
-        be run.
-      bits: picks each layer's scheme, for at most this many bits a weight.
+      method: a name or a list of passes, in place of an effort.
+      effort: `"quick"`, `"standard"` or `"best"`. By default `"standard"`, or plain rounding for
+        a model that cannot be run.
+      bits: picks each layer's scheme, for at most this many bits a parameter, with the embedding
+        and the head. If schemes or a method are named, it counts the quantized weights alone.
+      max_kl: picks each layer's scheme, for the smallest model within this KL divergence.
+      rotate: whether layers may rotate their inputs as they run. By default, under an effort, if
+        only numfmt reads the result.
       activations: a scheme for the layers' inputs.
       embeddings: a scheme for the embedding and the output head.
       static: whether each layer's inputs get one calibrated scale.
       strength: SmoothQuant's. By default it is searched for.
       text: a file to calibrate on. By default, seeded samples from the model.
       field: of the file's records.
-      windows: how many to calibrate on.
+      windows: how many to calibrate on; by default 16, or 4 for `"quick"`.
       length: tokens in each; by default 512.
       score: whether to measure KL. By default yes, except for plain rounding of over 1 GB.
       force: whether to replace a model that is at `output`.
@@ -78,22 +93,25 @@ def quantize_checkpoint(
       FileExistsError: if the output exists, unless it is a model and `force` is set.
       ValueError: if a weight is not finite, or options do not go together. Nothing is written.
     """
+    named, method = method, methods.chosen(method, effort, "standard")
+    windows = methods.usual_windows(method) if windows is None else windows
     options.check_windows(windows, length)
-    defaults.check_range("--bits", bits, 0, 64)
+    picks = _picks(bits, max_kl)
     given = [] if scheme is None else options.listed(scheme)
-    schemes, ends = _schemes(given, block, bits), options.optional_scheme(embeddings)
-    inputs, static = _inputs(activations, static, method, schemes[0])
+    whole = bool(picks) and not given and methods.is_effort(method)
+    schemes, ends = _schemes(given, block, picks, whole), options.optional_scheme(embeddings)
+    inputs, static = _inputs(activations, static, named, schemes[0])
     corpus, output, stage = options.corpus_of(text, field, source), Path(output), stages(progress)
     local = Path(source) if Path(source).exists() else None
     if gguf := output.suffix.lower() == ".gguf":
-        schemes = _for_gguf(schemes, given, inputs)
+        schemes = _for_gguf(schemes, given, inputs, whole, rotate)
         check_output(output, False, force, None)
     elif local or not force:  # what may be replaced depends on the source's files
         check_output(output, True, force, local)
     config, obstacle = options.runnable(source)
-    method = ("rtn" if obstacle else "auto") if method is None else method
+    method = "rtn" if obstacle and named is None and effort is None else method
     passes = passes_of(method, inputs, strength)
-    calibrates = bool(passes) or static or bits is not None
+    calibrates = bool(passes or static or picks or rotate)
     if obstacle and gguf:
         raise ValueError(f"GGUF needs an architecture that numfmt runs: {obstacle}")
     if obstacle and (calibrates or score or text):
@@ -104,12 +122,15 @@ def quantize_checkpoint(
     length = length or min(longest, config.max_length if config else longest)
     if config:
         needed = windows if calibrates else 1
-        blocks.check_fits(config, windows * calibrates, length)
+        blocks.check_fits(config, windows * calibrates, length, passes)
         scoring.check_length(source, config, length)
         spare = windows + _SCORED_WINDOWS - needed
         tokens = scoring.text_tokens(source, corpus, needed, length, spare)
     block_is_chosen = block is not None or any(map(_has_own_block, given))
-    selection = select(source, schemes, inputs, block_is_chosen, ends, gguf)
+    tables = ends or (_WHOLE_SCHEMES[-1] if whole and not gguf else None)
+    selection = select(source, schemes, inputs, block_is_chosen, tables, gguf)
+    if rotate or (rotate is None and methods.is_effort(method) and selection.tool == own.NAME):
+        passes = methods.rotating_online(passes)
     if gguf and config and selection.folder:
         if output.exists():
             check_replaceable(output, None)
@@ -123,19 +144,22 @@ def quantize_checkpoint(
             cause = obstacle or "it is over 1 GB; --score or nfmt eval scores it"
             notes.append(f"Rounded plainly, and not scored: {cause}.")
 
+    unseen = _Unseen(tokens, windows, calibrates, length, stage)
     if calibrates:
-        request = writing.Request(passes, inputs, static, bits, windows, length)
+        budget = bits, max_kl, whole, whole and ends is None
+        request = writing.Request(passes, inputs, static, windows, length, *budget)
         seen = None if tokens is None else tokens[:windows]
-        outcome = writing.write_calibrated(selection, request, seen, output, force, stage)
+        outcome = writing.write_calibrated(selection, request, seen, unseen, output, force, stage)
     else:
         outcome = writing.write_rounded(selection, inputs, score, output, force, stage)
+    if outcome.written.rotations and selection.tool != own.NAME:
+        notes.append(
+            "vLLM applies this folder's rotations. transformers 5.27 does not: it gives noise."
+        )
     quality = {}
     if score:
-        unseen = tokens
-        if tokens is not None and (calibrates or len(tokens) > windows):
-            unseen = tokens[windows:]
         try:
-            quality = _scored(source, output, text, unseen, length, stage)
+            quality = _scored(source, output, text, unseen, stage)
         except ValueError as error:  # the folder is written, so the rest is still worth saying
             notes.append(f"Not scored: {error}.")
     seen_text = {"text": text and str(text), "windows": windows, "length": length}
@@ -153,11 +177,27 @@ def quantize_checkpoint(
     )
 
 
-def _schemes(given: list[SchemeLike], block: int | None, bits: float | None) -> list[Any]:
-    if bits is None and len(given) != 1:
+def _picks(bits: float | None, max_kl: float | None) -> str | None:
+    """The option, if any, that picks among schemes."""
+    defaults.check_range("--bits", bits, 0, 64)
+    if max_kl is not None and not 0 < max_kl < math.inf:
+        raise ValueError(f"--max-kl is a number over 0, not {max_kl}")
+    if bits is not None and max_kl is not None:
+        raise ValueError("give --bits or --max-kl, not both")
+    return "--bits" if bits is not None else "--max-kl" if max_kl is not None else None
+
+
+def _schemes(
+    given: list[SchemeLike], block: int | None, picks: str | None, whole: bool
+) -> list[Any]:
+    if not picks and len(given) != 1:
         raise ValueError("give one --scheme, or --bits to choose among several")
-    if bits is not None and len(given) == 1:
-        raise ValueError("--bits chooses among schemes: give --scheme twice or more, or not at all")
+    if picks and len(given) == 1:
+        raise ValueError(
+            f"{picks} chooses among schemes: give --scheme twice or more, or not at all"
+        )
+    if whole:
+        return options.storages(_WHOLE_SCHEMES, block)
     if not given and block is not None:  # the only one of them whose block may vary
         return [*options.storages("int4", block), *options.storages(_BUDGET_SCHEMES[1:])]
     schemes = options.storages(given or _BUDGET_SCHEMES, block)
@@ -166,10 +206,15 @@ def _schemes(given: list[SchemeLike], block: int | None, bits: float | None) -> 
     return schemes
 
 
-def _for_gguf(schemes: list[Scheme], given: list, inputs: Scheme | None) -> list[Scheme]:
-    if inputs is not None:
-        raise ValueError("a GGUF file has no place for --activations")
-    schemes = schemes if given else [*map(get_scheme, _GGUF_BUDGET_SCHEMES)]
+def _for_gguf(
+    schemes: list[Scheme], given: list, inputs: Scheme | None, whole: bool, rotate: bool | None
+) -> list[Scheme]:
+    if inputs is not None or rotate:
+        raise ValueError(
+            f"a GGUF file has no place for {'--activations' if inputs else '--rotate'}"
+        )
+    if not given:
+        schemes = [*map(get_scheme, _GGUF_WHOLE_SCHEMES if whole else _GGUF_BUDGET_SCHEMES)]
     for scheme in schemes:
         ggml.type_for(scheme)
     return schemes
@@ -199,20 +244,30 @@ def _inputs(
     return get_scheme(scheme, block="tensor"), True
 
 
+class _Unseen:
+    """Gives the windows to score: what is left of the text, or else the model's own samples."""
+
+    def __init__(self, tokens: Any, used: int, calibrates: bool, length: int, stage: Stage) -> None:
+        if tokens is not None and (calibrates or len(tokens) > used):
+            tokens = tokens[used:]
+        self.sampled = tokens is None or not len(tokens)
+        self._windows, self.length, self._stage = None if self.sampled else tokens, length, stage
+
+    def __call__(self, model: Decoder) -> np.ndarray:
+        if self._windows is None:
+            self._windows = np.stack(
+                [*scoring.sampled(model, _SCORED_WINDOWS, self.length, self._stage)]
+            )
+        return self._windows
+
+
 def _scored(
-    model: Source, output: Path, text: Any, unseen: Any, length: int, stage: Stage
+    model: Source, output: Path, text: Any, unseen: _Unseen, stage: Stage
 ) -> dict[str, Any]:
-    """From the folder as it was written. With no text left, on the model's own samples."""
-    samples = unseen is None or not len(unseen)
-    original, written = (
-        options.loaded(model, samples=samples),
-        options.loaded(output, samples=False),
-    )
-    source = str(text)
-    if samples:
-        source = "the model's own samples"
-        unseen = [*scoring.sampled(original, _SCORED_WINDOWS, length, stage)]
-    advance = stage("Scoring", 2 * len(unseen))
-    scores = evaluate(original, [written], unseen, on_window=advance)
-    setting = {"scored_on": source, "scored_windows": len(unseen), "length": length}
+    """From the folder as it was written."""
+    original = options.loaded(model, samples=unseen.sampled)
+    written, windows = options.loaded(output, samples=False), unseen(original)
+    scores = evaluate(original, [written], windows, on_window=stage("Scoring", 2 * len(windows)))
+    source = "the model's own samples" if unseen.sampled else str(text)
+    setting = {"scored_on": source, "scored_windows": len(windows), "length": unseen.length}
     return setting | dataclasses.asdict(scores[1]) | {"original_perplexity": scores[0].perplexity}

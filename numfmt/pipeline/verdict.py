@@ -29,9 +29,14 @@ class Verdict(Report):
         if seen := self.calibration:
             source = seen["text"] or "the model's own samples"
             yield f"Calibrated on {seen['windows']} windows of {seen['length']} tokens of {source}"
+        if self.rotated:
+            yield f"Rotated as they run: {len(self.rotated)} weights"
+        if losses := self.distillation:
+            yield f"Distillation took the held-out KL from {losses[0]:.4f} to {min(losses):.4f}"
         yield (
             f"Size: {self.model_bytes / 1e6:.1f} MB, from {self.original_bytes / 1e6:.1f}; "
-            f"{self.bits_per_weight:.2f} bits a quantized weight"
+            f"{self.bits_per_weight:.2f} bits a quantized weight, "
+            f"{self.bits_per_parameter:.2f} a parameter"
         )
         if "kl" in self:
             yield f"On {self.scored_windows} unseen windows of {self.scored_on}:"
@@ -57,6 +62,9 @@ def figures(selection: Selection, outcome: Outcome) -> dict[str, Any]:
         ],
         "quantized": {f"{module}.weight": s.name for module, s in written.schemes.items()},
         "bits_per_weight": 8 * written.quantized_bytes / written.quantized_values,
+        "bits_per_parameter": 8 * written.total_bytes / written.values,
+        "rotated": {f"{module}.weight": block for module, block in written.rotations.items()},
+        "distillation": outcome.held_out_kl,
         "model_bytes": written.total_bytes,
         "worst_layers": [{"layer": n, "sqnr_db": db} for db, n in sorted(finite)[:_WORST_SHOWN]],
         "left_alone": selection.left_alone,

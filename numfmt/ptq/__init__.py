@@ -1,11 +1,15 @@
 """Calibrated quantization: arrays in, arrays out. Weights are `[out, in]`."""
 
+from numfmt.formats.hadamard import hadamard
 from numfmt.ptq.awq import awq, awq_scales
 from numfmt.ptq.calibration import calibrate
+from numfmt.ptq.distillation import distill
 from numfmt.ptq.gptq import gptq
 from numfmt.ptq.mixed_precision import Mixed, keep_salient
+from numfmt.ptq.rotations import rotated
 from numfmt.ptq.smoothquant import smoothquant_scales, static_scale
 from numfmt.ptq.statistics import Statistics
+from numfmt.ptq.two_sided import two_sided
 
 __all__ = [
     "Mixed",
@@ -13,8 +17,12 @@ __all__ = [
     "awq",
     "awq_scales",
     "calibrate",
+    "distill",
     "gptq",
+    "hadamard",
     "keep_salient",
+    "rotated",
     "smoothquant_scales",
     "static_scale",
+    "two_sided",
 ]

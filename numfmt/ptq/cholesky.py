@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-_MOST_DAMPING = 10.0
+_LEAST_DAMPING, _MOST_DAMPING = 0.003, 10.0
+_SHRINKAGE = 6.0  # near the best on unseen text, for each kind of layer
 
 
 class Factor(NamedTuple):
@@ -53,3 +54,16 @@ def remaining_power(hessian: jax.Array, damping: float) -> jax.Array:
     """What is left of the trace under GPTQ: the output error from a unit error in each column."""
     order, mean = jnp.argsort(-jnp.diag(hessian)), jnp.diag(hessian).mean()
     return factored(hessian[order][:, order], damping, mean).costs.sum() * mean
+
+
+@jax.jit
+def shrinkage(hessian: jax.Array, samples: float) -> jax.Array:
+    """The damping that suits a Hessian from so many samples.
+
+    Feedback is a regression of each column on the later ones, which overfits in proportion to
+    width over samples. The pivots set the scale, as a few outliers may set the diagonal's.
+    """
+    ratio = len(hessian) / samples
+    first = _LEAST_DAMPING + jnp.minimum(ratio, 1) ** 2 / 4  # or too few samples leave no pivots
+    costs = factored(hessian, first, jnp.diag(hessian).mean()).costs
+    return jnp.minimum(_LEAST_DAMPING + _SHRINKAGE * ratio * jnp.median(costs), _MOST_DAMPING)

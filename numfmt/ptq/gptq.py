@@ -16,6 +16,7 @@ from numfmt.formats import decode, encode
 from numfmt.formats.packing import pad_axis
 from numfmt.ptq.cholesky import Factor, factored
 from numfmt.ptq.statistics import as_floats, checked_weight, dot, least
+from numfmt.ptq.turns import Turns, in_turns
 from numfmt.quant import QArray, Scheme, fitting, get_scheme, qarray, quantize
 from numfmt.quant.blocks import block_shape, to_blocks
 from numfmt.quant.conversion import with_scales
@@ -54,33 +55,51 @@ def gptq(
     Raises:
       ValueError: unless the Hessian is `[in, in]`, and the damping finite and not negative.
     """
+    check_damping(damping)
+    w, scheme = checked_weight(w, hessian), get_scheme(scheme)
+    return or_plainly(w, *solve(w, as_floats(hessian), scheme, damping, act_order))
+
+
+def check_damping(damping: Any) -> None:
     if not isinstance(damping, jax.core.Tracer) and not 0 <= damping < np.inf:
         raise ValueError(f"damping is a finite share of 0 or more, not {damping}")
-    w, scheme = checked_weight(w, hessian), get_scheme(scheme)
-    q, used = solve(w, as_floats(hessian), scheme, damping, act_order)
-    if isinstance(used, jax.core.Tracer):
-        jax.debug.callback(_report, used)
-        return lax.cond(jnp.isinf(used), lambda: quantize(w, scheme), lambda: q)
-    _report(used)
-    return quantize(w, scheme) if np.isinf(used) else q
+
+
+def or_plainly(w: jax.Array, q: QArray, damping: jax.Array) -> QArray:
+    """`q`; or with a warning, the nearest values, if `solve` found no usable Hessian."""
+    if isinstance(damping, jax.core.Tracer):
+        jax.debug.callback(_report, damping)
+        return lax.cond(jnp.isinf(damping), lambda: quantize(w, q.scheme), lambda: q)
+    _report(damping)
+    return quantize(w, q.scheme) if np.isinf(damping) else q
 
 
 def _report(damping: Any) -> None:
     if np.isinf(damping):
-        warnings.warn(FALLBACK, stacklevel=3)
+        warnings.warn(FALLBACK, stacklevel=4)
 
 
 def solve(
-    w: jax.Array, hessian: jax.Array, scheme: Scheme, damping: float, act_order: bool = True
+    w: jax.Array,
+    hessian: jax.Array,
+    scheme: Scheme,
+    damping: float | jax.Array,
+    act_order: bool = True,
+    outputs: Turns | None = None,
 ) -> tuple[QArray, jax.Array]:
-    """The weights, and the damping that `Factor` reports."""
-    q, used = _solve(w, hessian, scheme, damping, act_order)
+    """The weights, and the damping that `Factor` reports. `outputs` feeds errors along rows too."""
+    q, used = _solve(w, hessian, scheme, damping, act_order, outputs)
     return qarray.labelled(q, scheme), used
 
 
 @functools.partial(jax.jit, static_argnums=(2, 4))
 def _solve(
-    w: jax.Array, hessian: jax.Array, scheme: Scheme, damping: float, act_order: bool
+    w: jax.Array,
+    hessian: jax.Array,
+    scheme: Scheme,
+    damping: float,
+    act_order: bool,
+    outputs: Turns | None,
 ) -> tuple[QArray, jax.Array]:
     width = w.shape[1]
     grouped = scheme.scale_format is not None and isinstance(scheme.block, int)
@@ -92,25 +111,34 @@ def _solve(
     factor = factored(padded[order][:, order], damping, jnp.diag(hessian).mean())
     columns, place = pad_axis(w, panel).T[order], jnp.argsort(order)[:width]
 
+    def swept(solver: Any, by_row: Any = None) -> Any:
+        """`by_row`, which `solver` takes last, has the rows along its last axis."""
+
+        def some_rows(columns: jax.Array, by_row: Any) -> Any:
+            return _sweep(columns, factor, panel, lambda *parts: solver(*parts, by_row))
+
+        if outputs is None:
+            return some_rows(columns, by_row)[1]
+        return in_turns(some_rows, columns, by_row, outputs)
+
     if is_fitted(scheme):
         outer = fitting.outer_terms(to_blocks(w, scheme.block), scheme)
         in_order = jax.tree.map(lambda each: each.T[order[::panel] // panel], outer)
-        fit = functools.partial(_fitted_block, scheme=scheme, outer=in_order)
-        codes, terms = _sweep(columns, factor, panel, fit)
+        codes, terms = swept(functools.partial(_fitted_block, scheme), in_order)
         terms = fitting.Terms(*(each[place[::panel] // panel].T for each in terms))
         return fitting.assembled(
             codes.reshape(-1, len(w))[place].T, terms, outer, scheme
         ), factor.damping
     if grouped:
         tensor = tensor_scale_for(w, scheme)
-        solver = functools.partial(_block_with_its_scales, scheme=scheme, tensor=tensor)
-        codes, per_block = _sweep(columns, factor, panel, solver)
+        codes, per_block = swept(functools.partial(_block_with_its_scales, scheme, tensor))
         blocks = place[::panel] // panel
         scale, zero = (each[blocks].T[..., None] for each in per_block)
         scales: Scales | None = Scales(scale, zero, tensor)
     else:
-        scales, rounder = _fixed_scales(w, factor.costs[place], order, scheme)
-        codes, _ = _sweep(columns, factor, panel, functools.partial(_panel, rounder=rounder))
+        scales, grid = _fixed_scales(w, factor.costs[place], scheme)
+        blocks = order // block_shape(scheme.block, w.shape)[1]
+        codes = swept(functools.partial(_panel, scheme, blocks), grid)
     codes = codes.reshape(-1, len(w))[place].T
     if scales is None:
         return qarray.assemble(codes, None, None, None, scheme, (-1,)), factor.damping
@@ -136,7 +164,7 @@ def _sweep(columns: jax.Array, factor: Factor, panel: int, solver: Any) -> Any:
         error, result = solver(start, part(columns), dot(incoming.T, errors), own)
         return lax.dynamic_update_slice_in_dim(errors, error, start, 0), result
 
-    return lax.scan(step, jnp.zeros_like(columns), jnp.arange(0, len(columns), panel))[1]
+    return lax.scan(step, jnp.zeros_like(columns), jnp.arange(0, len(columns), panel))
 
 
 def _rounded_in_turn(
@@ -158,13 +186,28 @@ def _rounded_in_turn(
     return errors.reshape(-1, *shape), codes, loss
 
 
-def _panel(start: jax.Array, w: jax.Array, shift: jax.Array, own: Factor, rounder: Rounder) -> Any:
-    errors, codes, _ = _rounded_in_turn(w, shift, own, lambda j, x: rounder(start + j, x), 1)
-    return errors[:, 0], (codes[:, 0], None)
+def _panel(
+    scheme: Scheme,
+    blocks: jax.Array,
+    start: jax.Array,
+    w: jax.Array,
+    shift: jax.Array,
+    own: Factor,
+    grid: Grid | None,
+) -> Any:
+    def rounder(j: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        if grid is not None:
+            return _on_grid(x, jax.tree.map(lambda a: a[blocks[start + j]][None], grid), scheme)
+        kept = encode(x, scheme.element, saturate=False)
+        codes = jnp.where(jnp.isinf(x), kept, encode(x, scheme.element))
+        return codes, decode(codes, scheme.element)
+
+    errors, codes, _ = _rounded_in_turn(w, shift, own, rounder, 1)
+    return errors[:, 0], codes[:, 0]
 
 
 def _block_with_its_scales(
-    _: jax.Array, w: jax.Array, shift: jax.Array, own: Factor, scheme: Scheme, tensor: Any
+    scheme: Scheme, tensor: Any, _: jax.Array, w: jax.Array, shift: jax.Array, own: Factor, __: None
 ) -> Any:
     """Scales come from the weights as they now stand. A search rounds the block under each."""
     current = _as_they_stand(w, shift, own)
@@ -187,7 +230,7 @@ def _block_with_its_scales(
 
 
 def _fitted_block(
-    start: jax.Array, w: jax.Array, shift: jax.Array, own: Factor, scheme: Scheme, outer: Any
+    scheme: Scheme, start: jax.Array, w: jax.Array, shift: jax.Array, own: Factor, outer: Any
 ) -> Any:
     """As `_block_with_its_scales`, for signed scales, offsets and nested scales."""
     current, shared = (
@@ -210,28 +253,21 @@ def _as_they_stand(w: jax.Array, shift: jax.Array, own: Factor) -> jax.Array:
 
 
 def _fixed_scales(
-    w: jax.Array, costs: jax.Array, order: jax.Array, scheme: Scheme
-) -> tuple[Scales | None, Rounder]:
-    """Scales that rows share, or that span a row, are chosen before any column is rounded."""
+    w: jax.Array, costs: jax.Array, scheme: Scheme
+) -> tuple[Scales | None, Grid | None]:
+    """Scales that rows share, or that span a row, are chosen before any column is rounded.
+
+    The grid is `[blocks, rows]`.
+    """
     if scheme.scale_format is None:
-
-        def unscaled(_: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-            kept = encode(x, scheme.element, saturate=False)
-            codes = jnp.where(jnp.isinf(x), kept, encode(x, scheme.element))
-            return codes, decode(codes, scheme.element)
-
-        return None, unscaled
+        return None, None
     importance = to_blocks(jnp.broadcast_to(costs, w.shape), scheme.block)
     scales = choose_scales(to_blocks(w, scheme.block), scheme, importance=importance)
-    height, length = block_shape(scheme.block, w.shape)
+    tiles = jnp.arange(len(w)) // block_shape(scheme.block, w.shape)[0]
     step, zero = (
-        jnp.broadcast_to(each, scales.codes.shape)[jnp.arange(len(w)) // height, :, 0].T
-        for each in scales.grid(scheme)
+        jnp.broadcast_to(each, scales.codes.shape)[tiles, :, 0].T for each in scales.grid(scheme)
     )
-    blocks = order // length
-    return scales, lambda j, x: _on_grid(
-        x, Grid(step[blocks[j]][None], zero[blocks[j]][None].astype(jnp.float32)), scheme
-    )
+    return scales, Grid(step, zero.astype(jnp.float32))
 
 
 def _on_grid(x: jax.Array, grid: Grid, scheme: Scheme) -> tuple[jax.Array, jax.Array]:

@@ -82,6 +82,18 @@ def _updated(old: Statistics, x: jax.Array, weights: jax.Array | None) -> Statis
     )
 
 
+def with_products(total: jax.Array | None, a: jax.Array, b: jax.Array) -> jax.Array:
+    """`total + a.T @ b`. It consumes `total`."""
+    if total is None:
+        total = jnp.zeros((a.shape[1], b.shape[1]), jnp.float32)
+    return jax.block_until_ready(_with_products(total, a.T, b))
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _with_products(total: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
+    return total + dot(a, b)
+
+
 def as_floats(x: ArrayLike) -> jax.Array:
     return widen(to_device(as_real(x)))
 

@@ -11,6 +11,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from numfmt.formats import decode, encode
 from numfmt.formats.encoding import straight_through
+from numfmt.formats.hadamard import hadamard
 from numfmt.formats.registry import native_dtype
 from numfmt.formats.rounding import Rounding, check_rounding
 from numfmt.formats.widening import as_real, to_device, widen
@@ -116,12 +117,14 @@ def stored_offset(q: QArray, shape: tuple[int, ...]) -> jax.Array:
     return spread(qarray.stored_terms(q, q._offset), q.scheme.block, shape)
 
 
-def unpermuted(q: QArray, stored: jax.Array) -> jax.Array:
-    """Per-element data in stored order, moved to where `q`'s values are."""
+def in_place(q: QArray, stored: jax.Array) -> jax.Array:
+    """Per-element data in stored order, moved and rotated to where `q`'s values are."""
     if q.permutation is not None:
         index = jnp.argsort(q.permutation)
         index = lax.expand_dims(index, range(index.ndim - 1, stored.ndim - 1))
         stored = jnp.take_along_axis(stored, index, -1)
+    if q.rotation > 1:
+        stored = hadamard(stored, q.rotation)
     return qarray.from_stored(q, stored).reshape(q.shape)
 
 
@@ -200,6 +203,10 @@ def with_scales(
 
 @functools.partial(jax.jit, static_argnums=1)
 def _dequantize(q: QArray, dtype: DTypeLike) -> jax.Array:
+    return in_place(q, stored_values(q)).astype(dtype)
+
+
+def stored_values(q: QArray) -> jax.Array:
     codes = qarray.stored_codes(q)
     if q.scheme.scale_format is None:
         values = decode(codes, q.scheme.element)
@@ -208,4 +215,4 @@ def _dequantize(q: QArray, dtype: DTypeLike) -> jax.Array:
     if q.scheme.offsets:
         # The select stops a fused multiply-add, which would skip a rounding.
         values = jnp.where(values == values, values, jnp.nan) - stored_offset(q, codes.shape)
-    return unpermuted(q, values).astype(dtype)
+    return values

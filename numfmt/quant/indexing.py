@@ -98,8 +98,10 @@ def _cut_blocks(q: QArray, item: Any) -> QArray:
         raise ValueError(
             f"blocks run along axis {q.axis} of {q}, so it takes {wanted}; or dequantize it first"
         )
-    if q.permutation is not None:
-        raise ValueError(f"the blocks along axis {q.axis} of {q} are permuted; dequantize it first")
+    if qarray.moves_inputs(q):
+        raise ValueError(
+            f"the blocks along axis {q.axis} of {q} are permuted or rotated; dequantize it first"
+        )
     blocks = slice(kept.start // length, -(-kept.stop // length))
     blocks = slice(min(len(kept), 1)) if whole or not kept else blocks
     zero = None if q.scheme.symmetric else qarray.stored_zero_codes(q)[..., blocks]

@@ -102,7 +102,8 @@ def _along_blocks(tensors: list[QArray]) -> QArray:
     codes = jnp.concatenate([qarray.stored_codes(q) for q in tensors], -1)
     parts = joined(scales), joined(zeros), first.tensor_scale
     whole = qarray.assemble(codes, *parts, first.scheme, first._order)
-    return dataclasses.replace(whole, _offset=joined([q._offset for q in tensors]))
+    offset = joined([q._offset for q in tensors])
+    return dataclasses.replace(whole, _offset=offset, rotation=first.rotation)
 
 
 def _all_equal(leaves: list[Any]) -> bool:
@@ -124,6 +125,8 @@ def _alike(given: Sequence[QArray], free: int | None) -> list[QArray]:
     for q in tensors:
         if fault := difference(first.scheme, q.scheme):
             raise ValueError(f"the tensors must be stored alike, but {fault}")
+        if q.rotation != first.rotation:
+            raise ValueError(f"the tensors must be rotated alike, unlike {first} and {q}")
         shapes = {tuple(n for i, n in enumerate(a.shape) if i != skipped) for a in (first, q)}
         if len(shapes) > 1 or len({(a._order, a._scalar, a._span) for a in (first, q)}) > 1:
             raise ValueError(f"the shapes and quantized axes must match, unlike {first} and {q}")

@@ -13,6 +13,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from numfmt.formats import pack, unpack
 from numfmt.formats.decoding import codes_of, decode
+from numfmt.formats.hadamard import check_block
 from numfmt.formats.packing import packed_length
 from numfmt.formats.printing import has_shapes
 from numfmt.quant.blocks import scale_shape
@@ -53,6 +54,7 @@ class _Structure:
     storage: Scheme
     scheme: Scheme = dataclasses.field(compare=False, repr=False)
     rest: tuple
+    rotation: int
 
 
 @serializable
@@ -71,6 +73,7 @@ class QArray(Operand):
       data: the packed codes.
       tensor_scale: one float32 for each tensor in a stack, or None.
       permutation: position `i` of the stored axis holds index `permutation[i]`, or None.
+      rotation: the codes hold `hadamard(values, rotation)` along the quantized axis; 1 for none.
       scheme: how to read all this. Its scale rule and its name are no part of the pytree's type.
     """
 
@@ -88,18 +91,19 @@ class QArray(Operand):
     # The lengths of several adjacent axes that the quantized one appears as, such as heads and dim.
     _span: tuple[int, ...] = ()
     _offset: Any = None  # like the scale
+    rotation: int = 1
 
     def tree_flatten_with_keys(self) -> tuple[list, _Structure]:
         names = *_LEAVES, *["_offset"] * self.scheme.offsets
         leaves = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in names]
         rest = self._order, self._spare, self._scalar, self._span
-        return leaves, _Structure(without_rule(self.scheme), self.scheme, rest)
+        return leaves, _Structure(without_rule(self.scheme), self.scheme, rest, self.rotation)
 
     @classmethod
     def tree_unflatten(cls, structure: _Structure, leaves: Any) -> "QArray":
         leaves, count = [*leaves], len(_LEAVES)
         fields: list[Any] = [*leaves[:count], structure.scheme, *structure.rest, *leaves[count:]]
-        return cls(*fields)
+        return cls(*fields, rotation=structure.rotation)  # type: ignore[misc]
 
     @classmethod
     def from_codes(
@@ -277,9 +281,8 @@ class QArray(Operand):
     def __repr__(self) -> str:
         if not has_shapes(self):
             return f"QArray({self.scheme.name}, data={self.data!r})"
-        return (
-            f"QArray({self.scheme.name}, shape={self.shape}, axis={self.axis}, {size_text(self)})"
-        )
+        axis = f"axis={self.axis}" + f", rotation={self.rotation}" * (self.rotation > 1)
+        return f"QArray({self.scheme.name}, shape={self.shape}, {axis}, {size_text(self)})"
 
     @property
     def _axes(self) -> tuple[int, ...]:
@@ -345,6 +348,19 @@ def check_one_axis(q: QArray) -> None:
 def labelled(q: QArray, scheme: Scheme) -> QArray:
     """A jitted function gives the names of its first caller, as they are outside equality."""
     return dataclasses.replace(q, scheme=scheme)
+
+
+def with_rotation(q: QArray, block: int) -> QArray:
+    """The same codes, read as those of values that were rotated in blocks of this length."""
+    if block == q.rotation:
+        return q
+    check_block(block, math.prod(q._span) if q._span else q.shape[q.axis])
+    return dataclasses.replace(q, rotation=int(block))
+
+
+def moves_inputs(q: Any) -> bool:
+    """Whether activations must be permuted or rotated before they meet its codes."""
+    return getattr(q, "permutation", None) is not None or getattr(q, "rotation", 1) > 1
 
 
 def as_scalar(q: QArray, scalar: bool) -> QArray:

@@ -9,11 +9,12 @@ from jax.typing import ArrayLike
 
 from numfmt.formats import FloatFormat, Format, TableFormat
 from numfmt.formats.bits import MAGNITUDE, to_bits
+from numfmt.formats.hadamard import hadamard
 from numfmt.formats.printing import shown
 from numfmt.formats.widening import as_real, to_device, widen
-from numfmt.quant.conversion import dequantize, quantize, stored_grid, stored_offset, unpermuted
+from numfmt.quant.conversion import dequantize, in_place, quantize, stored_grid, stored_offset
 from numfmt.quant.elements import in_steps
-from numfmt.quant.qarray import QArray, stored_codes
+from numfmt.quant.qarray import QArray, merged, stored_codes, with_rotation
 from numfmt.quant.scheme import SchemeLike
 
 
@@ -48,6 +49,9 @@ def error_report(w: ArrayLike, q: QArray | SchemeLike) -> ErrorReport:
     q = q if isinstance(q, QArray) else quantize(w, q)
     if w.shape != q.shape:
         raise ValueError(f"the original has shape {w.shape}, but the quantized tensor {q.shape}")
+    if q.rotation > 1:  # clipping and flushing happen to the rotated values
+        q = merged(q)
+        w, q = hadamard(widen(w).reshape(q.shape), q.rotation, q.axis), with_rotation(q, 1)
     return _report(w, q)
 
 
@@ -57,9 +61,9 @@ def _report(w: jax.Array, q: QArray) -> ErrorReport:
     position = w
     if q.scheme.scale_format is not None:
         shape = stored_codes(q).shape
-        step, zero = (unpermuted(q, jnp.broadcast_to(x, shape)) for x in stored_grid(q, shape))
+        step, zero = (in_place(q, jnp.broadcast_to(x, shape)) for x in stored_grid(q, shape))
         if q.scheme.offsets:
-            position += unpermuted(q, jnp.broadcast_to(stored_offset(q, shape), shape))
+            position += in_place(q, jnp.broadcast_to(stored_offset(q, shape), shape))
         position = in_steps(jnp.where(step < 0, -position, position), jnp.abs(step), q.scheme)
         position += zero.astype(jnp.float32)
     low, high = limits(q.scheme.element)

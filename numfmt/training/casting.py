@@ -11,6 +11,7 @@ from jax import lax
 
 from numfmt.formats import FloatFormat, Format, encode
 from numfmt.formats.bits import INFINITY, MAGNITUDE, from_bits, to_bits
+from numfmt.formats.hadamard import rotated_rows, sylvester
 from numfmt.formats.packing import pad_axis
 from numfmt.formats.widening import widen
 from numfmt.native.launch import in_mesh_order, varying
@@ -96,13 +97,11 @@ def _counted(x: jax.Array, q: QArray) -> jax.Array:
 
 def hadamard(x: jax.Array, seed: int) -> jax.Array:
     """Rotate each 16 rows of `[..., M, N]`, which spreads outliers and keeps `x.mT @ y`."""
-    index = np.arange(HADAMARD_POINTS)
     signs = np.random.default_rng(seed).choice([-1.0, 1.0], HADAMARD_POINTS)
-    matrix = (-1.0) ** np.bitwise_count(index[:, None] & index) * signs / math.sqrt(len(index))
+    matrix = (sylvester(HADAMARD_POINTS) * signs).astype(np.float32)
     x = pad_axis(widen(x), HADAMARD_POINTS, -2)
     groups = x.reshape(*x.shape[:-2], x.shape[-2] // HADAMARD_POINTS, HADAMARD_POINTS, x.shape[-1])
-    rotated = jnp.einsum("ab,...bn->...an", matrix.astype(np.float32), groups, precision="highest")
-    return rotated.reshape(x.shape)
+    return rotated_rows(matrix, groups).reshape(x.shape)
 
 
 def _by_runs(x: jax.Array, within: Callable[..., Any], across: Callable[..., Any]) -> Any:

@@ -15,6 +15,7 @@ import jax
 import numpy as np
 import torch
 import transformers
+from compressed_tensors.transform import TransformConfig, apply_transform_config
 from safetensors.numpy import load_file, save_file
 
 import numfmt as nf
@@ -40,7 +41,9 @@ CALIBRATED = {
     "fp8 --activations fp8": 1e-5,
     "fp8-tensor --activations fp8-tensor --static": 1e-5,
     "int8 --activations int8 --static": 1e-5,
-    "int8 --activations int8": 0.02,  # their scale is amax / 127.5
+    "int8 --activations int8 --static --rotate": 1e-3,
+    "int4 --rotate --method gptq": 1e-5,
+    "int8 --activations int8 --method auto": 0.02,  # their scale is amax / 127.5
     "nvfp4 --activations nvfp4": 0.005,
 }
 PERPLEXITY_TOLERANCE, DENSE_TOLERANCE = 0.005, 0.0005
@@ -67,11 +70,24 @@ def their_model(folder: Path | str) -> Any:
         model, loading = transformers.AutoModelForCausalLM.from_pretrained(
             folder, dtype=torch.float32, output_loading_info=True, attn_implementation="eager"
         )
+        loading["unexpected_keys"] = [k for k in loading["unexpected_keys"] if "_input." not in k]
         assert not any(loading.values()), loading
         # The first call unpacks the weights, and then fails if they came out as bf16.
         with contextlib.suppress(RuntimeError):
             model(torch.tensor([[1]]))
-    return torch.nn.Module.float(model)
+    return with_their_transforms(torch.nn.Module.float(model), Path(folder, "config.json"))
+
+
+def with_their_transforms(model: Any, path: Path) -> Any:
+    """transformers leaves them out, so compressed-tensors adds those that run with the model."""
+    config = json.loads(path.read_bytes()).get("quantization_config", {}) if path.exists() else {}
+    if stated := config.get("transform_config"):
+        transforms = TransformConfig.model_validate(stated)
+        for scheme in transforms.config_groups.values():
+            scheme.apply = [each for each in scheme.apply if each.is_online()]
+        with contextlib.redirect_stderr(io.StringIO()):
+            apply_transform_config(model, transforms)
+    return model
 
 
 def their_family(name: str, folder: Path) -> Path:
@@ -137,13 +153,18 @@ def check_families(scratch: Path) -> Checks:
 
 def check_calibrated(scratch: Path, quick: bool) -> Checks:
     source = save_model(scratch / "source", **VARIANTS["llama"], intermediate_size=64)
+    layer, tensors = "model.layers.1.mlp.up_proj", load_file(source / "model.safetensors")
+    tensors[f"{layer}.weight"][:, 3] *= 8  # so that a rotation pays
+    save_file(tensors, source / "model.safetensors", {"format": "pt"})
     x = np.random.default_rng(0).standard_normal((1, 50, 32), np.float32)
-    for options, tolerance in [*CALIBRATED.items()][-2 * quick :]:
+    for options, tolerance in [*CALIBRATED.items()][-3 * quick :]:
         folder = exported(source, options, scratch / "out")
         theirs = their_model(folder).model.layers[1].mlp.up_proj(torch.tensor(x)).numpy()
         ours = np.asarray(nf.llm.load_model(folder).layers[1].mlp.up_proj(x))
         error = np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
-        yield f"{options}: a layer's outputs differ by {error:.1e}", error < tolerance
+        rotation = nf.checkpoints.load(folder)[f"{layer}.weight"].rotation
+        passed = error < tolerance and (rotation > 1) == ("--rotate" in options)
+        yield f"{options}: a layer's outputs differ by {error:.1e}", passed
 
 
 def check_perplexity(scratch: Path, text: Path | None, count: int) -> Checks:

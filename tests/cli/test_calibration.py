@@ -1,3 +1,4 @@
+import itertools
 import json
 import shutil
 
@@ -29,41 +30,50 @@ def model(tmp_path):
 def test_calibration_beats_plain_rounding_on_unseen_text(run, model, text, tmp_path):
     command = "quantize", model, "--scheme", "int4", *text, "-o", tmp_path / "out", "--force"
     plain = run(*command, "--method", "rtn")[1]
-    printed, auto = run(*command)
-    assert auto["method"] == "auto" and auto["kl"] < 0.6 * plain["kl"]
-    assert auto["model_bytes"] == plain["model_bytes"] and auto["scored_windows"] == 4
-    assert f"{auto['kl']:.4f}" in printed and auto["worst_layers"][0]["layer"] in printed
+    printed, result = run(*command)
+    assert result["method"] == "standard" and result["kl"] < 0.5 * plain["kl"]
+    assert result["model_bytes"] == plain["model_bytes"] and result["scored_windows"] == 4
+    assert f"{result['kl']:.4f}" in printed and result["worst_layers"][0]["layer"] in printed
+    assert result["convention"] == "compressed-tensors" and not result["rotated"]
+    assert result["kl"] < run(*command, "--method", "auto")[1]["kl"] < 0.6 * plain["kl"]
     assert run(*command, "--method", "awq")[1]["kl"] < plain["kl"]
-    rows = [
-        run("compare", model, "--scheme", "int4", "--block", 32, *text, "--method", method)[1]
-        for method in ("rtn", "gptq")
-    ]
-    assert rows[1]["rows"][0]["kl"] < rows[0]["rows"][0]["kl"]
+
+
+def test_compare_draws_calibrated_plain_and_stored_models(run, model, text, tmp_path):
+    stored, plot = tmp_path / "_$x_$", tmp_path / "kl.svg"
+    run("quantize", model, "--scheme", "int4", "--method", "rtn", "--no-score", "-o", stored)
+    options = "--block", 32, "--effort", "standard", "--beside", stored, "--plot", plot
+    result = run("compare", model, "--scheme", "int4", *text, *options)[1]
+    (calibrated,), (other, plain) = result["rows"], result["others"]
+    assert other["kl"] == pytest.approx(plain["kl"], rel=1e-3) and calibrated["kl"] < plain["kl"]
+    assert plain["model_bytes"] == calibrated["model_bytes"]
+    assert "int4, plain" in plot.read_text() and "_$x_$" in plot.read_text()
 
 
 def test_an_interrupted_run_resumes_to_the_same_bytes(run, model, tmp_path, monkeypatch):
-    command = "quantize", model, "--scheme", "int4", *SHORT, "--no-score", "-o"
-    run(*command, tmp_path / "whole")
+    command = "quantize", model, "--scheme", "int4", *SHORT, "--effort", "best", "--no-score", "-o"
+    losses = run(*command, tmp_path / "whole")[1]["distillation"]
     put = Kept.put
 
-    def interrupted(self, name, tensors):
-        if name == "block1":
-            raise KeyboardInterrupt
-        put(self, name, tensors)
+    def interrupted_at(wanted, skipped=0):
+        def interrupted(self, name, tensors):
+            if name == wanted and next(calls) == skipped:
+                raise KeyboardInterrupt
+            put(self, name, tensors)
 
-    with monkeypatch.context() as patch:
-        patch.setattr(Kept, "put", interrupted)
-        assert main([*map(str, command), str(tmp_path / "parts")]) == 130
+        with monkeypatch.context() as patch:
+            calls = itertools.count()
+            patch.setattr(Kept, "put", interrupted)
+            assert main([*map(str, command), str(tmp_path / "parts")]) == 130
+
+    interrupted_at("block1")
     assert not (tmp_path / "parts").exists()
     kept = shutil.copytree(tmp_path / ".parts.nfmt-resume", tmp_path / ".other.nfmt-resume")
-    assert (
-        run(*command, tmp_path / "other", "--method", "rtn", "--static", "--activations", "fp8")[1][
-            "resumed_blocks"
-        ]
-        == 0
-        and not kept.exists()
-    )
-    assert run(*command, tmp_path / "parts")[1]["resumed_blocks"] == 1
+    other = run(*command, tmp_path / "other", "--effort", "standard")[1]
+    assert other["resumed_blocks"] == 0 and not kept.exists()
+    interrupted_at("descent", 2)
+    resumed = run(*command, tmp_path / "parts")[1]
+    assert resumed["resumed_blocks"] == 2 and resumed["distillation"] == losses
     whole, parts = (tmp_path / name / "model.safetensors" for name in ("whole", "parts"))
     assert whole.read_bytes() == parts.read_bytes() and not [*tmp_path.glob(".*")]
 
@@ -90,6 +100,46 @@ def test_a_size_budget_is_met(run, refusal, model, text, tmp_path):
     assert "under the 4.73" in refusal(*command, "--bits", 4, "-o", tmp_path / "other")
 
 
+def test_rotations_are_written_as_transforms_and_read_again(run, refusal, model, text, tmp_path):
+    tensors = load_file(model / "model.safetensors")
+    tensors["model.layers.0.mlp.down_proj.weight"][:, ::16] *= 8  # so that a rotation pays
+    save_file(tensors, model / "model.safetensors")
+    command, out = ("quantize", model, "--scheme", "int4", *text, "--force"), tmp_path / "out"
+    plain = run(*command, "-o", out)[1]
+    printed, result = run(*command, "--rotate", "-o", out)
+    assert result["rotated"]["model.layers.0.mlp.down_proj.weight"] == 64
+    assert result["kl"] < plain["kl"] and "transformers 5.27 does not" in printed
+    stored = nf.checkpoints.load(out)
+    assert stored.keys() == tensors.keys()
+    assert {n: q.rotation for n, q in stored.items() if getattr(q, "rotation", 1) > 1} == result[
+        "rotated"
+    ]
+    original = (out / "config.json").read_text()
+    for old, new, cause in [
+        ('"randomize": false', '"randomize": true', "randomize=True is not supported"),
+        ('"location": "input"', '"location": "output"', "location='output' is not supported"),
+        ('"type": "hadamard"', '"type": "random-matrix"', "type='random-matrix'"),
+        ('"head_dim": 64', '"head_dim": 32', "not Sylvester's matrix of size 32"),
+        ('"model.layers.0.mlp.down_proj"', '"lm_head"', "of a dense layer"),
+    ]:
+        (out / "config.json").write_text(original.replace(old, new))
+        assert cause in refusal("eval", out, *text)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("tied", [False, True])
+def test_bits_and_max_kl_count_the_whole_model(tied, run, text, tmp_path):
+    model = save_model(tmp_path / "model", intermediate_size=64, tie_word_embeddings=tied)
+    values = sum(w.size for w in load_file(model / "model.safetensors").values())
+    command = "quantize", model, *text, "--force", "-o", tmp_path / "out"
+    result = run(*command, "--bits", 5)[1]
+    size = sum(w.nbytes for w in nf.checkpoints.load(tmp_path / "out").values())
+    assert 4.8 < 8 * size / values == result["bits_per_parameter"] <= 5
+    assert "model.embed_tokens.weight" in result["quantized"]
+    finer = run(*command, "--max-kl", result["kl"] / 3)[1]
+    assert result["kl"] / 9 < finer["kl"] <= result["kl"] / 3 and finer["model_bytes"] > size
+
+
 def test_a_layer_with_no_inputs_is_reported(run, model, text, tmp_path):
     tensors = load_file(model / "model.safetensors")
     tensors["model.layers.1.mlp.gate_proj.weight"] *= 0
@@ -105,6 +155,10 @@ def test_a_layer_with_no_inputs_is_reported(run, model, text, tmp_path):
     [
         ("", "give one --scheme"),
         ("--scheme int4 --bits 5", "twice or more"),
+        ("--bits 2", "that the smallest of these schemes takes: int2"),
+        ("--bits 4 --max-kl 0.1", "not both"),
+        ("--max-kl 0", "a number over 0"),
+        ("--scheme int4 --effort best --method gptq", "give only one"),
         ("--scheme int4 --static", "needs --activations"),
         ("--scheme int4 --method smoothquant", "needs --activations"),
         ("--scheme int4 --strength 0.5", "--strength is for"),

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from numfmt.checkpoints.containers.safetensors_file import DTYPES
-from numfmt.checkpoints.conventions import roles
+from numfmt.checkpoints.conventions import roles, transforms
 from numfmt.checkpoints.conventions.tool import (
     PLAIN,
     Convention,
@@ -86,7 +86,8 @@ _CONVENTIONS = [
 
 
 def check_storage(config: Json) -> None:
-    refuse(config, "transform_config", "moe_sparsity_config")
+    refuse(config, "moe_sparsity_config")
+    list(transforms.online(config))
     if (stated := (config.get("sparsity_config") or {}).get("format", "dense")) != "dense":
         raise ValueError(
             f"the setting sparsity_config has {stated} storage, which is not supported"

@@ -27,7 +27,8 @@ from numfmt.quant.blocks import scale_shape
 from numfmt.quant.scheme import is_fitted
 
 NAME = "numfmt"
-VERSIONS = 1, 2  # 2 is written only for a `span`, offsets, nested scales or the signed rule
+# 2 is written only for a `span`, offsets, nested scales or the signed rule; 3, for a `rotation`.
+VERSIONS = 1, 2, 3
 Tensor = Any  # an array, a `QArray` or a `Compressed`
 
 # Files hold the names on the left, so they must stay.
@@ -107,6 +108,7 @@ def flattened(tensors: Mapping[str, Tensor]) -> tuple[dict[str, np.ndarray], dic
         if kind == "quantized":
             entry["scheme"] = scheme_to_json(value.scheme)
             entry |= {"span": value._span} if value._span else {}
+            entry |= {"rotation": value.rotation} if value.rotation > 1 else {}
         return entry
 
     for name, value in tensors.items():
@@ -118,6 +120,7 @@ def flattened(tensors: Mapping[str, Tensor]) -> tuple[dict[str, np.ndarray], dic
             put(name, value)
     quantized = [value for value in tensors.values() if isinstance(value, QArray)]
     version = 1 + any(q._span or is_fitted(q.scheme) for q in quantized)
+    version = 3 if any(q.rotation > 1 for q in quantized) else version
     content = {"version": version, "tensors": described, "dtypes": dtypes}
     return arrays, {NAME: json.dumps(content, default=int)}
 
@@ -125,7 +128,7 @@ def flattened(tensors: Mapping[str, Tensor]) -> tuple[dict[str, np.ndarray], dic
 def description(metadata: Mapping[str, str]) -> Json:
     content = json.loads(metadata[NAME])
     if (version := content.get("version")) not in VERSIONS:
-        raise ValueError(f"it has format version {version}, and this numfmt reads 1 and 2")
+        raise ValueError(f"it has format version {version}, and this numfmt reads 1 to 3")
     return content
 
 
@@ -146,6 +149,7 @@ def assembled(entry: Json, parts: Mapping[str, np.ndarray]) -> QArray | Compress
     tensor = jax.device_put(_KINDS[kind](**fields))
     if isinstance(tensor, QArray):
         _check_scales(tensor)
+        tensor = qarray.with_rotation(tensor, entry.get("rotation", 1))
         tensor = qarray.spanning(tensor, entry.get("span", ()))
     if jax.eval_shape(dequantize if kind == "quantized" else decompress, tensor).shape != (
         tensor.shape

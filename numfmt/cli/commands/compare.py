@@ -8,6 +8,7 @@ import numfmt as nf
 from numfmt.cli.options import (
     Compute,
     Dtype,
+    Effort,
     Embeddings,
     Field,
     Length,
@@ -42,6 +43,13 @@ def compare(
     method: Annotated[
         Method, typer.Option(help="Any but rtn calibrates, on 16 windows that are not scored.")
     ] = Method.rtn,
+    effort: Annotated[
+        Effort | None, typer.Option(help="Calibrate as nfmt quantize does, in place of a method.")
+    ] = None,
+    beside: Annotated[
+        list[str] | None,
+        typer.Option(metavar="MODEL", help="A stored copy to score too, such as another tool's."),
+    ] = None,
     embeddings: Embeddings = None,
     activations: Annotated[
         str | None, typer.Option(metavar="NAME", help="Round the layers' inputs too: int8 or fp8.")
@@ -58,12 +66,15 @@ def compare(
 
     Example: nfmt compare --scheme int4,nvfp4 --plot kl.png
     """
-    protect([json_file, plot], model, text)
+    protect([json_file, plot], model, text, *beside or ())
     with progress() as report:
         result = nf.compare(
             model,
             scheme or COMPARED_SCHEMES,
             method=method.value,
+            effort=effort and effort.value,
+            beside=beside or (),
+            plain=plot is not None,
             dtype=dtype.value,
             block=block,
             embeddings=embeddings,
@@ -75,8 +86,9 @@ def compare(
             progress=report,
         )
     print(result)
-    write_json(json_file, result.setting | {"original": result.original, "rows": result})
+    rows = {"original": result.original, "rows": result, "others": result.others}
+    write_json(json_file, result.setting | rows)
     if plot is not None and result.setting.not_scored:
         raise ValueError("there is no KL to plot")
     if plot is not None:
-        plot_kl_against_size(plot, result.setting, result.original, result)
+        plot_kl_against_size(plot, result.setting, result.original, result, result.others)

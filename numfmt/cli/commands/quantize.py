@@ -6,6 +6,7 @@ import typer
 
 import numfmt as nf
 from numfmt.cli.options import (
+    Effort,
     Embeddings,
     Field,
     Method,
@@ -21,6 +22,7 @@ from numfmt.defaults import (
     MOST_BLOCK,
     MOST_TOKENS,
     MOST_WINDOWS,
+    QUICK_WINDOWS,
 )
 
 
@@ -34,11 +36,22 @@ def quantize(
     block: Annotated[
         int | None, count("Default: the largest standard one that fits.", MOST_BLOCK)
     ] = None,
+    effort: Annotated[
+        Effort | None,
+        typer.Option(help="Default: standard if numfmt runs the model, else plain rounding."),
+    ] = None,
     method: Annotated[
-        Method | None, typer.Option(help="Default: auto if numfmt runs the model, else rtn.")
+        Method | None, typer.Option(help="One method, in place of an effort.")
     ] = None,
     bits: Annotated[
-        float | None, real("Pick each layer's scheme, for this many bits a weight.", 64)
+        float | None, real("Pick each layer's scheme, for this many bits a parameter.", 64)
+    ] = None,
+    max_kl: Annotated[
+        float | None, real("Pick each layer's scheme, for the least size within this KL.", 64)
+    ] = None,
+    rotate: Annotated[
+        bool | None,
+        typer.Option(help="Let layers rotate their inputs. Default: if only numfmt reads it."),
     ] = None,
     activations: Annotated[
         str | None, typer.Option(metavar="NAME", help="Round layers' inputs too: int8, fp8, nvfp4.")
@@ -50,7 +63,13 @@ def quantize(
     strength: Annotated[float | None, real("SmoothQuant's. Default: searched for.", 1)] = None,
     text: Text = None,
     field: Field = None,
-    windows: Annotated[int, count("Windows to calibrate on.", MOST_WINDOWS)] = CALIBRATION_WINDOWS,
+    windows: Annotated[
+        int | None,
+        count(
+            f"Windows to calibrate on. Default: {CALIBRATION_WINDOWS}; {QUICK_WINDOWS} if quick.",
+            MOST_WINDOWS,
+        ),
+    ] = None,
     length: Annotated[
         int | None, count(f"Tokens in a window. Default: {CALIBRATION_LENGTH}.", MOST_TOKENS, 2)
     ] = None,
@@ -74,7 +93,10 @@ def quantize(
             scheme,
             method=method and method.value,
             block=block,
+            effort=effort and effort.value,
             bits=bits,
+            max_kl=max_kl,
+            rotate=rotate,
             activations=activations,
             embeddings=embeddings,
             static=static,

@@ -50,6 +50,7 @@ def write(path: Path, folder: Path, naming: Naming, stored: Iterable[tuple[str, 
     sizes: collections.Counter[str] = collections.Counter()
     for block, name, tensor in _by_own_name(naming, stored):
         tensor = tensors.converted(config, name, tensor, to_file=True)
+        written.values += tensor.size
         if not isinstance(tensor, QArray):
             writer.add_tensor(tensors.stored_name(block, name), np.asarray(tensor, np.float32))
             continue

@@ -17,11 +17,14 @@ class LayerGroup(NamedTuple):
       producer: the norm or layer whose outputs, each times a constant, give that input; so it can
         take a folded scale. None if there is none.
       sources: for each input, the producer's output. By default, its own number.
+      head: the length of the runs of those outputs that are all mixed alike, so that a rotation
+        of each can be folded too. 1 if there are none.
     """
 
     layers: tuple[str, ...]
     producer: str | None = None
     sources: Any = None
+    head: int = 1
 
     @property
     def weights(self) -> list[str]:
@@ -42,7 +45,7 @@ def usual_groups(config: Config, layer: int) -> list[LayerGroup]:
     shared = values.repeat(heads // groups, 0).reshape(-1)  # query heads share value heads
     attention = [
         LayerGroup(qkv, "input_layernorm"),
-        LayerGroup(("self_attn.o_proj",), qkv[-1], shared),
+        LayerGroup(("self_attn.o_proj",), qkv[-1], shared, width),
     ]
     if config.experts_in(layer):  # the router reads the same norm
         first = "mlp.experts.gate_proj", "mlp.experts.up_proj"

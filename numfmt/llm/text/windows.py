@@ -12,7 +12,7 @@ from numfmt.llm.model import Decoder
 from numfmt.llm.text.corpus import Corpus, at_least
 
 SEED, CALIBRATION_SEED = 0, 1
-_SAMPLED_TOGETHER = 8
+_SAMPLED_TOGETHER, _CONTINUED_TOGETHER = 8, 16
 _UNSETTLED_TOKENS = 256  # at the end of a prefix, which the text after it could change
 
 
@@ -60,3 +60,20 @@ def sampled_windows(
             on_token=lambda _, used=used: on_tokens(used),  # type: ignore[misc]
         )
         yield from np.hstack([start, samples])[:used]
+
+
+def continued_windows(
+    model: Decoder, given: np.ndarray, windows: int, on_tokens: Callable[[int], None], seed: int
+) -> np.ndarray:
+    """Seeded samples that each start with a passage of `given`, and so take after its style."""
+    length, rng = given.shape[1], np.random.default_rng(seed)
+    batch, prompt = min(windows, _CONTINUED_TOGETHER), max(length // 8, 1)
+    passages = np.lib.stride_tricks.sliding_window_view(given.ravel(), prompt)
+    samples = []
+    for first in range(0, windows, batch):
+        start = passages[rng.integers(len(passages), size=batch)].astype(np.int32)
+        key = jax.random.fold_in(jax.random.key(seed), first)
+        rest = generate(model, start, length - prompt, temperature=1.0, key=key)
+        samples.append(np.hstack([start, rest])[: windows - first])
+        on_tokens(samples[-1].size)
+    return np.concatenate(samples)

@@ -56,7 +56,7 @@ class Quantized:
         aligned = length % (parts[-1] * block) == 0 and not any(
             n % (8 * parts[-1]) for n in whole_bytes
         )
-        if parts[-1] > 1 and (not aligned or q.permutation is not None or q.scheme.nested):
+        if parts[-1] > 1 and (not aligned or qarray.moves_inputs(q) or q.scheme.nested):
             raise ValueError("shard_map splits its blocks")
 
         def of(name: str, leaf: jax.Array) -> Any:
@@ -75,7 +75,7 @@ class Quantized:
         except ValueError as error:  # its blocks run along an axis of length 1
             raise Unfit(WRONG_AXIS) from error
         inner = [*shaping.quantized_axes(q)]
-        if inner == product.outputs and q.scheme.transposable:
+        if inner == product.outputs and q.scheme.transposable and not qarray.moves_inputs(q):
             return times(x, as_stack(q, product.batch, product.inputs), multiply)
         if not {*inner} <= {*product.inputs}:
             raise Unfit(WRONG_AXIS)

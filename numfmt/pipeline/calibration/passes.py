@@ -1,10 +1,11 @@
-"""The passes of calibration, each a value, and the methods that are lists of them."""
+"""The passes of calibration, each a value."""
 
 import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from numfmt import ptq
@@ -13,21 +14,32 @@ from numfmt.formats import IntFormat
 from numfmt.ptq import Statistics
 from numfmt.ptq.awq import clipped
 from numfmt.ptq.calibration import searching
-from numfmt.ptq.gptq import DAMPING, FALLBACK, solve
+from numfmt.ptq.cholesky import shrinkage
+from numfmt.ptq.distillation import LEARNING_RATE, check_rate
+from numfmt.ptq.gptq import DAMPING, FALLBACK, check_damping, solve
 from numfmt.ptq.hessians import TRUST
-from numfmt.quant import QArray, Scheme, quantize
+from numfmt.ptq.turns import turns_of
+from numfmt.quant import QArray, Scheme, get_scheme, quantize
 
 _LEAST_WEIGHT = np.float32(1e-20)
+_EQUALIZING_POWER, _MOST_SCALE, _MOST_FACTOR = 0.2, 32, 1024
 Kind = TypeVar("Kind", bound="Pass")
 
 
 class Layers(NamedTuple):
-    """Layers that read one input, as one matrix; and what calibration saw of that input."""
+    """Layers that read one input, as one matrix; and what calibration saw of them.
+
+    Attributes:
+      samples: the rows behind the statistics.
+      outputs: the Hessian of their outputs, if one was gathered.
+    """
 
     w: jax.Array
     statistics: Statistics
     scheme: Scheme
     activations: Scheme | None
+    samples: int = 1
+    outputs: jax.Array | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,21 +104,111 @@ class Clipping(Rounding):
 
 
 @dataclasses.dataclass(frozen=True)
+class Equalization(ChannelScaling):
+    """Evens out each input's power with that of its weights, which suits 4-bit activations."""
+
+    def _scales(self, layers: Layers, sample: np.ndarray, sources: np.ndarray) -> jax.Array:
+        inputs, weights = (
+            np.bincount(sources, np.asarray(power, np.float64))
+            for power in (jnp.diag(layers.statistics.hessian), jnp.square(layers.w).sum(0))
+        )
+        with np.errstate(all="ignore"):
+            ratios = inputs / weights
+            scales = np.nan_to_num((ratios / np.median(ratios)) ** _EQUALIZING_POWER, nan=1)
+        return jnp.asarray(scales.clip(1 / _MOST_SCALE, _MOST_SCALE)[sources], jnp.float32)
+
+
+@dataclasses.dataclass(frozen=True)
 class GPTQ(Rounding):
-    """Rounds one input's weights at a time, and lets the rest make up for the error."""
+    """Rounds one input's weights at a time, and lets the rest make up for the error.
+
+    A `damping` of None follows from how many tokens there are for each input.
+    """
+
+    damping: float | None = DAMPING
+
+    def __post_init__(self) -> None:
+        check_damping(self.damping or 0)
+
+    def _damping(self, hessian: jax.Array, samples: int) -> float:
+        return float(shrinkage(hessian, samples)) if self.damping is None else self.damping
 
     def _rounded(self, layers: Layers) -> tuple[QArray, str | None]:
-        q, damping = solve(layers.w, layers.statistics.hessian, layers.scheme, DAMPING)
+        w, hessian, outputs = layers.w, layers.statistics.hessian, layers.outputs
+        asked = self._damping(hessian, layers.samples)
+        turns = (
+            None
+            if outputs is None
+            else turns_of(w, outputs, self._damping(outputs, layers.samples))
+        )
+        q, damping = solve(w, hessian, layers.scheme, asked, True, turns)
         if np.isinf(damping):
-            return quantize(layers.w, layers.scheme), FALLBACK
-        return q, f"GPTQ needed a damping of {damping:.2g}" if damping > 2 * DAMPING else None
+            return quantize(w, layers.scheme), FALLBACK
+        return q, f"GPTQ needed a damping of {damping:.2g}" if damping > 2 * asked else None
+
+
+@dataclasses.dataclass(frozen=True)
+class TwoSided(GPTQ):
+    """As `GPTQ`, and later outputs make up for earlier ones too, by the model's own gradients."""
+
+    damping: float | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class ErrorCorrection(Pass):
+    """Moves each layer's weights to make up for the error that earlier layers left in its input."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Rotation(Pass):
+    """Rotates each head's values by a Hadamard matrix, which folds into the weights.
+
+    With `online`, a layer's inputs are rotated as it runs too, wherever that lowers its error.
+    """
+
+    online: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class OwnSamples(Pass):
+    """Adds `factor` windows for each given one. The model writes them, from passages of those."""
+
+    factor: int = 3
+
+    def __post_init__(self) -> None:
+        check_range("factor", self.factor, 1, _MOST_FACTOR)
+
+
+@dataclasses.dataclass(frozen=True)
+class Distillation(Pass):
+    """Tunes scales, norms and biases against the original's logits, on fresh text of its own.
+
+    The model writes `factor` windows for each given one. Each is a step, or is held out.
+    """
+
+    factor: int = 3
+    learning_rate: float = LEARNING_RATE
+
+    def __post_init__(self) -> None:
+        check_range("factor", self.factor, 1, _MOST_FACTOR)
+        check_rate(self.learning_rate)
 
 
 @dataclasses.dataclass(frozen=True)
 class ScaleSearch(Pass):
-    """Tries other scales for each block, and keeps the best."""
+    """Tries other scales for each block, and keeps the best.
+
+    With `signed`, negative ones too, for the widths of integer that only numfmt's files hold.
+    """
+
+    signed: bool = False
 
     def _applied_to(self, scheme: Scheme) -> Scheme:
+        element, fmt = scheme.element, scheme.scale_format
+        own = isinstance(element, IntFormat) and element.signed and element.bits < 8
+        plain = scheme.symmetric and not scheme.two_level and isinstance(scheme.block, int)
+        if self.signed and own and plain and fmt is not None and fmt.signed:
+            return get_scheme(scheme, scale="signed")
         return searching(scheme)
 
 
@@ -115,9 +217,11 @@ class TokenWeights(Pass):
     """Counts each token by how much an error there would change the model's predictions.
 
     Those figures come from one draw a token, so they are noisy. A `power` under 1 trusts them less.
+    With `whole_vocabulary`, a draw is a random sign for every word, which is less noisy.
     """
 
     power: float = TRUST
+    whole_vocabulary: bool = False
 
     def _weights(self, sensitivities: np.ndarray) -> np.ndarray:
         with np.errstate(all="ignore"):
@@ -127,28 +231,6 @@ class TokenWeights(Pass):
 
 
 Passes = tuple[Pass, ...]
-Method = str | Sequence[Pass]
-
-
-def passes_of(method: Method, activations: Scheme | None, strength: float | None = None) -> Passes:
-    # Scaling buys floats nothing, and nor does it help GPTQ on weights alone.
-    has_outliers = activations is not None and isinstance(activations.element, IntFormat)
-    named: dict[str, list[Pass]] = {
-        "rtn": [],
-        "gptq": [ScaleSearch(), GPTQ()],
-        "awq": [AWQ(), Clipping()],
-        "smoothquant": [SmoothQuant(strength)],
-        "auto": [TokenWeights(), *[SmoothQuant(strength)] * has_outliers, ScaleSearch(), GPTQ()],
-    }
-    passes = named.get(method.lower()) if isinstance(method, str) else method
-    if not isinstance(passes, Sequence) or not all(isinstance(each, Pass) for each in passes):
-        raise ValueError(f"unknown method {method!r}; use {', '.join(named)} or a list of passes")
-    if strength is not None and SmoothQuant(strength) not in passes:
-        raise ValueError("--strength is for smoothquant, and for auto with int8 activations")
-    for kind in Rounding, ScaleSearch, TokenWeights:
-        if len(found := all_of(passes, kind)) > 1:
-            raise ValueError(f"a method takes only one of {found[0]} and {found[1]}")
-    return tuple(passes)
 
 
 def all_of(passes: Sequence[Pass], kind: type[Kind]) -> list[Kind]:
@@ -159,7 +241,5 @@ def scheme_under(passes: Passes, scheme: Scheme) -> Scheme:
     return next((each._applied_to(scheme) for each in all_of(passes, ScaleSearch)), scheme)
 
 
-def method_name(method: Method) -> str:
-    if isinstance(method, str):
-        return method.lower()
-    return " + ".join(type(each).__name__ for each in method) or "rtn"
+def one_of(passes: Sequence[Pass], kind: type[Kind]) -> Kind | None:
+    return next(iter(all_of(passes, kind)), None)

@@ -1,5 +1,6 @@
 """Results kept beside an output that is not finished, so that an interrupted run can go on."""
 
+import copy
 import dataclasses
 import hashlib
 import json
@@ -21,8 +22,13 @@ class Kept:
 
     def __init__(self, output: Path, *settings: Any) -> None:
         self.folder = scratch_parent(output) / f".{output.resolve().name}.nfmt-resume"
-        described = json.dumps([__version__, settings], default=_in_full)
-        self._key = hashlib.sha256(described.encode()).hexdigest()[:16]
+        self._key = _digest([__version__, settings])
+
+    def under(self, *settings: Any) -> "Kept":
+        """For the results that depend on these settings too."""
+        narrower = copy.copy(self)
+        narrower._key = _digest([self._key, settings])
+        return narrower
 
     def has(self, name: str) -> bool:
         return self._path(name).is_file()
@@ -44,6 +50,10 @@ class Kept:
 
     def _path(self, name: str) -> Path:
         return self.folder / f"{self._key}-{name}.safetensors"
+
+
+def _digest(settings: Any) -> str:
+    return hashlib.sha256(json.dumps(settings, default=_in_full).encode()).hexdigest()[:16]
 
 
 def _in_full(setting: Any) -> Any:

@@ -2,16 +2,18 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from numfmt.formats.hadamard import hadamard
 from numfmt.llm.evaluation import through
 from numfmt.ops.activations import rounded_inputs
 from numfmt.ptq import Statistics
 from numfmt.ptq.hessians import with_slots
+from numfmt.ptq.rotations import block_for
 from numfmt.quant import Scheme
 from numfmt.tracing.axes import Axes
 from numfmt.tracing.matrices import Matmul, as_matmul
@@ -20,6 +22,13 @@ from numfmt.tracing.rewriting import Rewriter
 
 # From a layer's name, its product and its state, to `[1, rows, outputs]` and that state.
 Tap = Callable[[str, Matmul, Any], tuple[jax.Array, Any]]
+
+
+class InputRounding(NamedTuple):
+    """Its static scale, if it has one. `rotates` is an array, so that blocks compile once."""
+
+    scale: jax.Array | None
+    rotates: jax.Array | None
 
 
 def tapped(
@@ -46,6 +55,49 @@ def tapped(
     return Rewriter(layers, handler, layers).run(program, substitutes, states)
 
 
+def with_rounded_inputs(form: Matmul, activations: Scheme, rounding: InputRounding) -> Matmul:
+    def turned(x: jax.Array) -> jax.Array:
+        if rounding.rotates is None:
+            return x
+        return jnp.where(rounding.rotates, hadamard(x, block_for(x.shape[-1])), x)
+
+    return form._replace(x=turned(rounded_inputs(turned(form.x), activations, rounding.scale)))
+
+
+def output_of(shared: tuple, stream: jax.Array, activations: Scheme | None) -> jax.Array:
+    """Of a dense block, with an `InputRounding` for each layer that rounds its inputs."""
+    block, roundings = shared
+    if activations is None:
+        return through(block, stream)
+
+    def tap(layer: str, form: Matmul, _: None) -> tuple[jax.Array, None]:
+        return product(with_rounded_inputs(form, activations, roundings[layer])), None
+
+    return tapped(block, stream, dict.fromkeys(roundings), tap)[0]
+
+
+@functools.cache
+def runner(activations: Scheme | None) -> Any:
+    return jax.jit(functools.partial(output_of, activations=activations))
+
+
+@functools.cache
+def input_reader(watched: tuple[str, ...]) -> Any:
+    """A function of a dense block and a window: its output, and the watched layers' inputs."""
+
+    @jax.jit
+    def read(block: Any, stream: jax.Array) -> tuple[jax.Array, dict[str, jax.Array]]:
+        states = {name: _empty(kernel_of(block, name), stream.shape[1])[1] for name in watched}
+        return tapped(
+            block,
+            stream,
+            states,
+            lambda _, form, __: (product(form), form.x[0].astype(jnp.float32)),
+        )
+
+    return read
+
+
 def product(form: Matmul) -> jax.Array:
     return jnp.matmul(form.x, form.dense().astype(form.x.dtype), precision=lax.Precision.HIGHEST)
 
@@ -53,7 +105,7 @@ def product(form: Matmul) -> jax.Array:
 @functools.cache
 def observer(watched: tuple[str, ...], activations: Scheme | None, samples: bool = False) -> Any:
     """A function of a window. It gives statistics of the watched layers' inputs, with one row for
-    each expert; or, if none is watched, the block's output."""
+    each expert; and with `samples`, those inputs."""
 
     @jax.jit
     def observe(shared: tuple, stream: jax.Array, weights: jax.Array) -> Any:
@@ -68,14 +120,14 @@ def observer(watched: tuple[str, ...], activations: Scheme | None, samples: bool
                 )
                 state = _added(total, _slot(form), seen), rows if is_expert or not samples else x
             if activations is not None and layer in scales:
-                form = form._replace(x=rounded_inputs(form.x, activations, scales[layer]))
+                form = with_rounded_inputs(form, activations, scales[layer])
             return product(form), state
 
         states = dict.fromkeys(scales) | {
             n: _empty(kernel_of(block, n), stream.shape[1] * samples) for n in watched
         }
-        output, states = tapped(block, stream, states, tap)
-        return [states[layer] for layer in watched] if watched else output
+        states = tapped(block, stream, states, tap)[1]
+        return [states[layer] for layer in watched]
 
     return observe
 

@@ -1,12 +1,10 @@
 """From a checkpoint to a quantized folder."""
 
 import dataclasses
-import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 
 from numfmt.checkpoints import exporting, rounding, sources
@@ -15,33 +13,47 @@ from numfmt.checkpoints.containers.safetensors_file import DTYPES
 from numfmt.checkpoints.exporting import Inputs, Written
 from numfmt.checkpoints.selection import GGUF, Selection
 from numfmt.llm import Decoder
-from numfmt.llm.files.naming import HEAD, Naming
+from numfmt.llm.files.naming import EMBEDDING, HEAD, Naming
 from numfmt.llm.gguf import writing as gguf_writing
 from numfmt.llm.loading import load_config
-from numfmt.llm.text.windows import CALIBRATION_SEED, sampled_windows
 from numfmt.pipeline import options
-from numfmt.pipeline.calibration import blocks, budget, layer_groups
-from numfmt.pipeline.calibration.blocks import Plan
-from numfmt.pipeline.calibration.passes import Layers, Passes, Rounding, TokenWeights, all_of
+from numfmt.pipeline.calibration import budget, layer_groups
+from numfmt.pipeline.calibration.calibrating import Calibration, own_samples, samples_itself
+from numfmt.pipeline.calibration.choices import Choices, choices_of, stored_tables
+from numfmt.pipeline.calibration.groups import FELL_BACK, INPUT_SCALE, SQNR, Plan
+from numfmt.pipeline.calibration.passes import Passes
 from numfmt.pipeline.calibration.resuming import Kept
-from numfmt.pipeline.calibration.sensitivity import sensitivities
-from numfmt.ptq import Statistics
+from numfmt.pipeline.calibration.student import Params
 from numfmt.quant import QArray, Scheme, error_report
 from numfmt.reporting import Stage
-
-Groups = dict[tuple[int, int], list[str]]  # the stored weights of each group, by block and number
 
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """Calibration takes `windows` of `length` tokens. With `bits`, each group picks a scheme."""
+    """Calibration takes `windows` of `length` tokens.
+
+    Attributes:
+      bits: with it, or with `max_kl`, each group picks a scheme.
+      whole: whether `bits` counts every parameter.
+      picks_tables: whether the embedding and the head pick schemes too.
+    """
 
     passes: Passes
     activations: Scheme | None
     static: bool
-    bits: float | None
     windows: int
     length: int
+    bits: float | None = None
+    max_kl: float | None = None
+    whole: bool = False
+    picks_tables: bool = False
+
+
+class Finished(NamedTuple):
+    """Where the blocks' results are kept, and what distillation changed."""
+
+    kept: Kept
+    tuned: Params | None
 
 
 @dataclasses.dataclass
@@ -52,6 +64,7 @@ class Outcome:
     sqnr_db: dict[str, float] = dataclasses.field(default_factory=dict)
     fell_back: dict[str, str] = dataclasses.field(default_factory=dict)
     resumed_blocks: int = 0
+    held_out_kl: list[float] = dataclasses.field(default_factory=list)  # during distillation
 
 
 def write_rounded(
@@ -80,38 +93,32 @@ def write_calibrated(
     selection: Selection,
     request: Request,
     tokens: np.ndarray | None,
+    scored: Callable[[Decoder], np.ndarray],
     output: Path,
     force: bool,
     stage: Stage,
 ) -> Outcome:
-    """Without `tokens`, on the model's own samples. Finished work outlives an interruption."""
+    """Without `tokens`, on the model's own samples. Finished work outlives an interruption.
+
+    `scored` gives the windows that `max_kl` is measured on.
+    """
+    naming, outcome = _naming(selection), Outcome()
+    choices = choices_of(selection, naming, request.whole, request.picks_tables)
+    if request.bits is not None:
+        choices.budget(request.bits)
     paths = selection.checkpoint.paths
     files = [*paths, paths[0].with_name("config.json")]
     stamps = [(path.resolve(), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
-    kept = Kept(
-        output,
-        stamps,
-        selection.schemes,
-        selection.tool,
-        selection.embeddings,
-        request,
-        tokens is None or tokens.tobytes(),
-    )
-    naming = _naming(selection)
-    count = naming.config.num_hidden_layers
-    outcome = Outcome(resumed_blocks=sum(kept.has(f"block{index}") for index in range(count)))
-    _calibrate(selection, naming, request, tokens, kept, stage)
+    kept = Kept(output, stamps, request.windows, request.length, tokens is None or tokens.tobytes())
+    calibration = _calibration(selection, request, tokens, kept, stage)
+    finished = _calibrated(calibration, selection, naming, request, choices, scored, outcome)
+    del calibration  # and its model
     scales: dict[str, float] = {}
-    tensors = _tensors(selection, naming, kept, outcome, scales)
+    tensors = _tensors(selection, naming, finished, outcome, scales)
     inputs = Inputs(request.activations, scales) if request.activations else None
     outcome.written = _write(selection, tensors, inputs, output, force)
     kept.clear()
     return outcome
-
-
-def own_samples(model: Decoder, windows: int, length: int, stage: Stage) -> np.ndarray:
-    advance = stage("Sampling", windows * (length - 1))
-    return np.stack([*sampled_windows(model, windows, length, advance, CALIBRATION_SEED)])
 
 
 def _naming(selection: Selection) -> Naming:
@@ -131,105 +138,88 @@ def _write(
         return exporting.write_model(draft, selection.folder, tensors, selection.tool, inputs)
 
 
-def _calibrate(
+def _calibration(
+    selection: Selection, request: Request, tokens: np.ndarray | None, kept: Kept, stage: Stage
+) -> Calibration:
+    samples = samples_itself(request.passes) or (tokens is None and not kept.has("tokens"))
+    model = options.loaded(selection.checkpoint.source, samples=samples, dense=True)
+    if tokens is None:
+        shape = request.windows, request.length
+        tokens = kept.array("tokens", lambda: own_samples(model, *shape, stage))
+    return Calibration(model, tokens, request.passes, kept, stage)
+
+
+def _calibrated(
+    calibration: Calibration,
     selection: Selection,
     naming: Naming,
     request: Request,
-    tokens: np.ndarray | None,
-    kept: Kept,
-    stage: Stage,
-) -> None:
-    """Leaves each block's results in `kept`."""
-    groups, entries = _groups(selection, naming), selection.checkpoint.entries
-    choices = {
-        key: [selection.scheme_for(names[0], s) for s in selection.schemes]
-        for key, names in groups.items()
-    }
-    shapes = {
-        key: [entries[n].shape[:: 2 * selection.axis - 1] for n in names]
-        for key, names in groups.items()
-    }
-    sizes = np.array(
-        [
-            [sum(budget.stored_bytes(s, each) for s in shapes[key]) for each in choices[key]]
-            for key in groups
-        ]
-    )
-    values = sum(math.prod(shape) for each in shapes.values() for shape in each)
-    if request.bits is not None and not request.bits >= (least := 8 * sizes.min(1).sum() / values):
-        names = ", ".join(scheme.name for scheme in selection.schemes)
-        raise ValueError(
-            f"--bits {request.bits:g} is under the {math.ceil(least * 100) / 100} that the "
-            f"smallest of these schemes takes: {names}"
-        )
-    source, count = selection.checkpoint.source, naming.config.num_hidden_layers
-    model = options.loaded(source, samples=tokens is None and not kept.has("tokens"), dense=True)
-    if tokens is None:
-        tokens = kept.array(
-            "tokens", lambda: own_samples(model, request.windows, request.length, stage)
-        )
-    windows, weights, chosen = tokens, None, [0] * len(groups)
-    if all_of(request.passes, TokenWeights) or request.bits is not None:
-        weights = kept.array(
-            "sensitivities", lambda: sensitivities(model, windows, stage("Weighing tokens", count))
-        )
-    if request.bits is not None and weights is not None:
-        given = weights, choices, request.passes
-        costs = kept.array(
-            "costs", lambda: budget.estimated_kl(model, windows, *given, stage("Pricing", count))
-        )
-        chosen = budget.cheapest_within(costs, sizes, request.bits * values / 8)
-    schemes = {key: choices[key][column] for key, column in zip(groups, chosen, strict=True)}
-    plan, streams = (
-        Plan(request.passes, schemes, request.activations, request.static),
-        blocks.streams_of(model, windows),
-    )
-    advance = stage("Calibrating", count)
-    finished = blocks.calibrated_blocks(
-        model, streams, plan, weights, lambda i: kept.get(f"block{i}")
-    )
-    for index, (_, results) in enumerate(finished):
-        if not kept.has(f"block{index}"):
-            kept.put(f"block{index}", results)
-        advance()
-    scheme = selection.embeddings.get(head := naming.stored(None, HEAD)[0])
-    if scheme is not None and model.lm_head is not None and not kept.has("ends"):
-        kept.put("ends", {head: _calibrated_head(model, streams, scheme, request.passes)})
+    choices: Choices,
+    scored: Callable[[Decoder], np.ndarray],
+    outcome: Outcome,
+) -> Finished:
+    count, stage = naming.config.num_hidden_layers, calibration.stage
+    given = {own: selection.embeddings[n[0]] for own, n in stored_tables(selection, naming).items()}
 
+    def run(columns: list[int]) -> tuple[Plan, Finished]:
+        chosen: Any = {
+            k: row[c] for (k, row), c in zip(choices.options.items(), columns, strict=True)
+        }
+        tables = given | {name: chosen.pop(name) for name in given if name in chosen}
+        plan = Plan(request.passes, chosen, request.activations, request.static)
+        kept = calibration.kept.under(request, [*chosen.items()], tables)
+        outcome.resumed_blocks = sum(kept.has(f"block{index}") for index in range(count))
+        calibration.prepare()
+        advance = stage("Calibrating", count)
+        for _ in calibration.blocks(plan, tables, kept):
+            advance()
+        tuned, losses = calibration.distilled(plan, kept) or (None, [])
+        outcome.held_out_kl = [*map(float, losses)]
+        return plan, Finished(kept, tuned)
 
-def _calibrated_head(model: Decoder, streams: list, scheme: Scheme, passes: Passes) -> QArray:
-    statistics = Statistics.init(model.config.hidden_size)
-    for stream in streams:
-        statistics = statistics.update(model.norm(stream))
-    (rounding,) = all_of(passes, Rounding) or [Rounding()]
-    return rounding._rounded(
-        Layers(model.lm_head.kernel[...].T.astype(jnp.float32), statistics, scheme, None)
-    )[0]
+    if request.bits is None and request.max_kl is None:
+        return run([0] * len(choices.options))[1]
+    pricing = calibration.kept.under(request.passes, [*choices.options.items()])
+    costs = pricing.array("costs", lambda: budget.estimated_kl(calibration, choices.options))
+    if request.max_kl is None:
+        assert request.bits is not None
+        return run(budget.cheapest_within(costs, choices.sizes, choices.budget(request.bits)))[1]
+    lessons = calibration.lessons(scored(calibration.model))
 
+    def measure(columns: list[int]) -> float:
+        plan, finished = run(columns)
+        student = calibration.student(plan, finished.kept)
+        return student.loss(finished.tuned or student.params, lessons)
 
-def _groups(selection: Selection, naming: Naming) -> Groups:
-    chosen = set(selection.weights)
-    every = {
-        (index, number): [stored for name in group.weights for stored in naming.stored(index, name)]
-        for index in range(naming.config.num_hidden_layers)
-        for number, group in enumerate(layer_groups.groups_of(naming.config, index))
-    }
-    if not (groups := {key: names for key, names in every.items() if chosen.issuperset(names)}):
-        raise ValueError(
-            f"{selection.checkpoint.source} lacks its layers' weights, such as {every[0, 0][0]}"
-        )
-    return groups
+    finished = run(budget.measured_within(costs, choices.sizes, request.max_kl, measure))[1]
+    outcome.resumed_blocks = 0  # the last run only read what its try had kept
+    return finished
 
 
 def _tensors(
-    selection: Selection, naming: Naming, kept: Kept, outcome: Outcome, scales: dict[str, float]
+    selection: Selection,
+    naming: Naming,
+    finished: Finished,
+    outcome: Outcome,
+    scales: dict[str, float],
 ) -> Iterator[tuple[str, Any]]:
     """The whole model's. A weight's figures go into `outcome` and `scales` before it does."""
-    checkpoint, ends = selection.checkpoint, kept.get("ends") or {}
+    checkpoint, (kept, tuned) = selection.checkpoint, finished
+    found = (kept.get("ends") or {}) | {
+        f"norm.{k}": v for k, v in (tuned.norm if tuned else {}).items()
+    }
+    ends = {naming.stored(None, own)[0]: tensor for own, tensor in found.items()}
+    if HEAD not in found and EMBEDDING in found and naming.config.tie_word_embeddings:
+        ends[naming.stored(None, HEAD)[0]] = found[EMBEDDING]
     for name, stored in checkpoint.tensors(lambda name: naming.block_of(name) is None):
-        yield name, ends.get(name) or rounding.as_selected(selection, name, sources.dense(stored))
+        tensor = (
+            ends[name]
+            if name in ends
+            else rounding.as_selected(selection, name, sources.dense(stored))
+        )
+        yield name, tensor if isinstance(tensor, QArray) else np.asarray(tensor)
     for index in range(naming.config.num_hidden_layers):
-        results = kept.get(f"block{index}") or {}
+        results = (kept.get(f"block{index}") or {}) | (tuned.blocks[index] if tuned else {})
         linear = {
             n for group in layer_groups.groups_of(naming.config, index) for n in group.weights
         }
@@ -241,9 +231,9 @@ def _tensors(
                 if not isinstance(tensor, QArray):
                     yield name, np.asarray(tensor).astype(DTYPES[checkpoint.entries[name].dtype])
                     continue
-                outcome.sqnr_db[name] = float(results[layer + blocks.SQNR])
-                if (cause := results.get(f"{layer}{blocks.FELL_BACK}.{expert}")) is not None:
+                outcome.sqnr_db[name] = float(results[layer + SQNR])
+                if (cause := results.get(f"{layer}{FELL_BACK}.{expert}")) is not None:
                     outcome.fell_back[name] = np.asarray(cause).tobytes().decode()
-                if layer + blocks.INPUT_SCALE in results:
-                    scales[name] = float(results[layer + blocks.INPUT_SCALE])
+                if layer + INPUT_SCALE in results:
+                    scales[name] = float(results[layer + INPUT_SCALE])
                 yield name, tensor

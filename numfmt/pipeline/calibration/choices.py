@@ -1,0 +1,86 @@
+"""The schemes that each group of a checkpoint's weights may take, and their sizes."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from numfmt.checkpoints.conventions import ggml
+from numfmt.checkpoints.selection import GGUF, Selection
+from numfmt.llm.files.naming import EMBEDDING, HEAD, Naming
+from numfmt.pipeline.calibration import layer_groups
+from numfmt.pipeline.calibration.budget import Key, stored_bytes
+from numfmt.quant import Scheme
+
+
+class Choices(NamedTuple):
+    """`sizes` is `[keys, options]`. `values` and `other_bytes` are the rest of what is counted."""
+
+    options: dict[Key, list[Scheme]]
+    sizes: np.ndarray
+    values: int
+    other_bytes: int
+
+    def budget(self, bits: float) -> float:
+        """The bytes that the keys may take."""
+        if not bits >= (least := 8 * (self.sizes.min(1).sum() + self.other_bytes) / self.values):
+            names = dict.fromkeys(each.name for row in self.options.values() for each in row)
+            raise ValueError(
+                f"--bits {bits:g} is under the {math.ceil(least * 100) / 100} that the "
+                f"smallest of these schemes takes: {', '.join(names)}"
+            )
+        return bits * self.values / 8 - self.other_bytes
+
+
+def stored_tables(selection: Selection, naming: Naming) -> dict[str, list[str]]:
+    """By own name, those that are quantized. A tied table may be stored under both names."""
+    embedding, head = (naming.stored(None, name) for name in (EMBEDDING, HEAD))
+    tied = naming.config.tie_word_embeddings
+    every = {EMBEDDING: embedding + head} if tied else {EMBEDDING: embedding, HEAD: head}
+    found = {own: [n for n in names if n in selection.embeddings] for own, names in every.items()}
+    return {own: names for own, names in found.items() if names}
+
+
+def choices_of(selection: Selection, naming: Naming, whole: bool, picks_tables: bool) -> Choices:
+    """With `whole`, every parameter is counted, and not only the blocks' weights."""
+    entries, groups = selection.checkpoint.entries, _groups(selection, naming)
+    options: dict[Key, list[Scheme]] = {
+        key: [selection.scheme_for(names[0], scheme) for scheme in selection.schemes]
+        for key, names in groups.items()
+    }
+    shapes = {n: entries[n].shape[:: 2 * selection.axis - 1] for g in groups.values() for n in g}
+    for own, names in stored_tables(selection, naming).items() if picks_tables else ():
+        width, groups[own] = entries[names[0]].shape[1], names
+        options[own] = [
+            ggml.fitted(s, width) if selection.tool == GGUF else s for s in selection.schemes
+        ]
+        shapes |= {name: entries[name].shape for name in names}
+    sizes = [
+        [sum(stored_bytes(shapes[name], scheme) for name in names) for scheme in options[key]]
+        for key, names in groups.items()
+    ]
+    others = [e for n, e in entries.items() if whole and n not in shapes and naming.is_used(n)]
+    other_bytes = sum(
+        stored_bytes(e.shape, selection.embeddings[e.name])
+        if e.name in selection.embeddings
+        else e.size
+        * (2 if selection.tool == GGUF and e.dtype != "F32" else 1)  # norms are F32 there
+        for e in others
+    )
+    values = sum(map(math.prod, [*shapes.values(), *(e.shape for e in others)]))
+    return Choices(options, np.array(sizes), values, other_bytes)
+
+
+def _groups(selection: Selection, naming: Naming) -> dict[Key, list[str]]:
+    """The stored weights of each."""
+    chosen = set(selection.weights)
+    every: dict[Key, list[str]] = {
+        (index, number): [stored for name in group.weights for stored in naming.stored(index, name)]
+        for index in range(naming.config.num_hidden_layers)
+        for number, group in enumerate(layer_groups.groups_of(naming.config, index))
+    }
+    if not (groups := {key: names for key, names in every.items() if chosen.issuperset(names)}):
+        raise ValueError(
+            f"{selection.checkpoint.source} lacks its layers' weights, such as {every[0, 0][0]}"
+        )
+    return groups

@@ -1,0 +1,40 @@
+"""Moving a layer's weights to make up for the error in its inputs (Arai and Ichikawa, 2025)."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.linalg import cho_solve
+
+from numfmt.ptq.statistics import dot
+
+
+class Fold(NamedTuple):
+    """For half the inputs `X`, where the original has `X0`: `X.T @ X`, `X.T @ (X0 - X)`."""
+
+    hessian: jax.Array
+    cross: jax.Array
+
+
+@jax.jit
+def corrected(w: jax.Array, first: Fold, second: Fold, damping: jax.Array) -> jax.Array:
+    """`w`, moved so that `X @ w.T` is nearer to the original's outputs.
+
+    The regression overfits, so the move is shortened by how well each fold predicts the other.
+    """
+    hessian = first.hessian + second.hessian
+    unit = 1 / jnp.diag(hessian).mean()
+    ridge = damping * jnp.eye(len(hessian), dtype=jnp.float32)
+    halves = [(fold.hessian * unit, dot(fold.cross * unit, w.T)) for fold in (first, second)]
+
+    def fitted(hessian: jax.Array, target: jax.Array) -> jax.Array:
+        return cho_solve((jnp.linalg.cholesky(hessian + ridge), True), target)
+
+    gain = spread = jnp.float32(0)
+    for own, (other, target) in halves, halves[::-1]:
+        move = fitted(*own)
+        gain, spread = gain + (move * target).sum(), spread + (move * dot(other, move)).sum()
+    share = jnp.clip(gain / spread, 0, 1)
+    # Both folds together have half the variance of one.
+    move = 2 * share / (1 + share) * fitted(hessian * unit, halves[0][1] + halves[1][1])
+    return jnp.where(jnp.isfinite(move).all(), w + move.T, w)
