@@ -1,72 +1,70 @@
 # %% [markdown]
-# # How much quality does each bit buy, with and without calibration?
+# # How much quality does each megabyte buy, with and without calibration?
 #
-# Quality is the KL divergence from the original model's predictions, on text that it wrote itself.
+# Quality is the KL divergence from SmolLM2-135M's own predictions, on 16 windows of 512 tokens of
+# WikiText-2's test text. Each tool is calibrated on as much of the validation text. A point takes
+# minutes, so `research/scripts/frontier.py` measures one at a time, and this draws its record.
 
 # %% tags=["parameters"]
-MODEL = "HuggingFaceTB/SmolLM2-135M"
-WIDTHS, FLOATS = [3, 4, 5, 6, 8], ["nvfp4", "mxfp4"]
-CALIBRATED, SCORED, LENGTH = 16, 8, 256  # windows, and tokens in each
+RECORD = "research/frontier.json"  # from the repository's root
 
 # %%
-import jax
+import json
+from pathlib import Path
+
 import matplotlib.pyplot as plt
-import numpy as np
 
-import numfmt as nf
+record = json.loads(Path(RECORD).read_bytes())
 
-model = nf.llm.load_model(MODEL)
-start = np.full((CALIBRATED + SCORED, 1), model.config.start_token)
-samples = nf.llm.generate(model, start, LENGTH - 1, temperature=1.0, key=jax.random.key(0))
-seen, unseen = np.split(np.hstack([start, samples]), [CALIBRATED])
+
+def ours(*words: str) -> dict[str, dict]:
+    """The points whose options have these words, and no others that set a series."""
+    marks = {"rtn", "best", "--bits", "--activations", "--rotate"}
+    each = record["numfmt"].items()
+    return {options: point for options, point in each if {*options.split()} & marks == {*words}}
+
+
+series = {
+    "plain rounding": (ours("rtn"), {"marker": "o", "color": "C0", "fillstyle": "none"}),
+    "standard": (ours(), {"marker": "o", "color": "C0"}),
+    "best": (ours("best"), {"marker": "D", "color": "C2"}),
+    "--bits, standard": (ours("--bits"), {"marker": "s", "color": "C4"}),
+    "llm-compressor": (record["llm-compressor"], {"marker": "x", "color": "C3"}),
+    "llama.cpp": (record["llama.cpp"], {"marker": "+", "color": "black"}),
+}
 
 # %% [markdown]
-# The integers differ only in width. Each scheme is rounded plainly, and then by GPTQ with a search
-# for its scales. The embedding and the output head stay as they are.
+# With one scheme, the embedding stays in bf16 and takes 57 MB. `--bits` and llama.cpp quantize it.
 
 # %%
-schemes = {f"int{n}": nf.get_scheme("int4", element=f"uint{n}", block=64) for n in WIDTHS}
-schemes |= {name: nf.get_scheme(name) for name in FLOATS}
-
-
-def in_a_block(path: str, layer: object) -> bool:
-    return path.startswith("layers/")
-
-
-def measured(scheme: nf.Scheme) -> tuple[float, ...]:
-    plain = nf.nn.quantize_model(model, scheme, where=in_a_block)
-    searched = nf.get_scheme(scheme, scale="search")
-    calibrated = nf.nn.gptq_model(model, searched, seen[:, None], where=in_a_block)
-    _, *scores = nf.llm.evaluate(model, [plain, calibrated], unseen)
-    bits = nf.quantize(np.ones((1024, 1024)), scheme).bits_per_weight
-    return bits, *(score.kl for score in scores)
-
-
-results = {name: measured(scheme) for name, scheme in schemes.items()}
-bits, plain, calibrated = np.transpose([results[f"int{n}"] for n in WIDTHS])
-
-# %%
-figure, axes = plt.subplots(figsize=(7, 4.2), layout="constrained")
-axes.semilogy(bits, plain, "o--", color="C0", fillstyle="none", label="integers, plain")
-axes.semilogy(bits, calibrated, "o-", color="C0", label="integers, GPTQ")
-for index, name in enumerate(FLOATS, 1):
-    size, before, after = results[name]
-    axes.plot(size, before, "s", color=f"C{index}", fillstyle="none", label=f"{name}, plain")
-    axes.plot(size, after, "s", color=f"C{index}", label=f"{name}, GPTQ")
-axes.set(xlabel="Bits a weight, scales included", ylabel="KL from the original (nats a token)")
-axes.set_title(MODEL, parse_math=False)
-axes.grid(alpha=0.3)
+figure, axes = plt.subplots(figsize=(7.5, 4.6), layout="constrained")
+for label, (points, style) in series.items():
+    sizes, kls = zip(
+        *((point["bytes"] / 1e6, point["kl"]) for point in points.values()), strict=True
+    )
+    axes.semilogy(sizes, kls, linestyle="none", label=label, **style)
+for options, point in (ours("rtn") | ours("--bits")).items():
+    place, name = (point["bytes"] / 1e6, point["kl"]), options.split()[1]
+    axes.annotate(name, place, (0, 5), textcoords="offset points", ha="center", fontsize=8)
+axes.set(xlabel="File (MB)", ylabel="KL from the original (nats a token)", title="SmolLM2-135M")
+axes.grid(alpha=0.3, which="both")
 axes.legend(frameon=False)
 
 # %%
-per_bit = np.exp(-np.polyfit(bits, np.log(plain), 1)[0])
-gain = np.exp(np.log(plain / calibrated).mean())
-four_bits = sorted(["int4", *FLOATS], key=lambda name: results[name][2])
+gains = {
+    options.split()[1]: plain["kl"] / ours()[options.removesuffix(" --method rtn")]["kl"]
+    for options, plain in ours("rtn").items()
+}
+name, peer = min(record["llama.cpp"].items(), key=lambda each: each[1]["bytes"])
+smallest = min(
+    (point for point in record["numfmt"].values() if point["kl"] <= peer["kl"]),
+    key=lambda point: point["bytes"],
+)
 conclusion = (
-    f"From {WIDTHS[0]}-bit to {WIDTHS[-1]}-bit integers, each bit divides KL by {per_bit:.1f}. "
-    f"Calibration divides it by {gain:.1f}, which is worth {np.log(gain) / np.log(per_bit):.1f} "
-    "bits a weight. Calibrated, the 4-bit schemes rank "
-    + ", ".join(f"{name} ({results[name][2]:.3f})" for name in four_bits)
-    + "."
+    "At the same size, standard effort divides the KL of plain rounding by "
+    + ", ".join(f"{gain:.1f} for {scheme}" for scheme, gain in gains.items())
+    + f". llama.cpp's {name} has a KL of {peer['kl']:.3f} in {peer['bytes'] / 1e6:.0f} MB. The "
+    f"smallest file here that does as well has {smallest['kl']:.3f} in "
+    f"{smallest['bytes'] / 1e6:.0f} MB."
 )
 print(conclusion)

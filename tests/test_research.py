@@ -15,7 +15,7 @@ DOCS = Path(__file__).parents[1] / "docs"
 SMALL = {
     "any_function": {"SCHEMES": ["int4"], "SIZE": 16, "BATCHES": 2, "BATCH": 8},
     "range_and_precision": {"ROWS": 2, "COLUMNS": 1024},
-    "quality_per_bit": {"WIDTHS": [4, 6], "FLOATS": [], "CALIBRATED": 8, "SCORED": 2, "LENGTH": 32},
+    "quality_per_bit": {"RECORD": DOCS.parent / "research/frontier.json"},
     "delayed_scaling": {"STEPS": 80, "VALUES": 1024},
     "exponent_entropy": {"SCHEMES": ["fp8"], "LENGTH": 8},
     "finding_a_layout": {"ROWS": 32, "COLUMNS": 256, "NOISES": [0, 1]},
@@ -24,7 +24,7 @@ SMALL = {
 EXPECTED = {
     "any_function": lambda v: v["errors"][1] < 0.7 * v["errors"][0],
     "range_and_precision": lambda v: v["by_outlier"]["int8"][12] < 3 < v["by_outlier"]["fp8"][12],
-    "quality_per_bit": lambda v: v["per_bit"] > 2,
+    "quality_per_bit": lambda v: min(v["gains"].values()) > 3,
     "delayed_scaling": lambda v: "a history of 16 spoils 17 steps" in v["conclusion"],
     "exponent_entropy": lambda v: v["entropies"]["Gaussian"] == pytest.approx(2.545, abs=0.02),
     "finding_a_layout": lambda v: "7, 5, 3, 1, 6, 4, 2, 0" in v["conclusion"],

@@ -49,15 +49,19 @@ def select(
     block_is_chosen: bool,
     embeddings: Scheme | None = None,
     gguf: bool = False,
+    transposed: bool = False,
 ) -> Selection:
-    """`schemes` are all that may be used; they come back with blocks that suit the model."""
+    """`schemes` are all that may be used; they come back with blocks that suit the model.
+
+    `transposed` is for an architecture that says so itself.
+    """
     checkpoint = Checkpoint(source)
     if checkpoint.config is not None or checkpoint.assemblies:
         raise ValueError(f"{source} is already quantized; start from the original weights")
     folder = None if Path(source).is_file() else fetch(source, *COMPANIONS)
     has_config = folder is not None and (folder / "config.json").is_file()
     config = read_json(folder / "config.json") if folder and has_config else {}
-    axis = 0 if config.get("model_type") in roles.TRANSPOSED else 1
+    axis = 0 if transposed or config.get("model_type") in roles.TRANSPOSED else 1
     reasons = {name: _why_not(entry) for name, entry in checkpoint.entries.items()}
     widths = {n: e.shape[axis] for n, e in checkpoint.entries.items() if reasons[n] is None}
     if gguf:

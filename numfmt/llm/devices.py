@@ -15,7 +15,7 @@ def each_window(
     """`function(shared, ...)` for each window in turn. `windows` has a list for each argument."""
     items, devices = [*zip(*windows, strict=True)], jax.local_devices()
     alike = len({tuple(map(np.shape, jax.tree.leaves(item))) for item in items}) == 1
-    if len(devices) == 1 or len(items) == 1 or not alike:
+    if len(devices) == 1 or len(items) <= 1 or not alike:
         yield from (function(shared, *item) for item in items)
         return
     mesh = jax.sharding.Mesh(devices[: len(items)], ("windows",))

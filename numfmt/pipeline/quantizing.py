@@ -15,6 +15,7 @@ from numfmt.checkpoints.conventions import ggml, own
 from numfmt.checkpoints.selection import select
 from numfmt.llm import Decoder, evaluate
 from numfmt.llm.gguf.writing import header_for
+from numfmt.llm.models import ARCHITECTURES
 from numfmt.lossless.naming import Lossless
 from numfmt.pipeline import options, scoring, verdict
 from numfmt.pipeline.calibration import blocks, methods, writing
@@ -58,7 +59,7 @@ def quantize_checkpoint(
 ) -> Report:
     """Write a quantized copy of a model that other tools load, and measure it.
 
-    After an interruption, the same call goes on from the last finished block.
+    After an interruption, the same call goes on from the last finished step.
 
     Args:
       source: a hub name, a folder or a safetensors file.
@@ -86,8 +87,9 @@ def quantize_checkpoint(
       progress: called with the stage, the work done and the total.
 
     Returns:
-      `model_bytes`, `bits_per_weight`, each weight's scheme under `quantized`, what was
-      `left_alone` or `fell_back`, and if it was scored, `kl` and `perplexity`.
+      `model_bytes`, `bits_per_weight`, `bits_per_parameter`, each weight's scheme under
+      `quantized`, what was `left_alone`, `rotated` or `fell_back`, the held-out KL at each check of
+      `distillation`, and if it was scored, `kl` and `perplexity`.
 
     Raises:
       FileExistsError: if the output exists, unless it is a model and `force` is set.
@@ -128,7 +130,8 @@ def quantize_checkpoint(
         tokens = scoring.text_tokens(source, corpus, needed, length, spare)
     block_is_chosen = block is not None or any(map(_has_own_block, given))
     tables = ends or (_WHOLE_SCHEMES[-1] if whole and not gguf else None)
-    selection = select(source, schemes, inputs, block_is_chosen, tables, gguf)
+    transposed = config is not None and ARCHITECTURES[config.model_type].transposed
+    selection = select(source, schemes, inputs, block_is_chosen, tables, gguf, transposed)
     if rotate or (rotate is None and methods.is_effort(method) and selection.tool == own.NAME):
         passes = methods.rotating_online(passes)
     if gguf and config and selection.folder:

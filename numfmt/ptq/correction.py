@@ -1,4 +1,4 @@
-"""Moving a layer's weights to make up for the error in its inputs (Arai and Ichikawa, 2025)."""
+"""Moving a layer's weights to make up for earlier errors (Arai and Ichikawa, 2025)."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from numfmt.ptq.statistics import dot
 
 
 class Fold(NamedTuple):
-    """For half the inputs `X`, where the original has `X0`: `X.T @ X`, `X.T @ (X0 - X)`."""
+    """For half of the inputs `X`, whose outputs fall short by `E`: `X.T @ X` and `X.T @ E`."""
 
     hessian: jax.Array
     cross: jax.Array
@@ -18,14 +18,14 @@ class Fold(NamedTuple):
 
 @jax.jit
 def corrected(w: jax.Array, first: Fold, second: Fold, damping: jax.Array) -> jax.Array:
-    """`w`, moved so that `X @ w.T` is nearer to the original's outputs.
+    """`w`, moved so that `X @ w.T` makes up for those errors.
 
     The regression overfits, so the move is shortened by how well each fold predicts the other.
     """
     hessian = first.hessian + second.hessian
     unit = 1 / jnp.diag(hessian).mean()
     ridge = damping * jnp.eye(len(hessian), dtype=jnp.float32)
-    halves = [(fold.hessian * unit, dot(fold.cross * unit, w.T)) for fold in (first, second)]
+    halves = [(fold.hessian * unit, fold.cross * unit) for fold in (first, second)]
 
     def fitted(hessian: jax.Array, target: jax.Array) -> jax.Array:
         return cho_solve((jnp.linalg.cholesky(hessian + ridge), True), target)

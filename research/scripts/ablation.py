@@ -1,4 +1,4 @@
-"""What each pass of `auto` adds: `python -m research.scripts.ablation TEXT SCHEME [ACTIVATIONS]`.
+"""What each pass adds: `python -m research.scripts.ablation TEXT SCHEME [ACTIVATIONS]`.
 
 It calibrates on the first 16 windows of 512 tokens, and scores 8 later ones.
 """
@@ -8,27 +8,48 @@ import tempfile
 from pathlib import Path
 
 import numfmt as nf
+from numfmt import pipeline as passes
 from numfmt.llm.text.windows import text_windows
-from numfmt.pipeline import GPTQ, ScaleSearch, SmoothQuant, TokenWeights
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
+# Each step adds its passes, in place of any with the same key.
+LADDER = {
+    "Plain rounding": {},
+    "Channel scales": {"scales": None},
+    "GPTQ": {"rounding": passes.GPTQ()},
+    "Scale search": {"search": passes.ScaleSearch(signed=True)},
+    "Token weights": {"weights": passes.TokenWeights()},
+    "Damping by the count of tokens": {
+        "weights": passes.TokenWeights(robust=True),
+        "rounding": passes.GPTQ(None),
+    },
+    "Two-sided rounding": {"rounding": passes.TwoSided()},
+    "Error correction": {"correction": passes.ErrorCorrection()},
+    "Folded rotation": {"rotation": passes.Rotation()},
+    "Own samples": {"samples": passes.OwnSamples()},
+    "Distillation": {"distillation": passes.Distillation()},
+}
+SCALES = {"int8": passes.SmoothQuant(), "nvfp4": passes.Equalization()}
 
 if __name__ == "__main__":
     text, scheme, *inputs = sys.argv[1:]
     activations = inputs[0] if inputs else None
     model = nf.llm.load_model(MODEL)
     unseen = text_windows(Path(text), nf.llm.load_tokenizer(MODEL), 60, 512)[20::5]
-    ladder = [*[SmoothQuant()] * (activations == "int8"), GPTQ(), ScaleSearch(), TokenWeights()]
-    for count in range(len(ladder) + 1):
+    chosen = {}
+    for name, step in LADDER.items():
+        if "scales" in step and activations not in SCALES:
+            continue
+        chosen |= {key: each or SCALES[activations] for key, each in step.items()}
         with tempfile.TemporaryDirectory() as folder:
-            result = nf.quantize_checkpoint(
+            nf.quantize_checkpoint(
                 MODEL,
                 folder,
                 scheme,
-                method=ladder[:count],
+                method=[*chosen.values()],
                 activations=activations,
-                text=text if count else None,
+                text=text if chosen else None,
                 score=False,
             )
             score = nf.llm.evaluate(model, [nf.llm.load_model(folder)], unseen)[1]
-        print(scheme, result.method, score.kl, flush=True)
+        print(f"{name}: {score.kl:.4f}", flush=True)

@@ -115,6 +115,14 @@ def test_an_architecture_can_be_registered(tmp_path, monkeypatch):
         nf.llm.register(dataclasses.replace(mine))
 
 
+def test_a_registered_architecture_is_quantized_along_its_inputs(tmp_path, monkeypatch):
+    mine = dataclasses.replace(ARCHITECTURES["llama"], model_type="mine", transposed=True)
+    monkeypatch.setitem(ARCHITECTURES, "mine", mine)
+    source = save_model(tmp_path / "a", model_type="mine")  # only its shapes' order matters here
+    nf.quantize_checkpoint(source, tmp_path / "b", "int8", method="rtn", score=False)
+    assert nf.checkpoints.load(tmp_path / "b")["model.layers.0.mlp.up_proj.weight"].axis == -2
+
+
 @pytest.mark.parametrize("shape,axis", [((3, 32, 64), 1), ((3, 64, 32), 2), ((3, 32, 32), None)])
 def test_plain_rounding_finds_the_contracted_axis_of_experts(shape, axis, tmp_path):
     source, name = tmp_path / "a", "layers.0.mlp.experts.gate_up_proj"

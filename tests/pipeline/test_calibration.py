@@ -48,7 +48,7 @@ def test_output_hessians_follow_what_is_folded(tmp_path):
 
 
 def test_the_students_gradient_is_the_whole_models(tmp_path):
-    model = nf.llm.load_model(save_model(tmp_path, num_hidden_layers=2))
+    model = nf.llm.load_model(save_model(tmp_path))
     results, name = [*map(layer_groups.tensors_of, model.layers)], "mlp.up_proj.weight"
     q = results[0][name] = nf.quantize(results[0][name], nf.Scheme("int3"))
     learner = Student(model, results, {}, Plan((), {}))
@@ -62,7 +62,7 @@ def test_the_students_gradient_is_the_whole_models(tmp_path):
     loss, expected = jax.jit(jax.value_and_grad(kl))(np.zeros((48, 1), "f"))
     found = learner.gradient(no_moves(learner.params), lesson)
     assert relative_error(found.blocks[0][name], expected) < 1e-3
-    assert learner.loss(learner.params, [lesson]) == pytest.approx(loss, rel=1e-3)
+    assert learner.loss(learner.params, [lesson]) == pytest.approx(float(loss), rel=1e-3)
 
 
 @pytest.mark.parametrize("whole_vocabulary", [False, True])
@@ -93,7 +93,8 @@ def test_a_budget_is_spent_as_brute_force_would():
 
 
 @pytest.mark.parametrize("wrong_by", [0.4, 1, 3])
-def test_a_kl_limit_is_met_by_measurement_however_wrong_the_estimate(wrong_by):
+def test_a_kl_limit_is_met_by_measurement_however_wrong_the_estimate(wrong_by, monkeypatch):
+    monkeypatch.setattr(budget, "_STEPS", 1024)
     rng, rows = np.random.default_rng(0), np.arange(40)
     sizes = rng.integers(50, 99, (40, 1)) * np.arange(2, 8)
     costs = rng.random((40, 1)) / 4.0 ** np.arange(2, 8)

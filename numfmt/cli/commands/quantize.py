@@ -81,7 +81,7 @@ def quantize(
 ) -> None:
     """Write a quantized copy of a model that other tools load, and say how good it is.
 
-    After an interruption, the same command goes on from the last finished block.
+    After an interruption, the same command goes on from the last finished step.
 
     Example: nfmt quantize HuggingFaceTB/SmolLM2-135M --scheme nvfp4 -o ./small
     """

@@ -19,12 +19,14 @@ class LayerGroup(NamedTuple):
       sources: for each input, the producer's output. By default, its own number.
       head: the length of the runs of those outputs that are all mixed alike, so that a rotation
         of each can be folded too. 1 if there are none.
+      is_last: whether it is one layer, whose output is the last thing added to the block's.
     """
 
     layers: tuple[str, ...]
     producer: str | None = None
     sources: Any = None
     head: int = 1
+    is_last: bool = False
 
     @property
     def weights(self) -> list[str]:
@@ -56,7 +58,9 @@ def usual_groups(config: Config, layer: int) -> list[LayerGroup]:
         else (*["mlp.gate_proj"] * config.gated, "mlp.up_proj")
     )
     rows = np.arange(config.intermediate_size) + config.intermediate_size * config.fused_mlp
-    down = LayerGroup(("mlp.down_proj",), up[-1] if config.gated else None, rows)
+    down = LayerGroup(
+        ("mlp.down_proj",), up[-1] if config.gated else None, rows, is_last=not config.output_norms
+    )
     return [*attention, LayerGroup(up, "post_attention_layernorm"), down]
 
 

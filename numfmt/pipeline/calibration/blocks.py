@@ -8,6 +8,7 @@ import numpy as np
 
 from numfmt.llm import Config, Decoder, LayerGroup
 from numfmt.llm.devices import each_window
+from numfmt.llm.evaluation import through
 from numfmt.llm.memory import host_memory
 from numfmt.llm.model import check_vocabulary, embedded
 from numfmt.pipeline.calibration import folding, layer_groups, surveying, tapping
@@ -25,14 +26,15 @@ from numfmt.pipeline.calibration.passes import (
     all_of,
     one_of,
 )
+from numfmt.pipeline.calibration.tapping import Watch
 from numfmt.quant import Scheme
 
 
 def check_fits(config: Config, windows: int, length: int, passes: Passes = ()) -> None:
     """Calibration holds three copies of the residual stream, and the tokens' weights.
-    A correction holds the original's stream too, and the inputs of its block's layers."""
+    A correction holds two of the original's too."""
     each = 3 * config.hidden_size + 4 * config.num_hidden_layers
-    each += (4 * config.hidden_size + config.intermediate_size) * (ErrorCorrection() in passes)
+    each += 2 * config.hidden_size * (ErrorCorrection() in passes)
     each *= 1 + sum(more.factor for more in all_of(passes, OwnSamples))
     if (needed := 4 * each * windows * length) > host_memory():
         raise ValueError(
@@ -57,7 +59,9 @@ def calibrated_blocks(
     """Each block, and its results. It is calibrated on what the quantized blocks before it give,
     and those outputs replace `streams`. `finished(index)` may supply results from an earlier run.
     """
-    originals = [*streams] if ErrorCorrection() in plan.passes and len(streams) > 1 else []
+    corrects = ErrorCorrection() in plan.passes and len(streams) > 1
+    originals = [*streams] if corrects else []
+    power = next((each.power for each in all_of(plan.passes, TokenWeights) if each.robust), 1)
     for index, block in enumerate(model.layers):
         groups = groups_of(model.config, index)
         schemes = {
@@ -67,18 +71,27 @@ def calibrated_blocks(
         for weighing in all_of(plan.passes, TokenWeights):
             assert sensitivities is not None
             weights = weighing._weights(sensitivities[index, : len(groups)])
-        results, hessians, inputs = finished(index), Hessians(), dict[str, list]()
-        if results is None or originals:
+        originals = jax.block_until_ready([*each_window(through, block, originals)])
+        if (results := finished(index)) is None:
             given = groups, schemes, plan, streams, weights, model.config
-            tensors, hessians = _transformed(block, hessians_of(index), *given)
-            inputs = _advance(originals, block, tensors, [groups[number] for number in schemes])
-        results, schemes = (tensors, schemes) if results is None else (results, {})
+            results, hessians = _transformed(block, hessians_of(index), *given)
+        else:
+            schemes = {}
         for number, scheme in schemes.items():
             group, first = groups[number], groups[number].layers[0]
-            seen = surveying.Seen(inputs.pop(first, ()), plan.rotates_online)
-            shared = _dense(block, results), input_roundings(results, plan)
-            surveying.gathered(
-                shared, {first: seen}, streams, weights[number, None], plan.activations
+            # The rounding of its own inputs is known, unless their basis is still open.
+            rounded = corrects and bool(plan.activations) and not plan.rotates_online
+            watch = Watch(
+                (first,), rounded=rounded and results[group.weights[0]].ndim == 2, power=power
+            )
+            (seen,) = surveying.gathered(
+                (_dense(block, results), input_roundings(results, plan)),
+                watch,
+                streams,
+                weights[number, None],
+                plan.activations,
+                plan.rotates_online,
+                originals if group.is_last else (),
             )
             figures = joined(results, group.weights), seen.statistics.amax
             if not all(np.isfinite(each).all() for each in figures):
@@ -118,21 +131,6 @@ def _transformed(
     for number in foldable if one_of(plan.passes, Rotation) else ():
         tensors, hessians = folding.with_rotation(tensors, hessians, groups[number])
     return tensors, hessians
-
-
-def _advance(
-    originals: list, block: Any, tensors: Tensors, groups: Sequence[LayerGroup]
-) -> dict[str, list[jax.Array]]:
-    """Takes the original's streams through a block. Gives these groups' inputs, but no expert's."""
-    if not originals:
-        return {}
-    inputs: dict[str, list] = {g.layers[0]: [] for g in groups if tensors[g.weights[0]].ndim == 2}
-    results = each_window(tapping.input_reader((*inputs,)), _dense(block, tensors), originals)
-    for window, (output, found) in enumerate(results):
-        originals[window] = output.block_until_ready()
-        for layer, x in found.items():
-            inputs[layer].append(x)
-    return inputs
 
 
 def _dense(block: Any, results: Tensors) -> Any:

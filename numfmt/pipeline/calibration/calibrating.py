@@ -64,7 +64,7 @@ class Calibration:
         self._more = one_of(passes, OwnSamples)
         self._weighing = one_of(passes, TokenWeights) or TokenWeights()
         self._two_sided = one_of(passes, TwoSided) is not None
-        self._gradients = kept.under(self._more, self._weighing.whole_vocabulary, self._two_sided)
+        self._gradients = kept.under(self._more, self._weighing.robust, self._two_sided)
 
     @functools.cached_property
     def windows(self) -> np.ndarray:
@@ -81,7 +81,7 @@ class Calibration:
             kept.put(f"outputs{index}", {str(number): each for number, each in hessians.items()})
 
         if not kept.has("sensitivities"):
-            windows, whole = self.windows, self._weighing.whole_vocabulary
+            windows, whole = self.windows, self._weighing.robust
             advance = self.stage("Weighing tokens", len(self.model.layers))
             found = sensitivities(
                 self.model, windows, advance, whole, keep if self._two_sided else None

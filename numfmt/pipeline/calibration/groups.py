@@ -71,7 +71,7 @@ def quantized_group(
 ) -> Tensors:
     """`weights` are the tokens', and `outputs` the Hessian of the group's."""
     w, statistics, samples = joined(tensors, group.weights), seen.statistics, weights.size
-    if len(folds := seen.folds) == 2:
+    if len(folds := seen.folds(w)) == 2:
         w = corrected(w, *folds, shrinkage(statistics.hessian[0], samples))
     whole = Layers(
         w, statistics, scheme_under(plan.passes, scheme), plan.activations, samples, outputs

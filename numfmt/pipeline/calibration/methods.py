@@ -60,7 +60,7 @@ def passes_of(method: Method, activations: Scheme | None, strength: float | None
     has_outliers = activations is not None and isinstance(activations.element, IntFormat)
     is_narrow = activations is not None and activations.element.bits < 8
     smoothing: list[Pass] = [*[SmoothQuant(strength)] * has_outliers]
-    shared = [TokenWeights(whole_vocabulary=True), *(smoothing or [Equalization()] * is_narrow)]
+    shared = [TokenWeights(robust=True), *(smoothing or [Equalization()] * is_narrow)]
     shared += [Rotation(), ScaleSearch(signed=True)]
     named: dict[str, list[Pass]] = {
         "rtn": [],

@@ -156,7 +156,10 @@ class TwoSided(GPTQ):
 
 @dataclasses.dataclass(frozen=True)
 class ErrorCorrection(Pass):
-    """Moves each layer's weights to make up for the error that earlier layers left in its input."""
+    """Moves the weights of each block's last layer, to make up for the residual stream's error.
+
+    A layer that rounds its inputs makes up for that too.
+    """
 
 
 @dataclasses.dataclass(frozen=True)
@@ -217,11 +220,12 @@ class TokenWeights(Pass):
     """Counts each token by how much an error there would change the model's predictions.
 
     Those figures come from one draw a token, so they are noisy. A `power` under 1 trusts them less.
-    With `whole_vocabulary`, a draw is a random sign for every word, which is less noisy.
+    With `robust`, a draw is a random sign for every word, which is less noisy; and a token whose
+    input is unusually large has that size trusted by the same power.
     """
 
     power: float = TRUST
-    whole_vocabulary: bool = False
+    robust: bool = False
 
     def _weights(self, sensitivities: np.ndarray) -> np.ndarray:
         with np.errstate(all="ignore"):

@@ -81,55 +81,79 @@ def runner(activations: Scheme | None) -> Any:
     return jax.jit(functools.partial(output_of, activations=activations))
 
 
-@functools.cache
-def input_reader(watched: tuple[str, ...]) -> Any:
-    """A function of a dense block and a window: its output, and the watched layers' inputs."""
-
-    @jax.jit
-    def read(block: Any, stream: jax.Array) -> tuple[jax.Array, dict[str, jax.Array]]:
-        states = {name: _empty(kernel_of(block, name), stream.shape[1])[1] for name in watched}
-        return tapped(
-            block,
-            stream,
-            states,
-            lambda _, form, __: (product(form), form.x[0].astype(jnp.float32)),
-        )
-
-    return read
-
-
 def product(form: Matmul) -> jax.Array:
     return jnp.matmul(form.x, form.dense().astype(form.x.dtype), precision=lax.Precision.HIGHEST)
 
 
+class Watch(NamedTuple):
+    """What to read of the inputs of these layers.
+
+    Attributes:
+      rows: whether the inputs themselves are wanted, beside their statistics.
+      rounded: whether they are taken as the layers will round them, but for their maxima.
+      output: whether the block's output is wanted.
+      power: as in `tempered`.
+    """
+
+    layers: tuple[str, ...]
+    rows: bool = False
+    rounded: bool = False
+    output: bool = False
+    power: float = 1
+
+
+class Found(NamedTuple):
+    """`statistics` has a row for each expert. `errors` is what rounding took from `x`."""
+
+    statistics: Statistics
+    x: jax.Array
+    errors: jax.Array
+
+
 @functools.cache
-def observer(watched: tuple[str, ...], activations: Scheme | None, samples: bool = False) -> Any:
-    """A function of a window. It gives statistics of the watched layers' inputs, with one row for
-    each expert; and with `samples`, those inputs."""
+def observer(watch: Watch, activations: Scheme | None) -> Any:
+    """A function of a window, which gives a `Found` for each watched layer, and any output."""
 
     @jax.jit
     def observe(shared: tuple, stream: jax.Array, weights: jax.Array) -> Any:
-        block, scales = shared  # which has each layer that rounds its inputs
+        block, roundings = shared
 
         def tap(layer: str, form: Matmul, state: Any) -> tuple[jax.Array, Any]:
-            if layer in watched:
-                (total, rows), x = state, form.x[0].astype(jnp.float32)
-                is_expert = len(total.amax) > 1  # whose rows are not the window's tokens
-                seen = Statistics.init(x.shape[1]).update(
-                    x, None if is_expert else weights[watched.index(layer)]
-                )
-                state = _added(total, _slot(form), seen), rows if is_expert or not samples else x
-            if activations is not None and layer in scales:
-                form = with_rounded_inputs(form, activations, scales[layer])
+            given = form.x[0].astype(jnp.float32)
+            if activations is not None and (layer in roundings or watch.rounded):
+                rounding = roundings.get(layer, InputRounding(None, None))
+                form = with_rounded_inputs(form, activations, rounding)
+            if layer not in watch.layers:
+                return product(form), state
+            x = form.x[0].astype(jnp.float32)
+            is_expert = len(state.statistics.amax) > 1  # whose rows are not the window's tokens
+            own = (
+                None if is_expert else tempered(weights[watch.layers.index(layer)], x, watch.power)
+            )
+            seen = Statistics.init(x.shape[1]).update(x, own)
+            seen = seen._replace(amax=jnp.abs(given).max(0)) if watch.rounded else seen
+            state = state._replace(statistics=_added(state.statistics, _slot(form), seen))
+            if watch.rows and not is_expert:
+                state = state._replace(x=x, errors=given - x if watch.rounded else state.errors)
             return product(form), state
 
-        states = dict.fromkeys(scales) | {
-            n: _empty(kernel_of(block, n), stream.shape[1] * samples) for n in watched
+        states = dict.fromkeys(roundings) | {
+            name: _empty(kernel_of(block, name), stream.shape[1] * watch.rows, watch.rounded)
+            for name in watch.layers
         }
-        states = tapped(block, stream, states, tap)[1]
-        return [states[layer] for layer in watched]
+        output, states = tapped(block, stream, states, tap)
+        return [states[layer] for layer in watch.layers], output if watch.output else None
 
     return observe
+
+
+def tempered(weights: jax.Array, x: jax.Array, power: float) -> jax.Array:
+    """A row far over the median size counts by only this power of its squared norm."""
+    if power == 1:
+        return weights
+    sizes = jnp.square(x).sum(1)
+    excess = jnp.nan_to_num(sizes / jnp.median(sizes), nan=1, posinf=1)
+    return weights * jnp.maximum(excess, 1) ** (power - 1)
 
 
 def kernel_of(block: Any, layer: str) -> jax.Array:
@@ -150,10 +174,10 @@ def _slot(form: Matmul) -> jax.Array:
     return weight.parts[1].array.reshape(())
 
 
-def _empty(kernel: jax.Array, rows: int) -> tuple[Statistics, jax.Array]:
+def _empty(kernel: jax.Array, rows: int, rounded: bool) -> Found:
     count, width = (1, *kernel.shape)[-3:-1]
     zeros = jax.tree.map(lambda a: jnp.broadcast_to(a, (count, *a.shape)), Statistics.init(width))
-    return zeros, jnp.zeros((rows, width), jnp.float32)
+    return Found(zeros, *(jnp.zeros((n, width), jnp.float32) for n in (rows, rows * rounded)))
 
 
 def _added(total: Statistics, slot: jax.Array, seen: Statistics) -> Statistics:
