@@ -1,7 +1,6 @@
 """A quantized copy of a checkpoint, and how good it is."""
 
 import dataclasses
-import math
 from pathlib import Path
 from typing import Any
 
@@ -11,25 +10,18 @@ from numfmt import defaults
 from numfmt.checkpoints.containers.atomic import check_output
 from numfmt.checkpoints.containers.folder import Source
 from numfmt.checkpoints.containers.model_files import check_replaceable
-from numfmt.checkpoints.conventions import ggml, own
+from numfmt.checkpoints.conventions import own
 from numfmt.checkpoints.selection import select
 from numfmt.llm import Decoder, evaluate
 from numfmt.llm.gguf.writing import header_for
 from numfmt.llm.models import ARCHITECTURES
-from numfmt.lossless.naming import Lossless
-from numfmt.pipeline import options, scoring, verdict
+from numfmt.pipeline import options, scheme_options, scoring, verdict
 from numfmt.pipeline.calibration import blocks, methods, writing
 from numfmt.pipeline.calibration.methods import Method, method_name, passes_of
-from numfmt.pipeline.calibration.passes import SmoothQuant, all_of
-from numfmt.quant import Scheme, get_scheme
-from numfmt.quant.scheme import SchemeLike, without_rule
+from numfmt.quant import get_scheme
+from numfmt.quant.scheme import SchemeLike
 from numfmt.reporting import Progress, Report, Stage, stages
 
-_BUDGET_SCHEMES = ["int4", "nvfp4", "int8"]
-_GGUF_BUDGET_SCHEMES = ["q4_k", "q3_k", "q5_k", "q6_k"]
-# When the embedding and the head are counted, and so quantized.
-_WHOLE_SCHEMES = [get_scheme(f"int{bits}", block=64) for bits in range(2, 8)] + [get_scheme("int8")]
-_GGUF_WHOLE_SCHEMES = [*_GGUF_BUDGET_SCHEMES, "q2_k", "q8_0"]
 _SCORED_WINDOWS = 4
 _MOST_SCORED_BYTES = 10**9  # with no text, scoring must sample from the model
 
@@ -98,15 +90,18 @@ def quantize_checkpoint(
     named, method = method, methods.chosen(method, effort, "standard")
     windows = methods.usual_windows(method) if windows is None else windows
     options.check_windows(windows, length)
-    picks = _picks(bits, max_kl)
+    picks = scheme_options.picking_option(bits, max_kl)
     given = [] if scheme is None else options.listed(scheme)
     whole = bool(picks) and not given and methods.is_effort(method)
-    schemes, ends = _schemes(given, block, picks, whole), options.optional_scheme(embeddings)
-    inputs, static = _inputs(activations, static, named, schemes[0])
+    schemes, ends = (
+        scheme_options.weight_schemes(given, block, picks, whole),
+        options.optional_scheme(embeddings),
+    )
+    inputs, static = scheme_options.input_scheme(activations, static, named, schemes[0])
     corpus, output, stage = options.corpus_of(text, field, source), Path(output), stages(progress)
     local = Path(source) if Path(source).exists() else None
     if gguf := output.suffix.lower() == ".gguf":
-        schemes = _for_gguf(schemes, given, inputs, whole, rotate)
+        schemes = scheme_options.for_gguf(schemes, given, inputs, whole, rotate)
         check_output(output, False, force, None)
     elif local or not force:  # what may be replaced depends on the source's files
         check_output(output, True, force, local)
@@ -128,8 +123,9 @@ def quantize_checkpoint(
         scoring.check_length(source, config, length)
         spare = windows + _SCORED_WINDOWS - needed
         tokens = scoring.text_tokens(source, corpus, needed, length, spare)
-    block_is_chosen = block is not None or any(map(_has_own_block, given))
-    tables = ends or (_WHOLE_SCHEMES[-1] if whole and not gguf else None)
+    block_is_chosen = block is not None or any(map(scheme_options.has_own_block, given))
+    # Tables that pick no scheme, such as learned positions, take this one.
+    tables = ends or (get_scheme("int8") if whole and not gguf else None)
     transposed = config is not None and ARCHITECTURES[config.model_type].transposed
     selection = select(source, schemes, inputs, block_is_chosen, tables, gguf, transposed)
     if rotate or (rotate is None and methods.is_effort(method) and selection.tool == own.NAME):
@@ -178,73 +174,6 @@ def quantize_checkpoint(
         **verdict.figures(selection, outcome),
         **quality,
     )
-
-
-def _picks(bits: float | None, max_kl: float | None) -> str | None:
-    """The option, if any, that picks among schemes."""
-    defaults.check_range("--bits", bits, 0, 64)
-    if max_kl is not None and not 0 < max_kl < math.inf:
-        raise ValueError(f"--max-kl is a number over 0, not {max_kl}")
-    if bits is not None and max_kl is not None:
-        raise ValueError("give --bits or --max-kl, not both")
-    return "--bits" if bits is not None else "--max-kl" if max_kl is not None else None
-
-
-def _schemes(
-    given: list[SchemeLike], block: int | None, picks: str | None, whole: bool
-) -> list[Any]:
-    if not picks and len(given) != 1:
-        raise ValueError("give one --scheme, or --bits to choose among several")
-    if picks and len(given) == 1:
-        raise ValueError(
-            f"{picks} chooses among schemes: give --scheme twice or more, or not at all"
-        )
-    if whole:
-        return options.storages(_WHOLE_SCHEMES, block)
-    if not given and block is not None:  # the only one of them whose block may vary
-        return [*options.storages("int4", block), *options.storages(_BUDGET_SCHEMES[1:])]
-    schemes = options.storages(given or _BUDGET_SCHEMES, block)
-    if any(isinstance(each, Lossless) for each in schemes):
-        raise ValueError("nfmt compress writes lossless models")
-    return schemes
-
-
-def _for_gguf(
-    schemes: list[Scheme], given: list, inputs: Scheme | None, whole: bool, rotate: bool | None
-) -> list[Scheme]:
-    if inputs is not None or rotate:
-        raise ValueError(
-            f"a GGUF file has no place for {'--activations' if inputs else '--rotate'}"
-        )
-    if not given:
-        schemes = [*map(get_scheme, _GGUF_WHOLE_SCHEMES if whole else _GGUF_BUDGET_SCHEMES)]
-    for scheme in schemes:
-        ggml.type_for(scheme)
-    return schemes
-
-
-def _has_own_block(scheme: SchemeLike) -> bool:
-    """The standard INT4 block gives way to one that fits the model; any other is the caller's."""
-    return isinstance(scheme, Scheme) and scheme.block != get_scheme("int4").block
-
-
-def _inputs(
-    given: SchemeLike | None, static: bool, method: Method | None, weights: Scheme
-) -> tuple[Scheme | None, bool]:
-    """The activations' scheme, and whether it takes a calibrated scale."""
-    smooths = bool(all_of(passes_of(method or [], None), SmoothQuant))
-    if given is None and smooths and without_rule(weights) in map(get_scheme, ("int8", "fp8")):
-        given = without_rule(weights)
-    if given is None:
-        if static or smooths:
-            raise ValueError(f"{'--static' if static else 'smoothquant'} needs --activations")
-        return None, False
-    scheme = get_scheme(given)
-    if scheme.two_level or not static:  # servers expect a two-level scheme's tensor scale
-        return scheme, scheme.two_level
-    if scheme.block not in ("channel", "tensor") or scheme.scale_format is None:
-        raise ValueError(f"--static is for int8 and fp8 activations, not {scheme.name}")
-    return get_scheme(scheme, block="tensor"), True
 
 
 class _Unseen:
