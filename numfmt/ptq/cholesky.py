@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.scipy.linalg import solve_triangular
 
 _LEAST_DAMPING, _MOST_DAMPING = 0.003, 10.0
 _SHRINKAGE = 6.0  # near the best on unseen text, for each kind of layer
@@ -54,6 +55,15 @@ def remaining_power(hessian: jax.Array, damping: float) -> jax.Array:
     """What is left of the trace under GPTQ: the output error from a unit error in each column."""
     order, mean = jnp.argsort(-jnp.diag(hessian)), jnp.diag(hessian).mean()
     return factored(hessian[order][:, order], damping, mean).costs.sum() * mean
+
+
+@jax.jit
+def residual_variances(hessian: jax.Array, damping: jax.Array | float) -> jax.Array:
+    """Of each input, once it is regressed on all the others; as shares of the mean diagonal."""
+    factor = factored(hessian, damping, jnp.diag(hessian).mean())
+    identity = jnp.eye(len(hessian), dtype=jnp.float32)
+    inverse = solve_triangular(identity + factor.feedback, identity)
+    return 1 / (jnp.square(inverse) / factor.costs[:, None]).sum(0)
 
 
 @jax.jit

@@ -15,7 +15,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M"
 # Each step adds its passes, in place of any with the same key.
 LADDER = {
     "Plain rounding": {},
-    "Channel scales": {"scales": None},
+    "SmoothQuant": {"scales": passes.SmoothQuant()},
     "GPTQ": {"rounding": passes.GPTQ()},
     "Scale search": {"search": passes.ScaleSearch(signed=True)},
     "Token weights": {"weights": passes.TokenWeights()},
@@ -26,10 +26,10 @@ LADDER = {
     "Two-sided rounding": {"rounding": passes.TwoSided()},
     "Error correction": {"correction": passes.ErrorCorrection()},
     "Folded rotation": {"rotation": passes.Rotation()},
+    "Equalization": {"scales": passes.Equalization()},
     "Own samples": {"samples": passes.OwnSamples()},
     "Distillation": {"distillation": passes.Distillation()},
 }
-SCALES = {"int8": passes.SmoothQuant(), "nvfp4": passes.Equalization()}
 
 if __name__ == "__main__":
     text, scheme, *inputs = sys.argv[1:]
@@ -38,9 +38,9 @@ if __name__ == "__main__":
     unseen = text_windows(Path(text), nf.llm.load_tokenizer(MODEL), 60, 512)[20::5]
     chosen = {}
     for name, step in LADDER.items():
-        if "scales" in step and activations not in SCALES:
+        if "scales" in step and (name == "SmoothQuant") != (activations == "int8"):
             continue
-        chosen |= {key: each or SCALES[activations] for key, each in step.items()}
+        chosen |= step
         with tempfile.TemporaryDirectory() as folder:
             nf.quantize_checkpoint(
                 MODEL,

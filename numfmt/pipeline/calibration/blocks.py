@@ -119,12 +119,13 @@ def _transformed(
     tensors = layer_groups.tensors_of(block)
     foldable = [number for number in schemes if groups[number].producer is not None]
     for scaling in all_of(plan.passes, ChannelScaling):
-        seen = surveying.surveyed(_dense(block, tensors), groups, streams, weights, samples=True)
+        some = streams[: scaling._windows(len(streams))]
+        own = weights[:, : len(some)]
+        seen = surveying.surveyed(_dense(block, tensors), groups, some, own, samples=True)
         for number in foldable:
             group, statistics = groups[number], of_expert(seen[number].statistics, 0)
-            layers = Layers(
-                joined(tensors, group.weights), statistics, schemes[number], plan.activations
-            )
+            w, samples = joined(tensors, group.weights), own[number].size
+            layers = Layers(w, statistics, schemes[number], plan.activations, samples)
             sources = np.unique(folding.sources(group, layers.w.shape[1]), return_inverse=True)[1]
             scales = scaling._scales(layers, seen[number].sample, sources)
             tensors, hessians = folding.with_scales(tensors, hessians, group, scales, config)

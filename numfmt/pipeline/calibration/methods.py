@@ -56,11 +56,9 @@ def usual_windows(method: Method) -> int:
 
 
 def passes_of(method: Method, activations: Scheme | None, strength: float | None = None) -> Passes:
-    # Scaling buys 8-bit floats nothing, and it hardly helps GPTQ on weights alone.
     has_outliers = activations is not None and isinstance(activations.element, IntFormat)
-    is_narrow = activations is not None and activations.element.bits < 8
     smoothing: list[Pass] = [*[SmoothQuant(strength)] * has_outliers]
-    shared = [TokenWeights(robust=True), *(smoothing or [Equalization()] * is_narrow)]
+    shared = [TokenWeights(robust=True), *(smoothing or [Equalization()])]
     shared += [Rotation(), ScaleSearch(signed=True)]
     named: dict[str, list[Pass]] = {
         "rtn": [],

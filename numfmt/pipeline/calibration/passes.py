@@ -14,7 +14,7 @@ from numfmt.formats import IntFormat
 from numfmt.ptq import Statistics
 from numfmt.ptq.awq import clipped
 from numfmt.ptq.calibration import searching
-from numfmt.ptq.cholesky import shrinkage
+from numfmt.ptq.cholesky import residual_variances, shrinkage
 from numfmt.ptq.distillation import LEARNING_RATE, check_rate
 from numfmt.ptq.gptq import DAMPING, FALLBACK, check_damping, solve
 from numfmt.ptq.hessians import TRUST
@@ -22,7 +22,8 @@ from numfmt.ptq.turns import turns_of
 from numfmt.quant import QArray, Scheme, get_scheme, quantize
 
 _LEAST_WEIGHT = np.float32(1e-20)
-_EQUALIZING_POWER, _MOST_SCALE, _MOST_FACTOR = 0.2, 32, 1024
+_EQUALIZING_POWER, _MOST_SCALE, _ENOUGH_WINDOWS = 0.2, 32, 8
+_MOST_FACTOR = 1024
 Kind = TypeVar("Kind", bound="Pass")
 
 
@@ -50,6 +51,10 @@ class Pass:
 @dataclasses.dataclass(frozen=True)
 class ChannelScaling(Pass):
     """Rescales input channels before any rounding. The layer before takes the inverse."""
+
+    def _windows(self, count: int) -> int:
+        """How many of the windows it looks at."""
+        return count
 
     def _scales(self, layers: Layers, sample: np.ndarray, sources: np.ndarray) -> jax.Array:
         raise NotImplementedError
@@ -105,12 +110,23 @@ class Clipping(Rounding):
 
 @dataclasses.dataclass(frozen=True)
 class Equalization(ChannelScaling):
-    """Evens out each input's power with that of its weights, which suits 4-bit activations."""
+    """Evens out each input's power with that of its weights.
+
+    Unless activations are narrow, only the power that error feedback cannot predict counts.
+    """
+
+    def _windows(self, count: int) -> int:
+        return max(count // 4, _ENOUGH_WINDOWS)  # it needs only one figure for each input
 
     def _scales(self, layers: Layers, sample: np.ndarray, sources: np.ndarray) -> jax.Array:
+        hessian, squares = layers.statistics.hessian, jnp.square(layers.w)
+        if layers.activations and layers.activations.element.bits < 8:
+            powers = jnp.diag(hessian)
+        else:
+            powers = residual_variances(hessian, shrinkage(hessian, layers.samples))
+            squares = jnp.nan_to_num(squares / squares.mean(1, keepdims=True))
         inputs, weights = (
-            np.bincount(sources, np.asarray(power, np.float64))
-            for power in (jnp.diag(layers.statistics.hessian), jnp.square(layers.w).sum(0))
+            np.bincount(sources, np.asarray(each, np.float64)) for each in (powers, squares.sum(0))
         )
         with np.errstate(all="ignore"):
             ratios = inputs / weights
