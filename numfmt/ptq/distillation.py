@@ -14,7 +14,7 @@ from numfmt.quant.blocks import spread
 from numfmt.quant.conversion import in_place, stored_values
 from numfmt.reporting import Progress, stages
 
-LEARNING_RATE = 1e-3
+_RATE_AT_UNIT_KL = 1.5e-3  # KL is a squared error, so steps go with its root
 _CHECKS, _PATIENCE = 4, 2
 _DECAYS = 0.8, 0.99  # Adam's
 
@@ -41,7 +41,7 @@ def distill(
     batches: Iterable[Any],
     held_out: Iterable[Any],
     *,
-    learning_rate: float = LEARNING_RATE,
+    learning_rate: float | None = None,
     progress: Progress | None = None,
 ) -> Any:
     """`quantized`, tuned for the least KL divergence from `original`.
@@ -55,7 +55,8 @@ def distill(
       quantized: the same tree, with some leaves as `QArray`s.
       batches: each is one step of Adam.
       held_out: batches for early stopping.
-      learning_rate: the first step's size, as a share of each value. It falls to zero.
+      learning_rate: the first step's size, as a share of each value. It falls to zero. By default,
+        0.0015 times the square root of the held-out KL at the start.
       progress: called with the stage, the work done and the total.
 
     Returns:
@@ -86,8 +87,8 @@ def distill(
     return moved(quantized, last.best)
 
 
-def check_rate(learning_rate: float) -> None:
-    if not 0 < learning_rate <= 1:
+def check_rate(learning_rate: float | None) -> None:
+    if learning_rate is not None and not 0 < learning_rate <= 1:
         raise ValueError(f"the learning rate is over 0 and at most 1, not {learning_rate}")
 
 
@@ -101,7 +102,7 @@ def descent(
     gradient: Callable[[Any, Any], Any],
     held_out_loss: Callable[[Any], Any],
     batches: Sequence[Any],
-    rate: float,
+    rate: float | None,
     on_step: Callable[..., Any],
     state: State | None = None,
 ) -> Iterator[State]:
@@ -110,6 +111,7 @@ def descent(
         zeros = no_moves(params)
         state = State(zeros, zeros, zeros, zeros, np.array([held_out_loss(params)], np.float32))
     yield state
+    rate = rate or _RATE_AT_UNIT_KL * max(float(state.losses[0]), 0) ** 0.5
     parts = np.array_split(np.arange(len(batches)), min(_CHECKS, len(batches)))
     for steps in parts[len(state.losses) - 1 :]:
         if len(state.losses) - _least(state.losses) > _PATIENCE:

@@ -28,6 +28,7 @@ def test_it_finds_scales_that_were_spoiled_and_keeps_the_format():
     before = ORIGINAL | {"w": spoiled}
     after = nf.ptq.distill(apply, ORIGINAL, before, BATCHES[4:], BATCHES[:4], learning_rate=0.03)
     assert kl(before) > 3 * kl(ORIGINAL | {"w": q}) > 2.5 * kl(after)
+    assert kl(nf.ptq.distill(apply, ORIGINAL, before, BATCHES[4:], BATCHES[:4])) < kl(before)
     chex.assert_trees_all_equal_shapes_and_dtypes(after, before)
     assert (after["w"].codes == q.codes).all() and after["table"] is before["table"]
 

@@ -15,7 +15,7 @@ from numfmt.ptq import Statistics
 from numfmt.ptq.awq import clipped
 from numfmt.ptq.calibration import searching
 from numfmt.ptq.cholesky import residual_variances, shrinkage
-from numfmt.ptq.distillation import LEARNING_RATE, check_rate
+from numfmt.ptq.distillation import check_rate
 from numfmt.ptq.gptq import DAMPING, FALLBACK, check_damping, solve
 from numfmt.ptq.hessians import TRUST
 from numfmt.ptq.turns import turns_of
@@ -203,10 +203,11 @@ class Distillation(Pass):
     """Tunes scales, norms and biases against the original's logits, on fresh text of its own.
 
     The model writes `factor` windows for each given one. Each is a step, or is held out.
+    `learning_rate` is as in `ptq.distill`.
     """
 
     factor: int = 3
-    learning_rate: float = LEARNING_RATE
+    learning_rate: float | None = None
 
     def __post_init__(self) -> None:
         check_range("factor", self.factor, 1, _MOST_FACTOR)
