@@ -8,10 +8,8 @@ from flax import nnx
 import numfmt as nf
 from numfmt.pipeline.calibration import budget, folding, layer_groups
 from numfmt.pipeline.calibration.groups import Plan
-from numfmt.pipeline.calibration.passes import Equalization, Layers
 from numfmt.pipeline.calibration.sensitivity import sensitivities
 from numfmt.pipeline.calibration.student import Lesson, Student, last_hidden_states
-from numfmt.ptq.cholesky import residual_variances
 from numfmt.ptq.distillation import divergence, no_moves
 from tests.llm.tiny import TOKENS, VARIANTS, save_family, save_model
 from tests.support import normal, relative_error
@@ -47,27 +45,6 @@ def test_output_hessians_follow_what_is_folded(tmp_path):
     tensors, hessians = folding.with_rotation(tensors, hessians, second)
     w = layer_groups.joined(tensors, first.weights)
     assert relative_error(w.T @ hessians[first.layers] @ w, expected.T @ expected) < 1e-5
-
-
-def test_equalization_counts_what_feedback_cannot_predict():
-    x = normal(600, 64, seed=1) * np.exp(normal(64, seed=2))
-    x[:, :8] += 30 * normal(600, 1, seed=3)  # large, but each tells the others
-    x[:, 9] = 0
-    w, seen = normal(48, 64) * np.exp(normal(64, seed=4) / 2), nf.ptq.Statistics.init(64).update(x)
-    relative = np.float64(seen.hessian / seen.hessian.diagonal().mean())
-    expected = 1 / np.linalg.inv(relative + 0.01 * np.eye(64)).diagonal()
-    np.testing.assert_allclose(residual_variances(seen.hessian, 0.01), expected, rtol=1e-3)
-
-    def error(scales):
-        q = nf.ptq.gptq(w * scales, seen.divided(scales).hessian, "int4", damping=1e-4)
-        return relative_error(x / scales @ nf.dequantize(q).T, x @ w.T)
-
-    layers = Layers(w, seen, nf.get_scheme("int4"), None, len(x))
-    by_residual, by_power = (
-        error(Equalization()._scales(layers._replace(activations=each), x, np.arange(64)))
-        for each in (None, nf.get_scheme("nvfp4"))
-    )
-    assert by_residual < 0.9 * min(by_power, error(np.ones(64, "f")))
 
 
 def test_the_students_gradient_is_the_whole_models(tmp_path):

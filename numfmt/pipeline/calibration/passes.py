@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from numfmt import ptq
@@ -14,16 +13,16 @@ from numfmt.formats import IntFormat
 from numfmt.ptq import Statistics
 from numfmt.ptq.awq import clipped
 from numfmt.ptq.calibration import searching
-from numfmt.ptq.cholesky import residual_variances, shrinkage
+from numfmt.ptq.cholesky import shrinkage
 from numfmt.ptq.distillation import check_rate
+from numfmt.ptq.equalization import equalizing_scales
 from numfmt.ptq.gptq import DAMPING, FALLBACK, check_damping, solve
 from numfmt.ptq.hessians import TRUST
 from numfmt.ptq.turns import turns_of
 from numfmt.quant import QArray, Scheme, get_scheme, quantize
 
 _LEAST_WEIGHT = np.float32(1e-20)
-_EQUALIZING_POWER, _MOST_SCALE, _ENOUGH_WINDOWS = 0.2, 32, 8
-_MOST_FACTOR = 1024
+_ENOUGH_WINDOWS, _MOST_FACTOR = 8, 1024
 Kind = TypeVar("Kind", bound="Pass")
 
 
@@ -119,19 +118,8 @@ class Equalization(ChannelScaling):
         return max(count // 4, _ENOUGH_WINDOWS)  # it needs only one figure for each input
 
     def _scales(self, layers: Layers, sample: np.ndarray, sources: np.ndarray) -> jax.Array:
-        hessian, squares = layers.statistics.hessian, jnp.square(layers.w)
-        if layers.activations and layers.activations.element.bits < 8:
-            powers = jnp.diag(hessian)
-        else:
-            powers = residual_variances(hessian, shrinkage(hessian, layers.samples))
-            squares = jnp.nan_to_num(squares / squares.mean(1, keepdims=True))
-        inputs, weights = (
-            np.bincount(sources, np.asarray(each, np.float64)) for each in (powers, squares.sum(0))
-        )
-        with np.errstate(all="ignore"):
-            ratios = inputs / weights
-            scales = np.nan_to_num((ratios / np.median(ratios)) ** _EQUALIZING_POWER, nan=1)
-        return jnp.asarray(scales.clip(1 / _MOST_SCALE, _MOST_SCALE)[sources], jnp.float32)
+        w, statistics, scheme, activations, samples, _ = layers
+        return equalizing_scales(w, statistics.hessian, samples, scheme, activations, sources)
 
 
 @dataclasses.dataclass(frozen=True)
