@@ -58,7 +58,7 @@ def test_files_make_a_round_trip(model, tmp_path):
     ("options", "cause"),
     [
         ({"windows": 0}, "windows is from 1"),
-        ({"method": "best"}, "unknown method"),
+        ({"method": "finest"}, "unknown method"),
         ({"schemes": []}, "at least one scheme"),
         ({"schemes": "lossless"}, "hold bfloat16, not float32"),
     ],
