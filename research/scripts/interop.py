@@ -42,8 +42,8 @@ CALIBRATED = {
     "fp8-tensor --activations fp8-tensor --static": 1e-5,
     "int8 --activations int8 --static": 1e-5,
     "int8 --activations int8 --static --rotate": 1e-3,
-    "int4 --rotate --method gptq": 1e-5,
     "int8 --activations int8 --method auto": 0.02,  # their scale is amax / 127.5
+    "int4 --rotate --method gptq": 1e-5,
     "nvfp4 --activations nvfp4": 0.005,
 }
 PERPLEXITY_TOLERANCE, DENSE_TOLERANCE = 0.005, 0.0005
@@ -157,7 +157,7 @@ def check_calibrated(scratch: Path, quick: bool) -> Checks:
     tensors[f"{layer}.weight"][:, 3] *= 8  # so that a rotation pays
     save_file(tensors, source / "model.safetensors", {"format": "pt"})
     x = np.random.default_rng(0).standard_normal((1, 50, 32), np.float32)
-    for options, tolerance in [*CALIBRATED.items()][-3 * quick :]:
+    for options, tolerance in [*CALIBRATED.items()][-2 * quick :]:
         folder = exported(source, options, scratch / "out")
         theirs = their_model(folder).model.layers[1].mlp.up_proj(torch.tensor(x)).numpy()
         ours = np.asarray(nf.llm.load_model(folder).layers[1].mlp.up_proj(x))

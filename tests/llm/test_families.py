@@ -73,7 +73,7 @@ def test_gguf_gives_the_model_back(name, tmp_path):
 
 def test_a_calibrated_gguf_falls_back_and_is_scored(text, tmp_path):
     source, out = save_model(tmp_path / "a", intermediate_size=256), tmp_path / "b.gguf"
-    report = nf.quantize_checkpoint(source, out, "q4_k", text=text, **SHORT)
+    report = nf.quantize_checkpoint(source, out, "q4_k", method="gptq", text=text, **SHORT)
     assert any("q4_k does not divide a width of 32" in note for note in report.notes)
     assert dict(Checkpoint(out).tensors())["blk.0.ffn_down.weight"].scheme == nf.get_scheme("q4_k")
     assert 0 < report.kl < 0.1

@@ -41,7 +41,9 @@ def avx512_flags(*extensions):
             marks=on_x86,
             id="avx512",
         ),
-        pytest.param("avx2", ["-mavx2", "-mfma", "-mf16c"], marks=on_x86, id="avx2"),
+        pytest.param(
+            "avx2", ["-mavx2", "-mfma", "-mf16c"], marks=[on_x86, pytest.mark.thorough], id="avx2"
+        ),
         *[
             pytest.param("portable", [], id="portable"),  # which the aarch64 test always runs
             pytest.param("avx512", avx512_flags(), marks=on_x86, id="avx512-least"),
