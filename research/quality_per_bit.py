@@ -4,6 +4,7 @@
 # Quality is the KL divergence from SmolLM2-135M's own predictions, on 16 windows of 512 tokens of
 # WikiText-2's test text. Each tool is calibrated on as much of the validation text. A point takes
 # minutes, so `research/scripts/frontier.py` measures one at a time, and this draws its record.
+# llm-compressor's sizes are computed from its settings, which give INT4 float32 scales.
 
 # %% tags=["parameters"]
 RECORD = "research/frontier.json"  # from the repository's root
@@ -48,7 +49,7 @@ for options, point in (ours("rtn") | ours("--bits")).items():
     axes.annotate(name, place, (0, 5), textcoords="offset points", ha="center", fontsize=8)
 axes.set(xlabel="File (MB)", ylabel="KL from the original (nats a token)", title="SmolLM2-135M")
 axes.grid(alpha=0.3, which="both")
-axes.legend(frameon=False)
+axes.legend(loc="upper center", framealpha=1)
 
 # %%
 gains = {

@@ -10,10 +10,11 @@ from pathlib import Path
 import numfmt as nf
 from numfmt import pipeline as passes
 from numfmt.llm.text.windows import text_windows
+from numfmt.pipeline.calibration.passes import Pass
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 # Each step adds its passes, in place of any with the same key.
-LADDER = {
+LADDER: dict[str, dict[str, Pass]] = {
     "Plain rounding": {},
     "SmoothQuant": {"scales": passes.SmoothQuant()},
     "GPTQ": {"rounding": passes.GPTQ()},
@@ -36,7 +37,7 @@ if __name__ == "__main__":
     activations = inputs[0] if inputs else None
     model = nf.llm.load_model(MODEL)
     unseen = text_windows(Path(text), nf.llm.load_tokenizer(MODEL), 60, 512)[20::5]
-    chosen = {}
+    chosen: dict[str, Pass] = {}
     for name, step in LADDER.items():
         if "scales" in step and (name == "SmoothQuant") != (activations == "int8"):
             continue
