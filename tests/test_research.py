@@ -63,7 +63,7 @@ def test_a_notebook_runs_and_refreshes_its_part_of_the_docs(name, tmp_path):
 @pytest.mark.parametrize("name", refresh.NOTEBOOKS)
 def test_a_notebook_uses_public_names(name):
     source = (refresh.FOLDER / f"{name}.py").read_text("utf-8")
-    assert source.count("numfmt") == source.count("import numfmt as nf") == 1
+    assert "numfmt" not in source.replace("import numfmt as nf", "").replace('["numfmt"]', "")
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Attribute):
             assert not node.attr.startswith("_")

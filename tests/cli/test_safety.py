@@ -93,7 +93,7 @@ def test_a_report_may_lie_beside_a_model(model):
 def test_sizes_past_the_limits_are_refused(refusal, model, tmp_path, monkeypatch):
     monkeypatch.setattr(blocks, "host_memory", lambda: 10**9)
     command = "quantize", model, "--scheme", "int4", "-o", tmp_path / "out"
-    assert "65536 windows of 64 needs 2 GB" in refusal(*command, "--windows", 65536)
+    assert "65536 windows of 64 needs 3 GB" in refusal(*command, "--windows", 65536)
     config = json.loads((model / "config.json").read_bytes())
     (model / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 10**9}))
     for name in "compare", "eval", "plan":

@@ -80,7 +80,7 @@ def test_nothing_is_replaced_without_force_or_by_a_failure(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ('"version": 1', '"version": 3', "format version 3"),
+        ('"version": 1', '"version": 4', "format version 4"),
         ('"block": 32', '"block": 16', r"w in .*scales have shape \(4, 2\)"),
         ('"w:scale"', '"w:other"', "lacks the tensor w:other"),
         ('"quantized"', '"sparse"', "malformed"),
