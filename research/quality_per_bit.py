@@ -21,7 +21,7 @@ record = json.loads(Path(RECORD).read_bytes())
 def ours(*words: str) -> dict[str, dict]:
     """The points whose options have these words, and no others that set a series."""
     marks = {"rtn", "best", "--bits", "--activations", "--rotate"}
-    each = record["numfmt"].items()
+    each = record["ours"].items()
     return {options: point for options, point in each if {*options.split()} & marks == {*words}}
 
 
@@ -58,7 +58,7 @@ gains = {
 }
 name, peer = min(record["llama.cpp"].items(), key=lambda each: each[1]["bytes"])
 smallest = min(
-    (point for point in record["numfmt"].values() if point["kl"] <= peer["kl"]),
+    (point for point in record["ours"].values() if point["kl"] <= peer["kl"]),
     key=lambda point: point["bytes"],
 )
 conclusion = (

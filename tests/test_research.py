@@ -63,7 +63,8 @@ def test_a_notebook_runs_and_refreshes_its_part_of_the_docs(name, tmp_path):
 @pytest.mark.parametrize("name", refresh.NOTEBOOKS)
 def test_a_notebook_uses_public_names(name):
     source = (refresh.FOLDER / f"{name}.py").read_text("utf-8")
-    assert "numfmt" not in source.replace("import numfmt as nf", "").replace('["numfmt"]', "")
+    imports = 0 if name == "quality_per_bit" else 1  # it only draws a record
+    assert source.count("numfmt") == source.count("import numfmt as nf") == imports
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Attribute):
             assert not node.attr.startswith("_")

@@ -23,5 +23,5 @@ if __name__ == "__main__":
         score = nf.evaluate_checkpoint(folder, MODEL, text=unseen, windows=16, length=512)
         size = sum(path.stat().st_size for path in Path(folder).glob("*.safetensors"))
     record = json.loads(RECORD.read_bytes())
-    record["numfmt"][" ".join(options)] = {"bytes": size, "kl": round(score.kl, 4)}
+    record["ours"][" ".join(options)] = {"bytes": size, "kl": round(score.kl, 4)}
     RECORD.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
