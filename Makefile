@@ -9,7 +9,7 @@ PIP := $(BIN)/python -m pip install -q --no-compile --disable-pip-version-check
 WANTED := -c $(CONSTRAINTS) -e '.[$(EXTRAS)]'
 REPORT ?= reports/gpu.json
 
-.PHONY: compare test native latest lint docs research bench scaling exhaustive interop gpu
+.PHONY: compare test native kernels latest lint docs research bench scaling exhaustive interop gpu
 
 compare: $(VENV)/.installed
 	$(BIN)/nfmt compare $(ARGS)
@@ -20,6 +20,10 @@ test: $(VENV)/.installed
 # Every instruction set under the sanitizers, compiled as users' machines compile it.
 native: $(VENV)/.installed
 	NUMFMT_TEST_THOROUGH=1 $(MAKE) test ARGS=tests/native/test_instruction_sets.py
+
+# Every kernel for every architecture, and the other kernel tests that are too long for CI.
+kernels:
+	$(MAKE) test VENV=.venv-kernels EXTRAS=dev,docs,offline ARGS="-m 'kernel and thorough' $(ARGS)"
 
 latest:
 	.ci/latest $(PYTHON)
@@ -51,9 +55,9 @@ interop:
 	$(MAKE) .venv-interop/.installed VENV=.venv-interop EXTRAS=interop CONSTRAINTS=constraints/interop.txt
 	.venv-interop/bin/python -m research.scripts.interop $(ARGS)
 
-# Installs nothing: $(PYTHON) must already have JAX with CUDA, and pytest.
+# Installs nothing: $(PYTHON) must already have JAX with CUDA, Flax and pytest.
 gpu:
-	$(PYTHON) -m numfmt.bench.gpu_report $(REPORT) $(ARGS)
+	$(PYTHON) -m numfmt.bench.gpu_report $(REPORT) $(STAGES) $(ARGS)
 
 # uv takes seconds where pip takes minutes, but only pip reads its own settings for a mirror.
 $(VENV)/.installed: pyproject.toml $(CONSTRAINTS)

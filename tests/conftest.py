@@ -11,6 +11,7 @@ from hypothesis import settings
 from numfmt.native import library
 from numfmt.ops import blackwell
 from numfmt.quant import platforms
+from pallas_kernels import architectures
 from tests.support import forget_traces
 
 CACHE = Path(__file__).parents[1] / ".cache"
@@ -51,6 +52,17 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(items):
+    architecture = architectures.target()
+    lacking = {
+        "hopper": architecture != architectures.HOPPER,
+        "tma": not architectures.has_tma(architecture),
+    }
+    items[:] = [
+        item
+        for item in items
+        if not item.get_closest_marker("gpu")
+        or not any(lacking.get(m.name) for m in item.iter_markers())
+    ]
     items.sort(key=lambda item: not item.get_closest_marker("slow"))  # so that workers end together
 
 

@@ -1,3 +1,6 @@
+import concurrent.futures
+import dataclasses
+import multiprocessing
 from pathlib import Path
 
 import ml_dtypes
@@ -7,6 +10,7 @@ import pytest
 from numfmt.ops import prepared, product
 from numfmt.quant import conversion
 from numfmt.testing import assert_bit_identical
+from pallas_kernels import architectures
 
 SHARED = Path(__file__).parents[2] / "shared"
 ML_FLOATS = [name for name in dir(ml_dtypes) if name.startswith(("float8", "float6", "float4"))]
@@ -21,6 +25,18 @@ def shared(relative):
     if not (SHARED / relative).exists():
         pytest.skip(f"no reference data: {relative}")
     return SHARED / relative
+
+
+def here(config, interpret):
+    """A weight-only setting, with the mma body if the GPU at hand has no other."""
+    on_hopper = architectures.target(interpret) == architectures.HOPPER
+    return config if on_hopper else dataclasses.replace(config, mma=True)
+
+
+def in_a_new_process(function, *arguments):
+    """A process can compile kernels for only one architecture."""
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 def forget_traces():

@@ -34,7 +34,7 @@ def for_tuning(workload: Workload, folder: Path) -> list[Sweep]:
         )
         xla = functools.partial(matmul, implementation="xla")
         trials: dict[Any, Trial] = {None: Trial(xla, plain, _TOLERANCE, min(workload.calls, 2))}
-        for config in weight_only.candidates(kind, shape)[:2]:
+        for config in weight_only.candidates(kind, shape)[:3]:
             options: Any = {"config": config, "interpret": workload.interpret}
             run = functools.partial(lossless_tiles.kernel_product, **options)
             reference = functools.partial(fed_plain_bf16, **options)

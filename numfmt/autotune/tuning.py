@@ -1,16 +1,18 @@
 """Tune every kernel on the GPU at hand, and time the result against its peers."""
 
+import dataclasses
 import tempfile
-import warnings
 from pathlib import Path
 from typing import Any
 
-from numfmt.autotune import fp8, lossless, sweeps, weight_only
+from numfmt.autotune import lossless, sweeps, training, weight_only
 from numfmt.ops import tuning_record
+from numfmt.ops.backends.pallas import why_not_on
 from numfmt.reporting import Parts, Progress, Report, Stage, Table, number, stages
+from pallas_kernels import architectures
 
 # Each has workloads ON_GPU and REHEARSAL, and sweeps `for_tuning` and `against_peers`.
-FAMILIES = weight_only, fp8, lossless
+FAMILIES = weight_only, training, lossless
 
 
 class Tuning(Report):
@@ -43,49 +45,45 @@ def tune(*, progress: Progress | None = None) -> Report:
     Raises:
       ValueError: if no kernel runs here, or the cache folder cannot be written.
     """
-    record = recorded(stages(progress))
-    cases = [case | {"admitted": case["enabled"]} for case in record["cases"]]  # 0.2.0's key
+    if obstacle := tuning_record.why_no_kernels():
+        raise ValueError(f"there is nothing to tune: {obstacle}")
+    if obstacle := tuning_record.why_not_writable():
+        raise ValueError(obstacle)
+    stage, cases, failures = stages(progress), [], []
+    for kernel in kernels():
+        try:
+            cases += tuned(kernel, stage)
+        except Exception as error:  # the other kernels still get their turn
+            failures.append(f"{kernel}: {type(error).__name__}: {error}"[:500])
+    record = tuning_record.identity() | {"cases": cases, "failures": failures}
+    tuning_record.save(record)
+    cases = [case | {"admitted": case["enabled"]} for case in cases]  # 0.2.0's key
     return Tuning(record, cases=cases)
 
 
-def tune_if_needed(dtype: str, stage: Stage) -> None:
-    """Tune on a GPU that has no record, if a model in `dtype` could use a kernel."""
-    if dtype != "bfloat16" or tuning_record.why_no_kernels() or tuning_record.load() is not None:
-        return
-    if obstacle := tuning_record.why_not_writable():
-        warnings.warn(f"this GPU stays untuned: {obstacle}", stacklevel=2)
-    else:
-        recorded(stage)
+def kernels(rehearse: bool = False) -> dict[str, tuple[Any, sweeps.Workload]]:
+    """Those that this GPU runs, each with its family. A rehearsal has the interpreter's few."""
+    workloads = ((each, each.REHEARSAL if rehearse else each.ON_GPU) for each in FAMILIES)
+    return {
+        kind: (family, dataclasses.replace(workload, kinds=(kind,)))
+        for family, workload in workloads
+        for kind in workload.kinds
+        if not why_not_on(architectures.target(rehearse), kind)
+    }
 
 
-def recorded(stage: Stage, rehearse: bool = False) -> tuning_record.Record:
-    """A rehearsal uses the interpreter and tiny shapes, and its record is not saved."""
-    obstacle = tuning_record.why_no_interpreter() if rehearse else tuning_record.why_no_kernels()
-    if obstacle:
-        raise ValueError(f"there is nothing to tune: {obstacle}")
-    if not rehearse and (obstacle := tuning_record.why_not_writable()):
-        raise ValueError(obstacle)
-    record = tuning_record.identity() | _run_all("for_tuning", sweeps.verdict, stage, rehearse)
-    if not rehearse:
-        tuning_record.save(record)
-    return record
+def tuned(kernel: str, stage: Stage, rehearse: bool = False) -> list[dict[str, Any]]:
+    """The kernel's cases for the record."""
+    return _cases(kernel, "for_tuning", sweeps.verdict, stage, rehearse)
 
 
-def benchmark(stage: Stage, rehearse: bool = False) -> dict[str, Any]:
-    return _run_all("against_peers", sweeps.speedups, stage, rehearse)
+def against_peers(kernel: str, stage: Stage, rehearse: bool = False) -> list[dict[str, Any]]:
+    return _cases(kernel, "against_peers", sweeps.speedups, stage, rehearse)
 
 
-def _run_all(purpose: str, judge: Any, stage: Stage, rehearse: bool) -> dict[str, Any]:
-    cases, failures = [], []
-    for family in FAMILIES:
-        name = family.__name__.rpartition(".")[2]
-        workload = family.REHEARSAL if rehearse else family.ON_GPU
-        with tempfile.TemporaryDirectory() as folder:
-            try:
-                held = getattr(family, purpose)(workload, Path(folder))
-            except Exception as error:  # the other families still get their turn
-                failures.append(f"{name}: {type(error).__name__}: {error}"[:500])
-                continue
-            advance = stage(f"Tuning {name}", sweeps.trial_count(held))
-            cases += sweeps.run(held, judge, 1 if rehearse else 3, advance)
-    return {"cases": cases, "failures": failures}
+def _cases(kernel: str, purpose: str, judge: Any, stage: Stage, rehearse: bool) -> list[Any]:
+    family, workload = kernels(rehearse)[kernel]
+    with tempfile.TemporaryDirectory() as folder:
+        held = getattr(family, purpose)(workload, Path(folder))
+        advance = stage(f"Tuning {kernel}", sweeps.trial_count(held))
+        return sweeps.run(held, judge, 1 if rehearse else 3, advance)

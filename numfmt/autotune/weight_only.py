@@ -14,12 +14,14 @@ import numpy as np
 from numfmt.autotune.sweeps import PROOF, Shape, Sweep, Workload, dense_product, transposed_product
 from numfmt.autotune.trials import Trial, save_problem
 from numfmt.ops import matmul, prepare
-from numfmt.ops.backends.pallas import HOPPER_SMS, untuned_config
+from numfmt.ops.backends.pallas import untuned_config
 from numfmt.ops.choice import Implementation
 from numfmt.ops.layouts import tiles
 from numfmt.ops.layouts.tiles import Tiles
+from numfmt.ops.layouts.unpacked import interchanged
 from numfmt.ops.prepared import as_prepared
 from numfmt.quant import QArray, dequantize, quantize
+from pallas_kernels import architectures
 from pallas_kernels.weight_only.config import TILE_INPUTS, TILE_OUTPUTS, Config
 from pallas_kernels.weight_only.layout import FLOAT_KINDS
 
@@ -31,21 +33,31 @@ ON_GPU = Workload(
     ((8192, 28672), (14336, 4096), (4096, 4096)),
     rows=(1, 16, 64),
     calls=16,
-    kinds=("nvfp4", "mxfp4", "int4", "fp8", "int8"),
+    kinds=("nvfp4", "mxfp4", "int4", "fp8", "int8", "nf4"),
 )
 REHEARSAL = Workload(((256, 128),), rows=(1,), calls=1, kinds=("mxfp4",), interpret=True)
 
 
 def candidates(kind: str, shape: Shape) -> list[Config]:
-    """Tiled forms where there are blocks to spare, and otherwise finer splits."""
-    plain = untuned_config(1, *shape)
-    if shape[1] // TILE_OUTPUTS >= 2 * HOPPER_SMS:
-        others = [Config(2), Config(tiles=2), Config(2, tiles=2), Config(2, split=2, tiles=4)]
+    """The default, and then tiled forms where there are blocks to spare, or else finer splits."""
+    plain = untuned_config(1, *shape, architectures.target())
+    changed = functools.partial(dataclasses.replace, plain)
+    if shape[1] // TILE_OUTPUTS < 2 * architectures.multiprocessors():
+        others = [changed(split=n) for n in (2, 4, 8) if 2 * n * TILE_INPUTS <= shape[0]]
+    elif plain.mma:
+        others = [changed(tiles=2), changed(stages=2), changed(stages=4)]
     else:
-        splits = (split for split in (2, 4, 8) if 2 * split * TILE_INPUTS <= shape[0])
-        others = [Config(split=split) for split in splits]
-    looked_up = [dataclasses.replace(plain, lookup=True)] * (kind in FLOAT_KINDS)
-    return list(dict.fromkeys([plain, *others, *looked_up]))
+        others = [Config(2), Config(tiles=2), Config(2, tiles=2), Config(2, split=2, tiles=4)]
+    looked_up = [changed(lookup=True)] * (kind in FLOAT_KINDS)
+    portable = [changed(stages=3, mma=True)] * (kind != "tiered")
+    return list(dict.fromkeys([plain, *portable, *others, *looked_up]))
+
+
+def _prefill_candidates() -> list[Config]:
+    portable = Config(tiles=2, mma=True)
+    if architectures.target() == architectures.HOPPER:
+        return [Config(2, tiles=2), Config(2), portable]
+    return [portable, Config(mma=True)]
 
 
 def for_tuning(workload: Workload, folder: Path) -> list[Sweep]:
@@ -57,7 +69,7 @@ def for_tuning(workload: Workload, folder: Path) -> list[Sweep]:
         proof = Trial(functools.partial(_proof, kind, workload.interpret), true, 0, calls=1)
         rounds = [(workload, shape, candidates(kind, shape)) for shape in workload.shapes]
         if not workload.interpret:
-            rounds.append((prefill, workload.shapes[-1], [Config(2, tiles=2), Config(2)]))
+            rounds.append((prefill, workload.shapes[-1], _prefill_candidates()))
         for each, shape, configs in rounds:
             trials = _trials(kind, shape, configs, each, folder / f"{kind}{shape}{each.rows}")
             trials |= {PROOF: proof} if kind in FLOAT_KINDS else {}
@@ -103,8 +115,12 @@ def _trials(
     xla = functools.partial(matmul, implementation="xla")
     problem = save_problem(folder / "xla", xs, plain, expected)
     trials: dict[Any, Trial] = {None: Trial(xla, problem, _TOLERANCE, min(workload.calls, 4))}
+    lay_out = jax.jit(
+        lambda q, lookup: tiles.of(interchanged(as_prepared(q)._layout, shape[1]), lookup),
+        static_argnums=1,
+    )
     for lookup in {config.lookup for config in configs}:
-        w = jax.jit(tiles.of, static_argnums=1)(as_prepared(q)._layout, lookup)
+        w = lay_out(q, lookup)
         save_problem(folder / f"{lookup=}", xs, w, expected)
     for config in configs:
         options: Any = {"config": config, "interpret": workload.interpret}
@@ -122,14 +138,16 @@ def untiled_and_unpaired(x: jax.Array, w: Tiles, config: Config, interpret: bool
     """Each half of the outputs in a launch of its own, one group a block, at the same split."""
     halves = zip(jnp.split(w.data, 2, 1), jnp.split(w.column_scale, 2), strict=True)
     parts = [Tiles(data, scale, w.layout, w.inputs, len(scale)) for data, scale in halves]
-    plain = Config(split=config.split)
+    plain = Config(split=config.split, mma=config.mma)
     return jnp.hstack([tiles.kernel_product(x, part, plain, interpret) for part in parts])
 
 
 def _proof(kind: Any, interpret: bool, *_: Any) -> jax.Array:
     from pallas_kernels.weight_only import proof
 
-    return proof.decoders_agree(kind, interpret)
+    on_hopper = architectures.target(interpret) == architectures.HOPPER
+    bodies = (False, True) if on_hopper and kind == "fp8" else (not on_hopper,)
+    return jnp.stack([proof.decoders_agree(kind, mma, interpret) for mma in bodies]).all()
 
 
 def _problem(kind: str, shape: Shape, rows: Sequence[int]) -> tuple[list, QArray, list]:

@@ -1,6 +1,6 @@
 """What the device at hand has: memory, bandwidth, and a counter of energy."""
 
-import os
+import ctypes
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -39,20 +39,12 @@ def _nvml() -> Meter | None:
         import pynvml
     except ImportError:
         return None
-    # NVML numbers all the machine's GPUs, and JAX only the visible ones.
-    index = jax.devices()[0].local_hardware_id
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    name = visible.split(",")[index].strip() if visible else str(index)
     try:
+        address = _pci_address(jax.devices()[0].local_hardware_id)
         pynvml.nvmlInit()
-        by_index = name.isdigit()
-        card = (
-            pynvml.nvmlDeviceGetHandleByIndex(int(name))
-            if by_index
-            else pynvml.nvmlDeviceGetHandleByUUID(name)
-        )
+        card = pynvml.nvmlDeviceGetHandleByPciBusId(address)
         pynvml.nvmlDeviceGetTotalEnergyConsumption(card)
-    except pynvml.NVMLError:
+    except (pynvml.NVMLError, OSError):
         return None
 
     def start() -> Callable[[], float]:
@@ -60,6 +52,17 @@ def _nvml() -> Meter | None:
         return lambda: (pynvml.nvmlDeviceGetTotalEnergyConsumption(card) - before) / 1e3
 
     return Meter("NVML", start)
+
+
+def _pci_address(ordinal: int) -> bytes:
+    """From CUDA's driver, since NVML may number the cards otherwise."""
+    cuda, device = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+    address = ctypes.create_string_buffer(32)
+    if cuda.cuDeviceGet(ctypes.byref(device), ordinal) or cuda.cuDeviceGetPCIBusId(
+        address, len(address), device
+    ):
+        raise OSError(f"CUDA gives no address for device {ordinal}")
+    return address.value
 
 
 def _rapl() -> Meter | None:

@@ -41,19 +41,21 @@ class Operations(Report):
 
 class Instructions(Report):
     def _parts(self) -> Parts:
-        yield "Machine code for sm_90a at 8192x28672. These are counts, not times."
-        headers = ["Kernel", "Decoder", "Rows", "Instructions a weight", "Budget", "Registers"]
+        yield f"Machine code for sm_{self.architecture}. These are counts, not times."
+        headers = ["Kernel", "Body", "Decoder", "Rows", "Instructions a value", "Budget"]
         yield Table(
-            [*headers, "Spilled bytes"],
+            [*headers, "Registers", "Spilled bytes", "Shared KiB"],
             (
                 [
-                    *(str(row[key]) for key in ("kernel", "decoder", "rows")),
+                    *(str(row[key]) for key in ("kernel", "body", "decoder", "rows")),
                     f"{row['instructions']:.2f}",
-                    *(str(row[key]) for key in ("budget", "registers", "spilled_bytes")),
+                    number(row["budget"], "d"),
+                    *(str(row[key]) for key in ("registers", "spilled_bytes")),
+                    f"{row['shared_bytes'] / 1024:.0f}",
                 ]
                 for row in self.rows
             ),
-            left=2,
+            left=3,
         )
 
 
@@ -103,20 +105,25 @@ def time_ops(
     )
 
 
-def count_instructions(*, progress: Progress | None = None) -> Report:
+def count_instructions(*, architecture: int = 90, progress: Progress | None = None) -> Report:
     """What `nfmt bench kernels` does. It needs no GPU.
+
+    Args:
+      architecture: 80 for sm_80, and so on. A process can compile for only one.
+      progress: called as the kernels compile.
 
     Returns:
       `rows`, one for each kernel and number of rows.
 
     Raises:
-      ValueError: without the `offline` extra.
+      ValueError: without the `offline` extra, or for an architecture that has no kernels.
     """
     from numfmt.bench import instructions
 
-    instructions.check_tools()
-    rows, advance = [], stages(progress)("Compiling", len(instructions.FORMS))
-    for form in instructions.FORMS:
-        rows.append(instructions.count(*form))
+    instructions.check_tools(architecture)
+    forms = instructions.forms(architecture)
+    rows, advance = [], stages(progress)("Compiling", len(forms))
+    for form in forms:
+        rows.append(form())
         advance()
-    return Instructions(rows=rows)
+    return Instructions(architecture=architecture, rows=rows)

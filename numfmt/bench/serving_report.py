@@ -8,7 +8,6 @@ from typing import Any
 import jax
 
 from numfmt import defaults
-from numfmt.autotune.tuning import tune_if_needed
 from numfmt.bench import hardware, serving
 from numfmt.checkpoints.containers.folder import Source
 from numfmt.checkpoints.reading import Checkpoint
@@ -78,7 +77,6 @@ def time_serving(
     inputs, ends = options.optional_scheme(activations), options.optional_scheme(embeddings)
     cached = None if kv is None else cache_scheme(kv)
     dtype = "float32" if jax.default_backend() == "cpu" else "bfloat16"
-    tune_if_needed(dtype, stage)
     loaded, stored, weights = _load(str(model), prompt + tokens, dtype, device_memory())
     if stored is not None and not given:
         if activations or embeddings:

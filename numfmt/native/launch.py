@@ -40,7 +40,7 @@ def vmapped_by_rows(product: Callable[[Any, Any], jax.Array]) -> Callable[[Any, 
     def _(size: int, batched: list, x: Any, w: Any) -> tuple[jax.Array, bool]:
         if all(jax.tree.leaves(batched[0])) and not any(jax.tree.leaves(batched[1])):
             y = multiply(jax.tree.map(lambda a: lax.collapse(a, 0, 2), x), w)
-            return y.reshape(size, jax.tree.leaves(x)[0].shape[1], y.shape[1]), True
+            return y.reshape(size, jax.tree.leaves(x)[0].shape[1], *y.shape[1:]), True
 
         def at(index: jax.Array) -> jax.Array:
             return multiply(*jax.tree.map(lambda a, b: a[index] if b else a, [x, w], batched))

@@ -5,13 +5,14 @@ import jax.numpy as jnp
 
 from numfmt.formats.registry import E2M1, E4M3, E8M0, native_dtype
 from numfmt.quant import QArray, Scheme
+from pallas_kernels import architectures
 
 # Element, block and scale: NVFP4, MXFP4 and MXFP8.
 _NATIVE = {(E2M1, 16, E4M3), (E2M1, 32, E8M0), (E4M3, 32, E8M0)}
 
 
 def is_here() -> bool:
-    return str(getattr(jax.devices()[0], "compute_capability", "")).startswith("10.")
+    return architectures.target() // 10 == 10
 
 
 def supports(a: Scheme, b: Scheme, inputs: int) -> bool:

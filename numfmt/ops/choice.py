@@ -57,6 +57,7 @@ class Backend(NamedTuple):
       shrink: what `prepare` does last, outside `jit`, given the stack of layouts and the weight.
       takes_quantized: whether activations in a scheme can meet this weight without being decoded.
       multiply_quantized: `[..., K]` of such activations by one matrix, in float32.
+      multiply_grouped: `[tiles, rows, K]`, each tile by its owner in a stack of `Tiles`.
     """
 
     name: Implementation
@@ -68,3 +69,4 @@ class Backend(NamedTuple):
     shrink: Callable[[Any, Any], Any] = lambda layout, _: layout
     takes_quantized: Callable[[Scheme, Problem], bool] = lambda *_: False
     multiply_quantized: Callable[[QArray, Any], jax.Array] | None = None
+    multiply_grouped: Callable[[jax.Array, jax.Array, Any, Any], jax.Array] | None = None

@@ -1,6 +1,7 @@
-"""The XLA forms of `x @ w` for a lossless `w`, with `x` of `[rows, K]`. All return float32."""
+"""The XLA forms of `x @ w` for a lossless `w`, with `x` of `[rows, K]`. All sum in float32."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,9 +18,9 @@ _TILE_WEIGHTS = 2**20
 
 def product(x: jax.Array, w: Compressed, cpu: bool) -> jax.Array:
     """The fastest form for this many rows."""
-    if len(x) > xla.FUSED_ROWS or w.layout == "raw" or not contracts_columns(w):
-        return tiled_product(x, w, cpu)
-    total = xla.summed(_partials, x.astype(jnp.float32), w, cpu)
+    if not xla.is_fused(x, cpu) or w.layout == "raw" or not contracts_columns(w):
+        return tiled_product(x, w, cpu, x.dtype)
+    total = xla.summed(_partials, x.astype(jnp.float32), w)
     return total * from_bits((w._base + 15 << 23).astype(jnp.uint32)) + _side_product(x, w)
 
 
@@ -36,30 +37,43 @@ def _partials(x: jax.Array, w: Compressed) -> jax.Array:
     return functools.reduce(jnp.add, terms).reshape(len(x), -1, w._plain.shape[1])
 
 
-def tiled_product(x: jax.Array, w: Compressed, cpu: bool) -> jax.Array:
+def tiled_product(x: jax.Array, w: Compressed, cpu: bool, dtype: Any = jnp.float32) -> jax.Array:
     """Decode some stored rows, multiply, and repeat. Linear in `x`, so JAX can transpose it."""
     rows, columns = matrix_shape(w._shape)
     if w.layout == "raw":
         dense = w._plain.view(jnp.bfloat16).astype(jnp.float32)
         return xla.dense_product(x, dense.T if contracts_columns(w) else dense, cpu)
-    budget = _TILE_WEIGHTS if cpu else 32 * _TILE_WEIGHTS
-    count = -(-rows // max(budget // columns, 64))
+    outputs = rows if contracts_columns(w) else columns
+    count = -(-rows // max(_TILE_WEIGHTS // columns, 64))
+    # Decoding and patching a tile take a buffer each.
+    count = count if cpu else min(rows, 2 * -(-outputs // xla.accelerator_width(x, outputs)))
     height = -(-rows // count)
 
     @functools.partial(jax.checkpoint, prevent_cse=False)  # or a gradient would keep every tile
     def step(index: jax.Array, y: jax.Array) -> jax.Array:
         start = jnp.minimum(index * height, rows - height)  # the last tile may overlap
-        tile = from_bits(decoding.coded_bits(w, start, height) << 16)
+        bits = decoding.coded_bits(w, start, height)
+        tile = from_bits(bits << 16) if cpu else _patched(bits.astype(jnp.uint16), w, start)
         if contracts_columns(w):
             return lax.dynamic_update_slice_in_dim(
-                y, xla.dense_product(_padded(x, w), tile, cpu), start, 1
+                y, xla.dense_product(_padded(x, w), tile, cpu).astype(y.dtype), start, 1
             )
         fresh = start + jnp.arange(height)[None] >= index * height
         part = jnp.where(fresh, lax.dynamic_slice_in_dim(x, start, height, 1), 0)
         return y + xla.dense_product(part, tile[:columns].T, cpu)
 
-    y = xla.zeros_like_product(x, w, rows if contracts_columns(w) else columns)
-    return lax.fori_loop(0, count, step, y) + _side_product(x, w)
+    complete = not cpu and contracts_columns(w)  # each tile's sums are then final
+    y = xla.zeros_like_product(x, w, outputs, dtype if complete else jnp.float32)
+    y = lax.fori_loop(0, count, step, y)
+    return y + _side_product(x, w) if cpu else y
+
+
+def _patched(bits: jax.Array, w: Compressed, start: jax.Array) -> jax.Array:
+    """A tile with its share of the side list, whose own product would grow with the rows."""
+    assert w._positions is not None
+    row, column = jnp.divmod(w._positions, matrix_shape(w._shape)[1])
+    row = jnp.where(row < start, bits.shape[1], row - start)
+    return bits.at[column, row].set(w._values, mode="drop").view(jnp.bfloat16)
 
 
 def contracts_columns(w: Compressed) -> bool:

@@ -105,6 +105,8 @@ def as_prepared(w: Weight | Prepared) -> Prepared:
     main, added = qarray.in_one_level(w)
     q = qarray.as_matrices(main)
     layout = _each_matrix(unpacked.from_qarray, len(w.shape[:-2]))(q)
+    if w.ndim == 2 and w.axis == -1 and w.shape[1] % 8 == 0:  # spares a transposed copy
+        layout = dataclasses.replace(layout, data=main.data, transposed=True)
     return Prepared(
         layout,
         q.permutation,
@@ -212,7 +214,13 @@ def _each_matrix(function: Any, stack_axes: int) -> Any:
 def _prepare(w: Weight | Prepared, choice: Choice) -> Prepared:
     plain, lay_out = as_prepared(w), backends.named(choice.implementation).lay_out
     stack_axes = len(plain.shape) - len(plain._matrix_shape)
-    layout = _each_matrix(lambda w: lay_out(w, choice._config), stack_axes)(plain._layout)
+
+    def one(w: Any) -> Any:
+        return lay_out(
+            w if isinstance(w, Compressed) else interchanged(w, w.outputs), choice._config
+        )
+
+    layout = _each_matrix(one, stack_axes)(plain._layout)
     rank = jax.tree.leaves(layout)[0].ndim - stack_axes
     offsets = plain._offsets and _prepare(plain._offsets, choice)
     return dataclasses.replace(plain, _layout=layout, _leaf_rank=rank, _offsets=offsets)

@@ -16,6 +16,7 @@ from numfmt.native.launch import vmapped_by_rows
 from numfmt.ops import backends
 from numfmt.ops.backends import xla
 from numfmt.ops.choice import Choice, Implementation, Problem
+from numfmt.ops.layouts.tiles import Routed
 from numfmt.ops.prepared import (
     Prepared,
     Weight,
@@ -208,13 +209,23 @@ def _product(x: jax.Array, w: object, choices: Choices, outputs: int) -> jax.Arr
         multiply = backends.named(choice.implementation).multiply
         return multiply(x, backends.laid_out(w, choice, outputs), choice._config)
 
-    default = dict(choices).get("default")
-    branches = {
-        platform: functools.partial(run, choice)
-        for platform, choice in choices
-        if platform == "default" or choice != default
-    }
-    return vmapped_by_rows(functools.partial(platforms.on_platforms, **branches))(x, w)
+    def run_grouped(choice: Choice, routed: tuple[jax.Array, jax.Array], stack: Any) -> jax.Array:
+        if multiply := backends.named(choice.implementation).multiply_grouped:
+            return multiply(*routed, stack, choice._config)
+        return lax.map(lambda each: run(choice, each[0], Routed(each[1], stack)), routed)
+
+    def on_each(form: Any) -> Any:
+        default = dict(choices).get("default")
+        branches = {
+            platform: functools.partial(form, choice)
+            for platform, choice in choices
+            if platform == "default" or choice != default
+        }
+        return vmapped_by_rows(functools.partial(platforms.on_platforms, **branches))
+
+    if isinstance(w, Routed):
+        return on_each(run_grouped)((x[None], w.owner[None]), w.stack)[0]
+    return on_each(run)(x, w)
 
 
 @_product.defjvp

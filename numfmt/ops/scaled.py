@@ -13,6 +13,7 @@ from numfmt.native.launch import per_device
 from numfmt.ops import blackwell
 from numfmt.quant import QArray, Scheme, dequantize, platforms, qarray
 from numfmt.quant.blocks import spread
+from pallas_kernels import architectures
 
 
 def has_outer_scales(scheme: Scheme) -> bool:
@@ -25,7 +26,10 @@ def fit_tensor_cores(a: Scheme, b: Scheme, inputs: int) -> bool:
     """Whether a GPU takes operands in these schemes as they are."""
     formats = {a.element, b.element}
     if has_outer_scales(a) and has_outer_scales(b):
-        return formats <= {E4M3, E5M2} or formats == {IntFormat(8)}
+        # Before Ada, XLA would widen the whole of an FP8 weight.
+        return (formats <= {E4M3, E5M2} and architectures.target() >= 89) or formats == {
+            IntFormat(8)
+        }
     return blackwell.is_here() and blackwell.supports(a, b, inputs)
 
 

@@ -14,6 +14,7 @@ from typing import Any
 import jax
 
 from numfmt.native.build import cache_folder
+from pallas_kernels import architectures
 
 Record = dict[str, Any]
 _SHIPPED = Path(__file__).with_name("records")
@@ -30,8 +31,8 @@ _DECIDING = (
 def why_no_kernels() -> str | None:
     """Why kernels cannot run here, if they cannot."""
     device = jax.devices()[0]
-    if getattr(device, "compute_capability", None) != "9.0":
-        return f"the kernels need a Hopper GPU (H100 or H200), and this is {device.device_kind}"
+    if architectures.of(device) not in architectures.SUPPORTED:
+        return f"the kernels need an NVIDIA GPU from Ampere on, and this is {device.device_kind}"
     return why_no_interpreter()
 
 

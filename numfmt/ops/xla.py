@@ -1,4 +1,4 @@
-"""The XLA forms of `x @ w`, for `x` of `[rows, K]`. All accumulate in and return float32."""
+"""The XLA forms of `x @ w`, for `x` of `[rows, K]`. All accumulate in float32."""
 
 import functools
 import math
@@ -15,31 +15,34 @@ from numfmt.native.launch import varying_like
 from numfmt.ops.layouts import words
 from numfmt.ops.layouts.unpacked import Layout
 from numfmt.ops.layouts.words import RUN, Words
-from numfmt.quant.sharding import is_sharded
+from numfmt.quant.sharding import device_count, is_sharded
 
 _TILE_WEIGHTS = 2**20  # 4 MiB once decoded, which stays in cache
 _MANY_ROWS = 64
-FUSED_ROWS = 4  # up to here, decoding fuses into the sum
+_SHARDED_TILES = 8
 
 
 def product(x: jax.Array, w: Words, cpu: bool) -> jax.Array:
     """The fastest form for this many rows."""
     run = _run_length(w)
-    if not run or len(x) > FUSED_ROWS:
-        return tiled_product(x, w, len(w.column_scale), cpu)
+    if not run or not is_fused(x, cpu):
+        return tiled_product(x, w, len(w.column_scale), cpu, x.dtype)
     x = pad_axis(x.astype(jnp.float32), RUN)
     element = w.scheme.element
-    if cpu and isinstance(element, TableFormat) and element.bits == 4:
+    if isinstance(element, TableFormat) and element.bits == 4:
         partials = functools.partial(_looked_up_partials, fmt=element)
     else:
         partials = functools.partial(_unrolled_partials, run=run)
-    return summed(partials, x, w, cpu) * w.column_scale[None]
+    return summed(partials, x, w) * w.column_scale[None]
 
 
-def summed(partials: Callable[..., jax.Array], x: jax.Array, w: Any, cpu: bool) -> jax.Array:
+def is_fused(x: jax.Array, cpu: bool) -> bool:
+    """Whether decoding joins the sum. For a GPU, XLA would store the terms: twice the matrix."""
+    return cpu and len(x) <= 4
+
+
+def summed(partials: Callable[..., jax.Array], x: jax.Array, w: Any) -> jax.Array:
     """The sum over the middle axis of `partials(x, w)`, which is `[rows, runs, N]`."""
-    if not cpu:
-        return partials(x, w).sum(1)
 
     def one_row(row: jax.Array) -> jax.Array:
         # A sum that fuses with the decoding is ten times slower than this product.
@@ -49,12 +52,16 @@ def summed(partials: Callable[..., jax.Array], x: jax.Array, w: Any, cpu: bool) 
     return one_row(x[0])[None] if len(x) == 1 else lax.map(one_row, x)
 
 
-def tiled_product(x: jax.Array, w: Layout, outputs: int, cpu: bool) -> jax.Array:
+def tiled_product(
+    x: jax.Array, w: Layout, outputs: int, cpu: bool, dtype: Any = jnp.float32
+) -> jax.Array:
     """Decode some columns, multiply, and repeat. Linear in `x`, so JAX can transpose it."""
     x = x.astype(jnp.float32) if cpu else x
     (rows, inputs), unit = x.shape, max(w.granule, 16)
-    if not cpu or is_sharded(w):  # slicing a sharded weight would gather it
-        width = outputs
+    if is_sharded(w):
+        return _sharded_product(x, w, outputs, cpu).astype(dtype)
+    if not cpu:
+        width = accelerator_width(x, outputs)
     elif rows < _MANY_ROWS:
         width = min(max(_TILE_WEIGHTS // inputs, 64), max(outputs // 4, 64))
     else:
@@ -65,10 +72,8 @@ def tiled_product(x: jax.Array, w: Layout, outputs: int, cpu: bool) -> jax.Array
     @functools.partial(jax.checkpoint, prevent_cse=False)  # or a gradient would keep every tile
     def columns(x: jax.Array, start: jax.Array | int) -> jax.Array:
         if isinstance(w, Words):
-            own = w.columns(start, width)
-            return dense_product(pad_axis(x, RUN), _decoded(own), cpu) * own.column_scale[None]
-        tile = w.unpacked(start, width)
-        return dense_product(x, tile.values().T, cpu) * tile.column_scale[None]
+            return _whole_product(x, w.columns(start, width), width, cpu).astype(dtype)
+        return _whole_product(x, w.unpacked(start, width), width, cpu).astype(dtype)
 
     def step(index: jax.Array, y: jax.Array) -> jax.Array:
         start = jnp.minimum(index * width, padded - width)  # the last tile may overlap
@@ -77,19 +82,58 @@ def tiled_product(x: jax.Array, w: Layout, outputs: int, cpu: bool) -> jax.Array
     if width == outputs:
         return columns(x, 0)
     padded = outputs + -outputs % w.granule
-    return lax.fori_loop(0, count, step, zeros_like_product(x, w, padded))[:, :outputs]
+    return lax.fori_loop(0, count, step, zeros_like_product(x, w, padded, dtype))[:, :outputs]
 
 
-def zeros_like_product(x: jax.Array, w: Any, outputs: int) -> jax.Array:
+def accelerator_width(x: jax.Array, outputs: int) -> int:
+    """Columns whose weights and sums take an eighth of the dense bf16 matrix.
+
+    Their codes take at most as much again. A small matrix is bound by launches, and stays whole.
+    """
+    rows, inputs = x.shape
+    column_bytes = inputs * (2 if x.dtype == jnp.bfloat16 else 4) + 4 * rows
+    return max(outputs * inputs // (4 * column_bytes), _TILE_WEIGHTS // inputs, 16)
+
+
+def _whole_product(x: jax.Array, w: Layout, outputs: int, cpu: bool) -> jax.Array:
+    # For one row on a GPU, XLA fuses the decoding into the sum only if that runs along rows.
+    if isinstance(w, Words) and (cpu or len(x) > 1):
+        return dense_product(pad_axis(x, RUN), _decoded(w), cpu) * w.column_scale[None]
+    w = w.unpacked(0, outputs)
+    return dense_product(x, w.values().T, cpu) * w.column_scale[None]
+
+
+def _sharded_product(x: jax.Array, w: Layout, outputs: int, cpu: bool) -> jax.Array:
+    """A slice of a sharded axis would gather it, so a tile takes columns from every device."""
+    whole = jax.checkpoint(_whole_product, prevent_cse=False, static_argnums=(2, 3))
+    parts = _SHARDED_TILES * device_count(w)
+    if not isinstance(w, Words) or outputs % parts or outputs * x.shape[1] <= _TILE_WEIGHTS:
+        return whole(x, w, outputs, cpu)
+
+    def dealt(a: jax.Array) -> jax.Array:
+        return a.reshape(*a.shape[:-1], parts // _SHARDED_TILES, _SHARDED_TILES, outputs // parts)
+
+    def step(index: jax.Array, y: jax.Array) -> jax.Array:
+        def taken(leaf: jax.Array) -> jax.Array:
+            return lax.dynamic_slice_in_dim(dealt(leaf), index, 1, -2).reshape(*leaf.shape[:-1], -1)
+
+        part = whole(x, jax.tree.map(taken, w), outputs // _SHARDED_TILES, cpu)
+        return lax.dynamic_update_slice_in_dim(y, part.reshape(*y.shape[:2], 1, -1), index, 2)
+
+    y = lax.fori_loop(0, _SHARDED_TILES, step, dealt(zeros_like_product(x, w, outputs)))
+    return y.reshape(len(x), outputs)
+
+
+def zeros_like_product(x: jax.Array, w: Any, outputs: int, dtype: Any = jnp.float32) -> jax.Array:
     """A loop's start, which under `shard_map` must vary between devices as its steps do."""
-    return varying_like((x, w), jnp.zeros((len(x), outputs), jnp.float32))
+    return varying_like((x, w), jnp.zeros((len(x), outputs), dtype))
 
 
 def dense_product(x: jax.Array, w: jax.Array, cpu: bool) -> jax.Array:
     """bf16 activations use an accelerator's bf16 units; others use full float32."""
     if x.dtype == jnp.bfloat16 and not cpu:
         return jnp.dot(x, w.astype(jnp.bfloat16), preferred_element_type=jnp.float32)
-    return jnp.dot(x.astype(jnp.float32), w, precision=lax.Precision.HIGHEST)
+    return jnp.dot(x.astype(jnp.float32), w.astype(jnp.float32), precision=lax.Precision.HIGHEST)
 
 
 def _decoded(w: Words) -> jax.Array:

@@ -12,7 +12,6 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from numfmt import defaults
-from numfmt.autotune.tuning import tune_if_needed
 from numfmt.checkpoints import rounding, sources
 from numfmt.checkpoints.containers.folder import Source
 from numfmt.checkpoints.finite import check_finite
@@ -267,7 +266,6 @@ def _model_and_text(
         raise ValueError(f"{text} has no window left to calibrate on; lower --windows or --length")
     if loading.is_quantized(model):
         raise ValueError(f"{model} is already quantized; nfmt eval scores it against a reference")
-    tune_if_needed(np.dtype(dtype or "float32").name, stage)
     streamed = not options.fits(options.stored_bytes(model) * (2 + copies / 2))
     return loading.load_model(
         model, dtype=dtype or "float32", dense=True, streamed=streamed

@@ -3,10 +3,8 @@
 import dataclasses
 from typing import Any
 
-import numpy as np
 from jax.typing import DTypeLike
 
-from numfmt.autotune.tuning import tune_if_needed
 from numfmt.checkpoints.containers.folder import Source
 from numfmt.llm import evaluate, loading
 from numfmt.llm.layers import cache
@@ -59,7 +57,6 @@ def evaluate_checkpoint(
     if (sizes := [config.vocab_size for config in configs])[0] != sizes[-1]:
         raise ValueError(f"KL needs one vocabulary, but the two have {sizes[0]} and {sizes[1]} ids")
     tokens = scoring.text_tokens(sources[0], corpus, windows, length)
-    tune_if_needed(np.dtype(dtype).name, stage)
     loaded = {
         s: options.loaded(s, samples=tokens is None and s == sources[0], dtype=dtype)
         for s in set(sources)

@@ -9,13 +9,12 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from numfmt import llm
-from numfmt.autotune.tuning import tune_if_needed
 from numfmt.checkpoints.containers.folder import Source
 from numfmt.defaults import MOST_TOKENS, check_range
 from numfmt.llm.text import chat
 from numfmt.pipeline import options
 from numfmt.quant.scheme import SchemeLike
-from numfmt.reporting import Parts, Report, number, stages
+from numfmt.reporting import Parts, Report, number
 
 
 class Reply(Report):
@@ -92,7 +91,6 @@ def generate(
             written.append(int(token[0]))
             show(last=False)
 
-    tune_if_needed(np.dtype(dtype).name, stages(None))
     llm.generate(
         llm.load_model(model, dtype=dtype, streamed=not options.fits(options.stored_bytes(model))),
         [given],

@@ -15,9 +15,14 @@ def spec_of(x: Any) -> tuple[Any, ...]:
 
 def is_sharded(operands: Any) -> bool:
     """Whether XLA may have spread any leaf over devices, which only `shard_map` rules out."""
+    return device_count(operands) > 1
+
+
+def device_count(operands: Any) -> int:
+    """The most that a leaf may be spread over."""
     meshes = [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(operands)]
     meshes.append(jax.sharding.get_abstract_mesh())
-    return any(mesh.size > 1 and not mesh.are_all_axes_manual for mesh in meshes)
+    return max([1, *(mesh.size for mesh in meshes if not mesh.are_all_axes_manual)])
 
 
 def partitioned(function: Callable[..., Any], spec: Sequence[Any], *operands: Any) -> Any:

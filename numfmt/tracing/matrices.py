@@ -145,10 +145,10 @@ class Tiles(NamedTuple):
     restored: Finish
 
 
-def in_tiles(x: jax.Array, group_sizes: jax.Array) -> Tiles:
-    """Sorted rows, in tiles that each belong to one group. At most half of them are padding."""
+def in_tiles(x: jax.Array, group_sizes: jax.Array, height: int = 0) -> Tiles:
+    """Sorted rows, in tiles that each belong to one group. By default at most half are padding."""
     rows, groups = len(x), len(group_sizes)
-    height = max(-(-rows // groups), 1)
+    height = height or max(-(-rows // groups), 1)
     count = min(rows, (rows + groups * (height - 1)) // height)
     lengths = jnp.asarray(group_sizes, jnp.int32)
     ends, tiles = jnp.cumsum(lengths), jnp.cumsum(-(-lengths // height))
@@ -168,6 +168,14 @@ def in_tiles(x: jax.Array, group_sizes: jax.Array) -> Tiles:
         return jnp.where((row < ends[-1])[:, None], y, 0)
 
     return Tiles(tiled, owner, tile < tiles[-1], finish)
+
+
+def each_group(product: Product, w: Held) -> Matmul:
+    """The axes of a ragged dot's whole weight, as those of a batched product with no rows."""
+    (axis,) = product.eqn.params["ragged_dot_dimension_numbers"].rhs_group_dimensions
+    inner, shape = dot_numbers(product.eqn)[0][1], product.eqn.invars[1].aval.shape
+    x = jnp.zeros((shape[axis], 0, shape[inner[0]]))
+    return _dot(x, w, ((2,), inner), ((0,), (axis,)), lambda y: y)
 
 
 def _ragged(eqn: Any, x: jax.Array, w: Held, group_sizes: jax.Array) -> Matmul:

@@ -11,7 +11,6 @@ from jax import lax
 
 from numfmt.formats import FloatFormat, Format, encode
 from numfmt.formats.bits import INFINITY, MAGNITUDE, from_bits, to_bits
-from numfmt.formats.hadamard import rotated_rows, sylvester
 from numfmt.formats.packing import pad_axis
 from numfmt.formats.widening import widen
 from numfmt.native.launch import in_mesh_order, varying
@@ -22,8 +21,7 @@ from numfmt.quant.report import error_report, limits
 from numfmt.quant.sharding import is_sharded
 from numfmt.training import counters
 from numfmt.training.state import usable_amax
-
-HADAMARD_POINTS = 16
+from pallas_kernels.block_scaled.hadamard import POINTS, rotated
 
 
 def amax_of(x: jax.Array) -> jax.Array:
@@ -32,16 +30,15 @@ def amax_of(x: jax.Array) -> jax.Array:
     return from_bits(_by_runs(bits, lax.reduce_max, lambda runs: (runs & MAGNITUDE).max(initial=0)))
 
 
-def shared_amax(x: jax.Array, state_amax: jax.Array) -> jax.Array:
+def shared_amax(amax: jax.Array, state_amax: jax.Array) -> jax.Array:
     """The amax over all `shard_map` devices that share the state, and 0 if it is not finite."""
-    amax = amax_of(x)
     amax = jnp.where(jnp.isfinite(amax), amax, 0)
-    axes = in_mesh_order(varying(x) - varying(state_amax))
+    axes = in_mesh_order(varying(amax) - varying(state_amax))
     return lax.pmax(amax, axes) if axes else amax
 
 
 def current_amax(x: jax.Array, state_amax: jax.Array, element: Format) -> jax.Array:
-    amax = shared_amax(x, state_amax)
+    amax = shared_amax(amax_of(x), state_amax)
     return jnp.where(amax > 0, usable_amax(amax, element), element.max)
 
 
@@ -84,7 +81,7 @@ def cast_blocks(
     x: jax.Array, scheme: Scheme, axis: int, state_amax: jax.Array, key: Any = None
 ) -> tuple[QArray, jax.Array]:
     """Cast with scales from `x` itself; stochastically if there is a key."""
-    amax = shared_amax(x, state_amax) if scheme.two_level else None
+    amax = shared_amax(amax_of(x), state_amax) if scheme.two_level else None
     rounding: Any = "nearest_even" if key is None else "stochastic"
     q = quantize_with(x, scheme, axis, rounding, key, amax, implementation="xla")  # so it can fuse
     return q, _counted(x, q)
@@ -97,11 +94,15 @@ def _counted(x: jax.Array, q: QArray) -> jax.Array:
 
 def hadamard(x: jax.Array, seed: int) -> jax.Array:
     """Rotate each 16 rows of `[..., M, N]`, which spreads outliers and keeps `x.mT @ y`."""
-    signs = np.random.default_rng(seed).choice([-1.0, 1.0], HADAMARD_POINTS)
-    matrix = (sylvester(HADAMARD_POINTS) * signs).astype(np.float32)
-    x = pad_axis(widen(x), HADAMARD_POINTS, -2)
-    groups = x.reshape(*x.shape[:-2], x.shape[-2] // HADAMARD_POINTS, HADAMARD_POINTS, x.shape[-1])
-    return rotated_rows(matrix, groups).reshape(x.shape)
+    x = pad_axis(widen(x), POINTS, -2)
+    groups = x.reshape(*x.shape[:-2], x.shape[-2] // POINTS, POINTS, x.shape[-1])
+    return rotated(groups, hadamard_signs(seed)).reshape(x.shape)
+
+
+def hadamard_signs(seed: int) -> int:
+    """A bit for each row that is negated."""
+    signs = np.random.default_rng(seed).choice([-1.0, 1.0], POINTS)
+    return sum(1 << row for row in range(POINTS) if signs[row] < 0)
 
 
 def _by_runs(x: jax.Array, within: Callable[..., Any], across: Callable[..., Any]) -> Any:

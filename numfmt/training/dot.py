@@ -13,7 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 from numfmt.native.launch import varying, varying_along
 from numfmt.ops.choice import Implementation
 from numfmt.quant import fake_quantize
-from numfmt.training import counters, fp8_kernels, products
+from numfmt.training import counters, kernel_choice, products
 from numfmt.training.recipes import DotState, FakeQuantization, check_single
 
 
@@ -143,8 +143,8 @@ def _dot(
         x = x if recipe.activations is None else fake_quantize(x, recipe.activations)
         return jnp.matmul(x, w, preferred_element_type=dtype).reshape(shape), ()
 
-    choices = fp8_kernels.choose(implementation, x, w, dtype, state)
-    options = products.Options((x.dtype, w.dtype, dtype), update, *choices)
+    choices = kernel_choice.choose(implementation, x, w, dtype, state)
+    options = products.Options((x.dtype, w.dtype, dtype), x.shape[-1], update, *choices)
     scales = lax.stop_gradient(dataclasses.replace(state, _probe=None))
     probe = state._probe if update else None
     y, probe, *seen = products.product(x, w, probe, scales, options)

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from numfmt.ops import Choice, scaled
-from numfmt.quant import QArray
-from numfmt.training import casting, counters, fp8_kernels
+from numfmt.quant import QArray, Scheme
+from numfmt.training import block_kernels, casting, counters, fp8_kernels
 from numfmt.training.recipes import DelayedScaling, DotState, NVFP4Scaling, Recipe, Role
 from numfmt.training.state import ScalingState
 
@@ -25,8 +25,9 @@ class Cast(NamedTuple):
 
 class Options(NamedTuple):
     dtypes: tuple[Any, Any, Any]  # of x, w and the result
+    inputs: int  # which a kernel pads in its copies
     update: bool
-    two_step: Choice
+    differentiated: Choice
     forward_only: Choice
 
 
@@ -47,27 +48,32 @@ def product(
 def _product(
     x: jax.Array, w: jax.Array, _: Any, probe: jax.Array | None, state: DotState, options: Options
 ) -> tuple:
-    choice = options.forward_only
-    if not (choice._config and choice._config.fused):
-        return _forward(x, w, None, probe, state, options._replace(two_step=choice))[0]
-    weight = _cast(w, "weight", state.rhs, state.recipe, choice)
-    amax = state.recipe._amax_for(x, state.lhs)
-    y, seen = fp8_kernels.cast_product(x, amax, state.lhs.element, weight.first, choice)
-    return y, probe, seen, weight.seen
+    return _forward_pass(x, w, probe, state, options.dtypes[2], options.forward_only, False)[0]
 
 
 def _forward(
     x: jax.Array, w: jax.Array, _: Any, probe: jax.Array | None, state: DotState, options: Options
 ) -> tuple[tuple, tuple]:
-    choice = options.two_step
-    a = _cast(x, "activation", state.lhs, state.recipe, choice)
+    return _forward_pass(x, w, probe, state, options.dtypes[2], options.differentiated, True)
+
+
+def _forward_pass(
+    x: jax.Array, w: jax.Array, probe: Any, state: DotState, dtype: Any, choice: Choice, keep: bool
+) -> tuple[tuple, tuple]:
+    """The results, and what the backward pass needs; only with `keep` is that sure to be made."""
     b = _cast(w, "weight", state.rhs, state.recipe, choice)
-    y = _multiply(a.last, b.first, choice).astype(options.dtypes[2])
-    return (y, probe, a.seen, b.seen), (a.first, b.last, state)
+    if choice._config and choice._config.fused:
+        amax = state.recipe._amax_for(x, state.lhs)
+        y, kept, seen = fp8_kernels.cast_product(x, amax, state.lhs.element, b.first, choice, keep)
+    else:
+        a = _cast(x, "activation", state.lhs, state.recipe, choice)
+        y, kept, seen = _multiply(a.last, b.first, choice), a.first, a.seen
+    y = y[..., : x.shape[-2], : w.shape[-1]].astype(dtype)
+    return (y, probe, seen, b.seen), (kept, b.last, state)
 
 
 def _backward(options: Options, residuals: tuple, cotangents: tuple) -> tuple:
-    (x, w, state), (dy, later, *_), choice = residuals, cotangents, options.two_step
+    (x, w, state), (dy, later, *_), choice = residuals, cotangents, options.differentiated
     if later is None and options.update and isinstance(state.recipe, DelayedScaling):
         raise ValueError(
             "jax.grad would lose the gradient's amax, so its delayed scale would never change; use "
@@ -80,8 +86,9 @@ def _backward(options: Options, residuals: tuple, cotangents: tuple) -> tuple:
         amax = jnp.where(scales.history.any(), scales.amax, current)
         scales = dataclasses.replace(scales, amax=amax)
     g = _cast(dy, "gradient", scales, state.recipe, choice, state._key)
-    dx = _multiply(g.last, w.mT, choice).astype(options.dtypes[0])
-    dw = _multiply(x.mT, g.first, choice).astype(options.dtypes[1])
+    (m, n), k = dy.shape[-2:], options.inputs
+    dx = _multiply(g.last, w.mT, choice)[..., :m, :k].astype(options.dtypes[0])
+    dw = _multiply(x.mT, g.first, choice)[..., :k, :n].astype(options.dtypes[1])
     if later is not None:
         later = counters.noted(later.reshape(-1), g.seen).reshape(later.shape)
     return None, None, (dx, dw), later, None
@@ -109,19 +116,30 @@ def _cast(
     keys: Any = None, None
     if key_data is not None:
         keys = jax.random.split(jax.random.wrap_key_data(key_data, impl="threefry2x32"))
+    seed = recipe.seed if isinstance(recipe, NVFP4Scaling) and not scheme.transposable else None
+    counted = int(role == "weight" and not scheme.transposable)  # as the forward pass casts
+    if choice.implementation != "xla" and _has_small_scales(scheme):
+        return Cast(*block_kernels.cast(x, scheme, state.amax, keys, seed, counted, choice))
     last, seen = casting.cast_blocks(x, scheme, -1, state.amax, keys[0])
     if scheme.transposable:
         return Cast(last, last, seen)
-    if isinstance(recipe, NVFP4Scaling):
-        x = casting.hadamard(x, recipe.seed)
+    x = x if seed is None else casting.hadamard(x, seed)
     first, seen_first = casting.cast_blocks(x, scheme, -2, state.amax, keys[1])
-    return Cast(last, first, seen_first if role == "weight" else seen)  # as the forward pass casts
+    return Cast(last, first, seen_first if counted else seen)
 
 
 def _multiply(a: QArray, b: QArray, choice: Choice) -> jax.Array:
     if choice.implementation == "xla":
         return scaled.xla_product(a, b)
-    return scaled.kernel_product(a, b, choice._config, choice.implementation == "interpret")
+    if not _has_small_scales(a.scheme):
+        return scaled.kernel_product(a, b, choice._config, choice.implementation == "interpret")
+    native = scaled.fit_tensor_cores(a.scheme, b.scheme, a.shape[-1])
+    return scaled.tensor_core_product(a, b) if native else scaled.xla_product(a, b)
+
+
+def _has_small_scales(scheme: Scheme) -> bool:
+    """Whether it is MXFP8 or NVFP4, whose scales take a byte."""
+    return scheme.scale_format is not None and scheme.scale_format.bits == 8
 
 
 def next_key(key_data: jax.Array | None) -> jax.Array | None:

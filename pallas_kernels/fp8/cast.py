@@ -8,7 +8,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.common import interpreter, swizzled
+from pallas_kernels.common import in_whole_swizzles, interpreter, swizzled
 from pallas_kernels.fp8 import elements
 from pallas_kernels.fp8.config import TILE
 from pallas_kernels.fp8.elements import ROWS, Seen
@@ -19,9 +19,12 @@ from pallas_kernels.fp8.launch import check_matrices
 def cast_transpose(
     x: jax.Array, multiplier: jax.Array, dtype: Any, interpret: bool = False
 ) -> tuple[jax.Array, jax.Array, Seen]:
-    """`x * multiplier` as `dtype`, its transpose, and what the cast saw. `x` is bf16."""
+    """`x * multiplier` as `dtype`, its transpose, and what the cast saw.
+
+    `x` is bf16. Both copies are padded with zeros to whole tiles, as the products take them.
+    """
     check_matrices(x)
-    tiles = x.shape[0] // TILE, x.shape[1] // TILE
+    tiles = pl.cdiv(x.shape[0], TILE), pl.cdiv(x.shape[1], TILE)
 
     def body(x_gmem: Any, multiplier_gmem: Any, *refs: Any) -> None:
         plain_gmem, transposed_gmem, seen_gmem, x_smem, plain_smem, transposed_smem, filled = refs
@@ -37,17 +40,16 @@ def cast_transpose(
             plain = plgpu.load(x_smem.at[half], layout=plgpu.Layout.WGMMA)
             seen = elements.also_seen(seen, plain, factor, dtype)
             plain_smem[half] = elements.to_fp8(plain, factor, dtype, interpret)
-            # The hardware transposes 16-bit values only, so the cast is done twice.
-            transposed = plgpu.load(x_smem.at[:, half].T, layout=plgpu.Layout.WGMMA_TRANSPOSED)
-            transposed = plgpu.layout_cast(transposed, plgpu.Layout.WGMMA)
-            transposed_smem[half] = elements.to_fp8(transposed, factor, dtype, interpret)
+            transposed_smem[half] = elements.transposed_fp8(
+                x_smem.at[:, half], factor, dtype, interpret
+            )
         plgpu.commit_smem()
         plgpu.copy_smem_to_gmem(plain_smem, plain_gmem.at[rows, columns])
         plgpu.copy_smem_to_gmem(transposed_smem, transposed_gmem.at[columns, rows])
         elements.store_seen(seen_gmem.at[i, j], seen)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
-    copies = [jax.ShapeDtypeStruct(shape, dtype) for shape in (x.shape, x.shape[::-1])]
+    copies = [jax.ShapeDtypeStruct((a * TILE, b * TILE), dtype) for a, b in (tiles, tiles[::-1])]
     buffers = [plgpu.SMEM((TILE, TILE), t, transforms=swizzled(t)) for t in (x.dtype, dtype, dtype)]
     plain, transposed, seen = plgpu.kernel(
         body,
@@ -56,5 +58,5 @@ def cast_transpose(
         grid=tiles,
         grid_names=("row", "column"),
         interpret=interpreter(interpret),
-    )(x, multiplier.reshape(1))
+    )(in_whole_swizzles(x), multiplier.reshape(1))
     return plain, transposed, elements.seen_in_all(seen)

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-TILE = 128  # divides every size; also a pipeline step, and a block of scales
+TILE = 128  # every FP8 operand is padded to this; also a pipeline step, and a block of scales
 
 
 @dataclasses.dataclass(frozen=True)

@@ -21,10 +21,19 @@ class Seen(NamedTuple):
 def to_fp8(x: jax.Array, multiplier: jax.Array, dtype: Any, interpret: bool) -> jax.Array:
     """Saturating, except that infinity becomes NaN."""
     x = x.astype(jnp.float32)
-    scaled = x * multiplier + x * 0.0
+    return saturated(x * multiplier + x * 0.0, dtype, interpret)
+
+
+def saturated(x: jax.Array, dtype: Any, interpret: bool) -> jax.Array:
     if interpret:  # the hardware's conversion saturates by itself
-        scaled = jnp.clip(scaled, -float(jnp.finfo(dtype).max), float(jnp.finfo(dtype).max))
-    return scaled.astype(dtype)
+        x = jnp.clip(x, -float(jnp.finfo(dtype).max), float(jnp.finfo(dtype).max))
+    return x.astype(dtype)
+
+
+def transposed_fp8(x_smem: Any, multiplier: jax.Array, dtype: Any, interpret: bool) -> jax.Array:
+    """The hardware transposes 16-bit values only, so a transposed copy is a cast of its own."""
+    transposed = plgpu.load(x_smem.T, layout=plgpu.Layout.WGMMA_TRANSPOSED)
+    return to_fp8(plgpu.layout_cast(transposed, plgpu.Layout.WGMMA), multiplier, dtype, interpret)
 
 
 def nothing_seen(layout: Any) -> Seen:

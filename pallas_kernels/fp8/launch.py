@@ -20,9 +20,9 @@ _STORED_COLUMNS = 64
 
 def check_matrices(*matrices: jax.Array) -> None:
     shapes = [matrix.shape for matrix in matrices]
-    tiled = all(len(shape) == 2 and all(n and n % TILE == 0 for n in shape) for shape in shapes)
-    if not tiled or len({shape[1] for shape in shapes}) > 1:
-        raise ValueError(f"expected matrices of one width, in multiples of {TILE}; got {shapes}")
+    filled = all(len(shape) == 2 and all(shape) for shape in shapes)
+    if not filled or len({pl.cdiv(shape[1], TILE) for shape in shapes}) > 1:
+        raise ValueError(f"expected matrices of one width, and not empty; got {shapes}")
 
 
 def tiled_kernel(

@@ -10,7 +10,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.common import swizzled
+from pallas_kernels.common import padded, swizzled
 from pallas_kernels.fp8 import launch
 from pallas_kernels.fp8.config import TILE, Config
 from pallas_kernels.fp8.elements import ROWS
@@ -36,7 +36,7 @@ def block_matmul(
     config: Config,
     interpret: bool = False,
 ) -> jax.Array:
-    """As `matmul`, with float32 scales `[K / 128, M]` and `[K / 128, N]`."""
+    """As `matmul`, with float32 scales `[blocks, M]` and `[blocks, N]`, one for each 128 of K."""
     return _product(a, b, jnp.float32(1), (a_scale, b_scale), config, interpret)
 
 
@@ -49,6 +49,9 @@ def _product(
     interpret: bool,
 ) -> jax.Array:
     launch.check_matrices(a, b)
+    shape = len(a), len(b)
+    a, b = padded(a, TILE, TILE), padded(b, TILE, TILE)
+    block_scales = [padded(each, 1, TILE) for each in block_scales]
     (m, k), n = a.shape, len(b)
     parts = 2 if config.wide and m % (2 * TILE) == 0 else 1  # for each warpgroup
     height = parts * launch.WARPGROUPS * ROWS
@@ -67,7 +70,7 @@ def _product(
                     partial *= _along(0, scales[0].at[pl.ds(start, ROWS)])
                     partial *= _along(1, scales[1])
                 totals.append(total + partial)
-            if scales and interpret:  # its race detector wants this after reading into registers
+            if scales:  # their loads must end before a copy overwrites them
                 plgpu.commit_smem()
             return totals
 
@@ -87,7 +90,7 @@ def _product(
 
     y = jax.ShapeDtypeStruct((m, n), jnp.bfloat16)
     kernel = launch.tiled_kernel(body, y, (m // height, n // TILE), config.band, interpret)
-    return kernel(scale.reshape(1), a, b, *block_scales)
+    return kernel(scale.reshape(1), a, b, *block_scales)[: shape[0], : shape[1]]
 
 
 def _partial_product(a_smem: Any, b_smem: Any) -> jax.Array:

@@ -1,4 +1,4 @@
-"""From a lossless tile in shared memory to the left operands of its four wgmmas."""
+"""From a lossless tile in shared memory to the left operands of its four products."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -17,11 +17,11 @@ from pallas_kernels.lossless.layout import (
     PLAIN_WORDS,
     REGISTERS,
     TABLE,
-    THREADS,
     LosslessLayout,
 )
+from pallas_kernels.threads import THREADS, thread_index
 from pallas_kernels.weight_only.config import CHUNKS
-from pallas_kernels.weight_only.fragments import Plain, Ptx, load_by_thread, thread_index
+from pallas_kernels.weight_only.fragments import Plain, Ptx, load_by_thread
 
 
 def operands(
@@ -38,7 +38,8 @@ def operands(
             yield ops.assemble([load(chunk * REGISTERS + i) for i in range(REGISTERS)], [])
         return
 
-    factors = [_everywhere(tile, layout.header + FACTORS + index, ops) for index in range(2)]
+    header = tile.shape[0] - HEADER_WORDS  # a copy may have left a gap before it
+    factors = [_everywhere(tile, header + FACTORS + index, ops) for index in range(2)]
     exponents = _fixed(load) if layout.kind == "fixed" else _tiered(layout, tile, stream, ops)
     for chunk, codes in enumerate(exponents):
         plain = [load(8 * chunk + index) for index in range(8)]
@@ -46,7 +47,7 @@ def operands(
         pairs = [a & np.uint32(0x807F_807F) | b for a, b in zip(plain, codes, strict=True)]
         for factor in factors:
             pairs = [ops.pairwise("mul", pair, factor) for pair in pairs]
-        yield ops.assemble(_patched(pairs, tile, layout.header, chunk, patches), [])
+        yield ops.assemble(_patched(pairs, tile, header, chunk, patches), [])
 
 
 def _fixed(load: Any) -> Iterator[list[jax.Array]]:

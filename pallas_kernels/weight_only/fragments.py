@@ -1,8 +1,8 @@
 """Operations on 32-bit words that each hold two bf16, as PTX and as plain references.
 
-For a block of 16 columns of a wgmma's left operand, thread `32 * warp + 4 * quad + lane` has four
-registers. Register `2 * column_half + row_half` holds row `16 * warp + 8 * row_half + quad` at
-columns `8 * column_half + 2 * lane` and the next.
+For a block of 16 columns of the tensor cores' left operand, thread `32 * warp + 4 * quad + lane`
+has four registers. Register `2 * column_half + row_half` holds row `16 * warp + 8 * row_half +
+quad` at columns `8 * column_half + 2 * lane` and the next.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,23 +16,17 @@ from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import arith, llvm, memref, vector
+from jaxlib.mlir.dialects import llvm, vector
 
-_THREADS = 128
+from pallas_kernels.threads import THREADS, by_thread, instruction, look_up, map_words, per_thread
+
 _BY_ROW = plgpu.Layout.WGMMA.reduce(1)
 Word = jax.Array | int
 Operation = Literal["mul", "sub"]
-_OPCODES = {
-    "add": "add.u32",
-    "and": "and.b32",
-    "clz": "clz.b32",
-    "min": "min.u32",
-    "mul": "mul.lo.u32",
-    "not": "not.b32",
-    "or": "or.b32",
-    "shift_left": "shl.b32",
-    "shift_right_logical": "shr.u32",
-    "sub": "sub.u32",
+# Ampere has no product or difference of bf16 pairs, only this. Adding -0 changes nothing.
+_PAIRWISE = {
+    "mul": "mov.b32 fixed, 0x80008000; fma.rn.bf16x2 $0, $1, both, fixed;",
+    "sub": "mov.b32 fixed, 0xBF80BF80; fma.rn.bf16x2 $0, both, fixed, $1;",
 }
 
 
@@ -45,11 +39,7 @@ class Term(NamedTuple):
 
 def load_by_thread(ref: Any, start: int, count: int = 4) -> jax.Array:
     """`count` consecutive words for each thread."""
-    return plgpu.load(ref.at[pl.ds(start, _THREADS * count)], layout=_by_thread(count))
-
-
-def thread_index() -> jax.Array:
-    return plgpu.layout_cast(lax.broadcasted_iota(jnp.uint32, (_THREADS,), 0), _by_thread(1))
+    return plgpu.load(ref.at[pl.ds(start, THREADS * count)], layout=by_thread(count))
 
 
 def load_by_row(ref: Any, start: int) -> jax.Array:
@@ -62,11 +52,15 @@ class Ptx:
 
     @staticmethod
     def pairwise(operation: Operation, a: jax.Array, b: Word) -> jax.Array:
-        return _on_words(f"{operation}.rn.bf16x2 $0, $1, $2;", a, b)
+        ptx = f"{{ .reg .b32 both, fixed; mov.b32 both, $2; {_PAIRWISE[operation]} }}"
+        return _on_words(ptx, a, b)
 
     @staticmethod
     def permute(low: Word, high: Word, selectors: Word) -> jax.Array:
-        """Byte `i` of the result is the one of these eight that nibble `i` names."""
+        """Byte `i` of the result is the one of these eight that nibble `i` names.
+
+        A nibble's high bit fills the byte with its sign instead.
+        """
         return _on_words("prmt.b32 $0, $1, $2, $3;", low, high, selectors)
 
     @staticmethod
@@ -79,40 +73,20 @@ class Ptx:
 
     @staticmethod
     def look_up(table: Any, indices: jax.Array) -> jax.Array:
-        """`table[indices]`, for words in shared memory."""
-        layout = _layout_of(indices)
-        result = plgpu.ShapeDtypeStruct(indices.shape, jnp.uint32, layout=layout)
-
-        @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layout), return_type=result)
-        def gather(_: Any, table: Any, indices: Any) -> Any:
-            def load(index: Any) -> Any:
-                return memref.load(table, [arith.index_castui(ir.IndexType.get(), index)])
-
-            return _map_words(load, [indices])
-
-        return gather(table, indices)
+        return look_up(table, indices, False, _layout_of(indices))
 
     @staticmethod
     def repeat(step: Callable[..., Any], state: Sequence[jax.Array], count: int) -> tuple[Any, Any]:
-        """An unrolled `lax.scan` of `step(*state)` on a word a thread, as one PTX block.
+        """An unrolled `lax.scan` of `step(*state)`, on a word a thread."""
 
-        Mosaic takes minutes to infer layouts for so many operations, and has no shift past 31.
-        """
-        word = jax.ShapeDtypeStruct((), jnp.uint32)
-        jaxpr = jax.make_jaxpr(step)(*[word] * len(state)).jaxpr
-        result = plgpu.ShapeDtypeStruct((_THREADS,), jnp.uint32, layout=_by_thread(1))
-
-        @plgpu.inline_mgpu(
-            arg_types=(_by_thread(1),) * len(state), return_type=[result] * (len(state) + count)
-        )
-        def unrolled(_: Any, *fragments: Any) -> list[Any]:
-            words, outputs = [vector.extract(f.registers.item(), [], [0]) for f in fragments], []
+        def unrolled(*words: jax.Array) -> list[jax.Array]:
+            outputs = []
             for _ in range(count):
-                *words, output = _emitted(jaxpr, words)
+                words, output = step(*words)
                 outputs.append(output)
-            return [_map_words(lambda _, w=w: w, fragments[:1]) for w in words + outputs]
+            return [*words, *outputs]
 
-        results = unrolled(*state)
+        results = per_thread(unrolled, *state, interpret=False)
         return results[: len(state)], results[len(state) :]
 
     @staticmethod
@@ -134,10 +108,9 @@ class Ptx:
                 for number, term in enumerate(terms):
                     operand = arrays[count + 4 * number + block].registers.flat[register % 2]
                     half = term.operands[block][1]
-                    ptx = f"""{{ .reg .b16 h0, h1; .reg .b32 both; mov.b32 {{h0, h1}}, $2;
-                        mov.b32 both, {{h{half}, h{half}}};
-                        {term.operation}.rn.bf16x2 $0, $1, both; }}"""
-                    value = _instruction(ptx, value, llvm.bitcast(value.type, operand))
+                    ptx = f"""{{ .reg .b16 h0, h1; .reg .b32 both, fixed; mov.b32 {{h0, h1}}, $2;
+                        mov.b32 both, {{h{half}, h{half}}}; {_PAIRWISE[term.operation]} }}"""
+                    value = instruction(ptx, value, llvm.bitcast(value.type, operand))
                 registers.flat[index] = llvm.bitcast(pair, value)
             return mgpu.FragmentedArray(
                 _registers=registers, _layout=mgpu.WGMMA_LAYOUT, _is_signed=None
@@ -157,8 +130,10 @@ class Plain:
     @staticmethod
     def permute(low: Word, high: Word, selectors: Word) -> jax.Array:
         low, high, selectors = (jnp.asarray(x, jnp.uint32) for x in (low, high, selectors))
-        indices = (selectors >> 4 * place & 7 for place in range(4))
-        picked = (jnp.where(i < 4, low, high) >> 8 * (i & 3) & 0xFF for i in indices)
+        picked = []
+        for i in (selectors >> 4 * place for place in range(4)):
+            byte = jnp.where(i & 4 == 0, low, high) >> 8 * (i & 3) & 0xFF
+            picked.append(jnp.where(i & 8 == 0, byte, (byte >> 7) * 0xFF))
         return jnp.asarray(sum(byte << 8 * place for place, byte in enumerate(picked)))
 
     @staticmethod
@@ -168,7 +143,7 @@ class Plain:
 
     @staticmethod
     def look_up(table: Any, indices: jax.Array) -> jax.Array:
-        return table[...][indices]
+        return look_up(table, indices, True)
 
     @staticmethod
     def repeat(step: Callable[..., Any], state: Sequence[jax.Array], count: int) -> tuple[Any, Any]:
@@ -179,7 +154,7 @@ class Plain:
     def assemble(values: Sequence[jax.Array], terms: Sequence[Term]) -> jax.Array:
         words = jnp.stack(values)
         if len(values) == 16:
-            words = words.reshape(4, 4, _THREADS).transpose(1, 2, 0)
+            words = words.reshape(4, 4, THREADS).transpose(1, 2, 0)
         weights = words.view(jnp.bfloat16).reshape(2, 2, 4, 8, 4, 4, 2)
         weights = weights.transpose(2, 1, 3, 5, 0, 4, 6).reshape(64, 4, 16)
         for term in terms:
@@ -197,12 +172,8 @@ def _apply(operation: Operation, a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.where(bits & 0x7F80 == 0, subnormal, wide * b).astype(jnp.bfloat16)
 
 
-def _by_thread(count: int) -> Any:
-    return plgpu.Layout.WG_STRIDED((_THREADS * count,), vec_size=count)
-
-
 def _layout_of(words: jax.Array) -> Any:
-    return _by_thread(words.size // _THREADS) if words.size >= _THREADS else _BY_ROW
+    return by_thread(words.size // THREADS) if words.size >= THREADS else _BY_ROW
 
 
 def _on_words(ptx: str, *operands: Word) -> jax.Array:
@@ -211,41 +182,13 @@ def _on_words(ptx: str, *operands: Word) -> jax.Array:
 
     def one_word(*words: Any) -> Any:
         given = iter(words)
-        return _instruction(
+        return instruction(
             ptx,
             *(mgpu.c(x, words[0].type) if isinstance(x, int) else next(given) for x in operands),
         )
 
     @plgpu.inline_mgpu(arg_types=tuple(map(_layout_of, arrays)), return_type=result)
     def each_word(_: Any, *fragments: Any) -> Any:
-        return _map_words(one_word, fragments)
+        return map_words(one_word, fragments)
 
     return each_word(*arrays)
-
-
-def _instruction(ptx: str, *words: Any) -> Any:
-    return llvm.inline_asm(words[0].type, list(words), ptx, "=r" + ",r" * len(words))
-
-
-def _emitted(jaxpr: Any, words: Sequence[Any]) -> list[Any]:
-    """A PTX instruction for each uint32 operation."""
-    values = dict(zip(jaxpr.invars, words, strict=True))
-    for equation in jaxpr.eqns:
-        operands = [
-            mgpu.c(int(x.val), words[0].type) if hasattr(x, "val") else values[x]
-            for x in equation.invars
-        ]
-        places = ", ".join(f"${index}" for index in range(len(operands) + 1))
-        ptx = f"{_OPCODES[equation.primitive.name]} {places};"
-        values[equation.outvars[0]] = _instruction(ptx, *operands)
-    return [values[x] for x in jaxpr.outvars]
-
-
-def _map_words(function: Callable[..., Any], fragments: Sequence[Any]) -> Any:
-    registers = np.empty_like(fragments[0].registers)
-    for index in np.ndindex(registers.shape):
-        vectors = [fragment.registers[index] for fragment in fragments]
-        lanes = range(ir.VectorType(vectors[0].type).shape[0])
-        words = [function(*(vector.extract(v, [], [lane]) for v in vectors)) for lane in lanes]
-        registers[index] = vector.from_elements(vectors[0].type, words)
-    return mgpu.FragmentedArray(_registers=registers, _layout=fragments[0].layout, _is_signed=False)

@@ -6,7 +6,8 @@ A tile covers 64 outputs and 256 inputs. It holds four chunks of codes and then 
   that block of 16 inputs, so activations keep their order. There are eight such weights, in one
   plane for 4-bit codes and two for 8-bit codes. `_FIELDS` says where their bits lie.
 - Terms, as `[words, 64 outputs]`. For NVFP4 and MXFP4 they are the scales, a byte each. For INT4 a
-  word is a 16-bit scale under the bf16 of `128 + zero point`. FP8 and INT8 have none.
+  word is a 16-bit scale under the bf16 of `128 + zero point`, and for NF4 a float32 scale. FP8
+  and INT8 have none.
 """
 
 import dataclasses
@@ -18,9 +19,27 @@ import numpy as np
 
 from pallas_kernels.weight_only.config import CHUNK_INPUTS, CHUNKS, TILE_INPUTS, TILE_OUTPUTS
 
-Kind = Literal["nvfp4", "mxfp4", "int4", "fp8", "int8"]
+Kind = Literal["nvfp4", "mxfp4", "int4", "fp8", "int8", "nf4"]
 PLANE_WORDS = TILE_OUTPUTS * CHUNK_INPUTS // 8
 FLOAT_KINDS: tuple[Kind, ...] = "nvfp4", "mxfp4", "fp8"  # each has a table decoder too
+NF4_VALUES = (
+    -1.0,
+    -0.6961928,
+    -0.52507305,
+    -0.3949175,
+    -0.28444138,
+    -0.18477343,
+    -0.091050036,
+    0.0,
+    0.0795803,
+    0.1609302,
+    0.2461123,
+    0.33791524,
+    0.44070983,
+    0.562617,
+    0.72295684,
+    1.0,
+)
 
 
 def _in_both_halves(*places: int) -> list[int]:
@@ -38,6 +57,7 @@ _FIELDS = {
     # Magnitudes are the selectors of a byte permutation, and signs lie over its result.
     "selectors": [(3, list(range(0, 32, 4))), (1, [7, 15, 23, 31, 3, 11, 19, 27])],
     "nibbles": [(4, _in_both_halves(0, 4, 8, 12))],
+    "indices": [(4, list(range(0, 32, 4)))],
     "bytes": [(8, list(range(0, 64, 8)))],
     "alternate bytes": [(8, _in_both_halves(0, 8, 32, 40))],
 }
@@ -70,7 +90,7 @@ class Layout:
     @property
     def group(self) -> int | None:
         """Inputs that share a term."""
-        return {"nvfp4": 16, "mxfp4": 32, "int4": self.int4_group}.get(self.kind)
+        return {"nvfp4": 16, "mxfp4": 32, "int4": self.int4_group, "nf4": 64}.get(self.kind)
 
     @property
     def code_words(self) -> int:
@@ -79,7 +99,11 @@ class Layout:
     @property
     def tile_words(self) -> int:
         terms = 0 if self.group is None else TILE_OUTPUTS * TILE_INPUTS // self.group
-        return self.code_words + terms // (1 if self.kind == "int4" else 4)
+        return self.code_words + terms // (1 if self.has_word_terms else 4)
+
+    @property
+    def has_word_terms(self) -> bool:
+        return self.kind in ("int4", "nf4")
 
     @property
     def has_shifted_scales(self) -> bool:
@@ -97,7 +121,7 @@ class Layout:
 
     @property
     def _fields(self) -> list[tuple[int, list[int]]]:
-        names = {"int4": "nibbles", "fp8": "bytes", "int8": "alternate bytes"}
+        names = {"int4": "nibbles", "nf4": "indices", "fp8": "bytes", "int8": "alternate bytes"}
         return _FIELDS[names.get(self.kind, "selectors" if self.lookup else "spread")]
 
 
@@ -136,7 +160,7 @@ def unpack(
 
     terms = tiles[..., layout.code_words :].reshape(steps, groups, -1, TILE_OUTPUTS)
     terms = terms.transpose(1, 3, 0, 2).reshape(len(codes), -1)
-    terms = terms if layout.kind == "int4" else terms.view(jnp.uint8)
+    terms = terms if layout.has_word_terms else terms.view(jnp.uint8)
     if layout.has_shifted_scales:
         scales = (terms.astype(jnp.uint32) << 20 | 0x7000_0000).view(jnp.float32) * 2.0**-118
         terms = scales.astype(jnp.float8_e4m3fn).view(jnp.uint8)

@@ -1,6 +1,7 @@
 """A kernel that only decodes, to prove that a float type's two decoders agree on every input."""
 
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -10,10 +11,14 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.common import interpreter
+from pallas_kernels.common import copy_through_registers, interpreter
+from pallas_kernels.lossless import decoders as lossless
+from pallas_kernels.lossless.layout import STREAM_WINDOW, Lists
+from pallas_kernels.threads import THREADS
 from pallas_kernels.weight_only import decoders
 from pallas_kernels.weight_only.config import CHUNK_INPUTS, CHUNKS, TILE_INPUTS, TILE_OUTPUTS
 from pallas_kernels.weight_only.layout import Kind, Layout, pack
+from pallas_kernels.weight_only.plan import AnyLayout
 
 
 def every_pattern(layout: Layout) -> tuple[np.ndarray, np.ndarray | None]:
@@ -25,40 +30,54 @@ def every_pattern(layout: Layout) -> tuple[np.ndarray, np.ndarray | None]:
     return ((column + column // 16) % 16).astype(np.uint8), scales.astype(np.uint8)
 
 
-def decoders_agree(kind: Kind, interpret: bool = False) -> jax.Array:
+def decoders_agree(kind: Kind, mma: bool = False, interpret: bool = False) -> jax.Array:
+    codes, terms = jax.device_put(every_pattern(Layout(kind)))
     computed, looked_up = (
-        decoded(layout, *every_pattern(layout), interpret)
+        decoded(pack(layout, codes, terms)[0], None, layout, mma, interpret)
         for layout in (Layout(kind), Layout(kind, lookup=True))
     )
+    if mma and kind == "fp8":  # its column's scale carries a NaN
+        computed = jnp.where(codes & 0x7F == 0x7F, jnp.nan, computed)
     return jnp.array_equal(computed, looked_up, equal_nan=True)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 3))
-def decoded(layout: Layout, codes: Any, terms: Any, interpret: bool) -> jax.Array:
-    """The float32 weights that the product would use, for 256 inputs."""
-    (tiles,) = pack(layout, codes, terms)
+@functools.partial(jax.jit, static_argnames=("layout", "mma", "interpret"))
+def decoded(
+    tiles: jax.Array, lists: Lists | None, layout: AnyLayout, mma: bool, interpret: bool
+) -> jax.Array:
+    """The float32 weights that the product would use, from the tiles of one step."""
+    table = decoders.table_of(layout)
+    tiles = jnp.pad(tiles, [(0, 0), (0, -layout.tile_words % THREADS)])
+    streams = None
+    if lists is not None and lists.stream is not None and lists.stream_starts is not None:
+        window = jnp.arange(STREAM_WINDOW + -STREAM_WINDOW % THREADS)
+        streams = lists.stream[4 * lists.stream_starts[0, :, None] + window[None]]
 
-    def body(w_gmem: Any, table_gmem: Any, y_gmem: Any, tile: Any, table: Any, filled: Any) -> None:
+    def body(sources: list[Any], patches: Any, y_gmem: Any, buffers: list[Any]) -> None:
         group = lax.axis_index("group")
-        plgpu.copy_gmem_to_smem(w_gmem.at[group], tile, filled)
-        plgpu.copy_gmem_to_smem(table_gmem, table, filled)
-        plgpu.barrier_wait(filled)
-        for chunk in range(CHUNKS):
-            weights = decoders.decode(layout, tile, chunk, table, interpret)
-            y_gmem[group, :, pl.ds(chunk * CHUNK_INPUTS, CHUNK_INPUTS)] = weights.astype(
-                jnp.float32
+        for source, buffer in zip(sources, buffers, strict=True):
+            if source is not None:
+                copy_through_registers(source.at[group] if source.ndim == 2 else source, buffer)
+        tile, stream, table = buffers
+        tile = tile.at[pl.ds(0, layout.tile_words)]
+        chunks: Iterator[jax.Array]
+        if isinstance(layout, Layout):
+            chunks = (
+                decoders.decode(layout, tile, i, table, mma, interpret) for i in range(CHUNKS)
             )
+        else:
+            chunks = lossless.operands(layout, tile, stream, patches, interpret)
+        for chunk, weights in enumerate(chunks):
+            columns = pl.ds(chunk * CHUNK_INPUTS, CHUNK_INPUTS)
+            y_gmem[group, :, columns] = weights.astype(jnp.float32)
 
+    sources = [tiles, streams, table]
     weights = plgpu.kernel(
         body,
         out_type=jax.ShapeDtypeStruct((len(tiles), TILE_OUTPUTS, TILE_INPUTS), jnp.float32),
-        scratch_types=[
-            plgpu.SMEM((layout.tile_words,), jnp.uint32),
-            plgpu.SMEM(decoders.E4M3_TABLE.shape, jnp.uint32),
-            plgpu.Barrier(num_arrivals=2),
-        ],
+        scratch_types=[jax.tree.map(lambda a: plgpu.SMEM(a.shape[-1:], a.dtype), sources)],
         grid=(len(tiles),),
         grid_names=("group",),
         interpret=interpreter(interpret),
-    )(tiles, jnp.asarray(decoders.E4M3_TABLE))
+    )(sources, lists and lists.patches)
     return weights.reshape(-1, TILE_INPUTS) * layout.factor

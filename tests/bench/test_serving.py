@@ -37,13 +37,19 @@ def test_rapl_is_read_across_a_wrap_and_never_guessed(tmp_path, monkeypatch):
     assert joules() == 3
 
 
-def test_nvml_reads_the_visible_card(monkeypatch):
-    readings = {3: iter([0, 1000, 3500])}
+def test_nvml_finds_the_card_by_its_pci_address(monkeypatch):
+    def address_of(buffer, _, device):
+        buffer.value = [b"0000:C1:00.0", b"0000:01:00.0"][device.value]
+        return 0
+
+    cuda = types.SimpleNamespace(cuDeviceGet=lambda *_: 0, cuDeviceGetPCIBusId=address_of)
+    # NVML's first card would be the one with the lower address.
+    readings = {b"0000:01:00.0": iter([0, 0, 0]), b"0000:C1:00.0": iter([0, 1000, 3500])}
     nvml = types.SimpleNamespace(
         nvmlInit=lambda: None,
-        nvmlDeviceGetHandleByIndex=readings.get,
+        nvmlDeviceGetHandleByPciBusId=readings.get,
         nvmlDeviceGetTotalEnergyConsumption=next,
     )
     monkeypatch.setitem(sys.modules, "pynvml", nvml)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,1")
+    monkeypatch.setattr(hardware.ctypes, "CDLL", lambda _: cuda)
     assert hardware._nvml().start()() == 2.5

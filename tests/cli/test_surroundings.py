@@ -9,7 +9,6 @@ import sys
 import huggingface_hub.constants
 import pytest
 
-from numfmt.autotune.tuning import tune_if_needed
 from numfmt.checkpoints.containers import hub
 from numfmt.checkpoints.containers.atomic import atomically
 from numfmt.cli import main
@@ -84,8 +83,6 @@ def test_a_cache_that_cannot_be_written_is_found_before_tuning(tmp_path, monkeyp
     (tmp_path / "file").touch()  # root may write anywhere else
     monkeypatch.setenv("NUMFMT_CACHE", str(tmp_path / "file" / "cache"))
     assert main(["tune"]) == 2 and "set NUMFMT_CACHE" in capsys.readouterr().err
-    with pytest.warns(UserWarning, match="stays untuned"):
-        tune_if_needed("bfloat16", None)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import functools
 import shutil
+import sys
 from pathlib import Path
 
 import jax
@@ -10,10 +11,10 @@ import numpy as np
 import pytest
 
 import numfmt as nf
-from numfmt.ops import backends, tuning_record
-from numfmt.ops.backends import pallas
+from numfmt.ops import backends, first_use, tuning_record
 from numfmt.ops.layouts import tiles
 from numfmt.ops.prepared import columns
+from pallas_kernels import architectures
 from tests.native.test_kernels import INPUTS, stored
 from tests.ops.test_matmul import exact
 from tests.support import normal, relative_error
@@ -29,7 +30,9 @@ def operands():
 @pytest.fixture
 def pretend_hopper(monkeypatch, as_on_a_gpu):
     monkeypatch.setattr(tuning_record, "why_no_kernels", lambda: None)
-    pallas._say_once.cache_clear()
+    first_use.why_not.cache_clear()
+    yield
+    first_use.why_not.cache_clear()
 
 
 def save_case(**case):
@@ -102,22 +105,71 @@ def test_columns_are_looked_up_exactly(scheme, implementation):
     np.testing.assert_array_equal(found, expected)
 
 
-def test_without_a_hopper_gpu(operands, as_on_a_gpu):
+def test_without_a_gpu(operands, as_on_a_gpu):
     chosen = nf.choose_implementation(*operands)
-    assert chosen.implementation == "xla" and "Hopper" in chosen.reason
+    assert chosen.implementation == "xla" and "Ampere" in chosen.reason
     with pytest.raises(ValueError, match=r"'native' cannot run"):
         nf.matmul(*operands, implementation="native")
-    with pytest.raises(ValueError, match=r"'pallas' cannot run.*Hopper"):
+    with pytest.raises(ValueError, match=r"'pallas' cannot run.*Ampere"):
         nf.matmul(*operands, implementation="pallas")
     with pytest.raises(ValueError, match="unknown implementation"):
         nf.matmul(*operands, implementation="triton")
 
 
-def test_without_a_record_xla_runs_and_says_so_once(operands, pretend_hopper):
-    with pytest.warns(UserWarning, match="nfmt tune") as caught:
-        results = [nf.matmul(*operands) for _ in range(2)]
-    assert len(caught) == 1
-    assert relative_error(results[0], exact(*operands)) < 2**-8
+def checked_by(script, monkeypatch):
+    monkeypatch.setattr(first_use, "_CHECK", [sys.executable, "-c", script])
+
+
+def test_without_a_record_one_check_admits_the_default(
+    operands, pretend_hopper, monkeypatch, tmp_path
+):
+    log = tmp_path / "log"
+    checked_by(f"import sys; print(sys.argv[1], file=open({str(log)!r}, 'a'))", monkeypatch)
+    x, q = operands
+    assert "prepare(w)" in nf.choose_implementation(x, q).reason and not log.exists()
+    for _process in range(2):
+        first_use.why_not.cache_clear()
+        chosen = nf.choose_implementation(x, nf.prepare(q))
+        assert chosen.implementation == "pallas" and "passed its check" in chosen.reason
+    assert log.read_text() == "nvfp4\n"
+
+
+@pytest.mark.parametrize(
+    ("script", "cause"),
+    [
+        ("print('wrong result'); exit(1)", "wrong result"),
+        ("import os; os._exit(9)", "crashed"),
+        ("import time; time.sleep(60)", "more than 1 s"),
+    ],
+)
+def test_a_failed_check_leaves_xla_and_says_so_once(
+    script, cause, operands, pretend_hopper, monkeypatch, private_cache
+):
+    checked_by(script, monkeypatch)
+    monkeypatch.setattr(first_use, "_SECONDS", 1 if "sleep" in script else 60)
+    x, q = operands
+    with pytest.warns(UserWarning, match=cause) as caught:
+        results = [nf.matmul(x, nf.prepare(q)) for _ in range(2)]
+    assert len(caught) == 1 and not [*private_cache.glob("*.passed")]
+    assert relative_error(results[0], exact(x, q)) < 2**-8
+
+
+@pytest.mark.kernel
+def test_the_real_check_names_what_stopped_it(pretend_hopper):
+    with pytest.warns(UserWarning, match="ValueError: .*need an NVIDIA GPU"):
+        assert first_use.why_not("int8_experts")
+
+
+@pytest.mark.parametrize("architecture", [80, 89, 120])
+def test_other_gpus_get_the_mma_body(architecture, operands, pretend_hopper, monkeypatch):
+    checked_by("", monkeypatch)
+    monkeypatch.setattr(architectures, "target", lambda _=False: architecture)
+    x, q = operands
+    for rows in 1, 500:
+        assert nf.choose_implementation(x[:1].repeat(rows, 0), nf.prepare(q))._config.mma
+    tiered = nf.lossless.compress(normal(256, 300).astype(jnp.bfloat16), "tiered").T
+    with pytest.raises(ValueError, match="tiered kernel needs a Hopper GPU"):
+        nf.prepare(tiered, "pallas")
 
 
 def test_the_record_decides(operands, pretend_hopper):
@@ -197,7 +249,8 @@ def test_the_kernel_through_matmul(operands, implementation):
 @pytest.mark.parametrize(
     "scheme",
     [
-        *("nvfp4", "mxfp4", "int4", "fp8-tensor", "int8"),
+        *("nvfp4", "mxfp4", "int4", "fp8-tensor", "int8", "nf4"),
+        nf.get_scheme("nf4", block=128),
         nf.get_scheme("nvfp4", block=32),
         nf.get_scheme("int4", block=96, symmetric=True, scale_format="fp16"),
         nf.get_scheme("int4", block=256),

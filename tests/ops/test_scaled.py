@@ -55,10 +55,10 @@ def test_cudnn_gets_the_nvfp4_operands_that_it_documents(batch, as_on_a_gpu, bla
 )
 def test_w8a8_reaches_the_8_bit_tensor_cores(scheme, call):
     pytest.importorskip("jax_cuda13_plugin")
-    from numfmt.bench.offline import compile_for_hopper
+    from numfmt.bench.offline import compile_for
 
     shapes = jax.eval_shape(lambda: operands(scheme, 256))
-    compiled = compile_for_hopper(nf.matmul, *shapes, xla_gpu_enable_triton_gemm=False)
+    compiled = compile_for(90, nf.matmul, *shapes, xla_gpu_enable_triton_gemm=False)
     assert re.search(call, compiled.as_text())
 
 
@@ -66,10 +66,10 @@ def test_w8a8_reaches_the_8_bit_tensor_cores(scheme, call):
 @pytest.mark.parametrize("scheme", ["mxfp4", "nvfp4"])
 def test_block_scaled_products_compile_for_blackwell(scheme, blackwell_here, tmp_path):
     pytest.importorskip("jax_cuda13_plugin")
-    from numfmt.bench.offline import compile_for_blackwell
+    from numfmt.bench.offline import compile_for
 
     shapes = jax.eval_shape(lambda: operands(scheme, 256))
-    compile_for_blackwell(nf.matmul, *shapes, xla_dump_to=str(tmp_path), xla_dump_emitter_re=".*")
+    compile_for(100, nf.matmul, *shapes, xla_dump_to=str(tmp_path), xla_dump_emitter_re=".*")
     # NVFP4 is a call to cuDNN, which XLA expands into plain operations where there is none.
     files, mark = {
         "mxfp4": ("*.ptx", "kind::mxf4.block_scale"),

@@ -14,7 +14,7 @@ from tests.support import EVERYWHERE, assert_same_floats, normal, relative_error
 E4M3, E5M2 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
 LIMITS = {E4M3: 464, E5M2: 61440}
 
-pytestmark = pytest.mark.usefixtures("no_race")
+pytestmark = [pytest.mark.usefixtures("no_race"), pytest.mark.hopper]
 
 
 def plain_cast(x, multiplier, dtype):
@@ -48,34 +48,39 @@ def test_cast_of_every_bf16_pattern(dtype, interpret):
 
 @pytest.mark.parametrize("interpret", EVERYWHERE)
 @pytest.mark.parametrize("blocks", [False, True])
-@pytest.mark.parametrize(("m", "k", "n"), [(256, 128, 256), (128, 640, 128)])
+@pytest.mark.parametrize(("m", "k", "n"), [(256, 128, 256), (100, 600, 70)])
 def test_product_matches_float64(m, k, n, blocks, interpret):
     from pallas_kernels.fp8 import product
 
     if not interpret:
         m, k, n = 9 * m, 3 * k, 9 * n
     a, b = normal(m, k).astype(E5M2), normal(n, k, seed=1).astype(E4M3)
-    scales = [np.exp(normal(k // 128, size, seed=size + 1)) for size in (m, n)]
+    scales = [np.exp(normal(-(-k // 128), size, seed=size + 1)) for size in (m, n)]
     if blocks:
         y = product.block_matmul(a, b, *scales, Config(), interpret)
-        a, b = (x.astype(float) * s.T.repeat(128, 1) for x, s in zip((a, b), scales, strict=True))
+        a, b = (
+            x.astype(float) * s.T.repeat(128, 1)[:, :k] for x, s in zip((a, b), scales, strict=True)
+        )
     else:
         y = product.matmul(a, b, jnp.float32(0.25), Config(), interpret) * 4
     assert relative_error(y, a.astype(float) @ b.astype(float).T) < tolerance(interpret)
 
 
 @pytest.mark.parametrize("interpret", EVERYWHERE)
-@pytest.mark.parametrize(("k", "n", "wide"), [(512, 256, False), (128, 256, True)])
+@pytest.mark.parametrize(("k", "n", "wide"), [(440, 250, False), (128, 256, True)])
 def test_fused_cast_and_product(k, n, wide, interpret):
     from pallas_kernels.fp8.fused import cast_matmul
 
-    m = 128 if interpret else 9 * 1024
+    m, keep = 100 if interpret else 9 * 1000, not wide
     x = (normal(m, k) ** 5).astype(ml_dtypes.bfloat16)
     w = normal(n, k, seed=1).astype(E4M3)
-    y, seen = cast_matmul(x, w, jnp.float32(3), jnp.float32(0.5), Config(wide), interpret)
+    factors = jnp.float32(3), jnp.float32(0.5)
+    y, kept, seen = cast_matmul(x, w, *factors, Config(wide), keep, interpret)
     values, expected_seen = plain_cast(x, 3, E4M3)
     assert relative_error(y, values @ w.astype(float).T / 2) < tolerance(interpret)
     assert all(expected_seen) and tuple(map(float, seen)) == expected_seen
+    if keep:
+        assert_same_floats(np.asarray(kept).T, np.pad(values, [(0, -m % 128), (0, -k % 128)]))
 
 
 def operands(*names, size=8192):
@@ -89,7 +94,7 @@ def operands(*names, size=8192):
 
 
 @pytest.mark.kernel
-@pytest.mark.parametrize("name", ["matmul", "block_matmul", "cast_matmul"])
+@pytest.mark.parametrize("name", ["matmul", "block_matmul", "cast_matmul", "for_training"])
 def test_the_main_loop_issues_faster_than_the_tensor_cores_work(name):
     pytest.importorskip("jax_cuda13_plugin")
     from numfmt.bench.offline import machine_code
@@ -99,16 +104,17 @@ def test_the_main_loop_issues_faster_than_the_tensor_cores_work(name):
         "matmul": (product.matmul, operands("fp8", "fp8", "scalar")),
         "block_matmul": (product.block_matmul, operands("fp8", "fp8", "scales", "scales")),
         "cast_matmul": (fused.cast_matmul, operands("bf16", "fp8", "scalar", "scalar")),
-    }[name]
+    }[name.replace("for_training", "cast_matmul")]
+    kernel = functools.partial(kernel, keep=True) if name == "for_training" else kernel
     code = machine_code(functools.partial(kernel, config=Config()), *arguments)
     # An SM multiplies 4,096 FP8 pairs a cycle, so a 64 x N x 32 product takes N / 2 cycles.
     cycles = sum(
         n * int(op.split("x")[1]) // 2 for op, n in code.main_loop.items() if "QGMMA" in op
     )
-    counting = code.skippable * (1 - 256 / 8192) if name == "cast_matmul" else 0
+    counting = code.skippable * (1 - 256 / 8192) if name in ("cast_matmul", "for_training") else 0
     assert cycles == 512 and code.main_loop.total() - counting < cycles
     assert "USETMAXREG" in code.sass and "UTMALDG" in code.sass
-    assert code.spilled_bytes == 0 and not code.serialized
+    assert code.spilled_bytes == 0 and not code.serialized and code.shared_bytes <= 227 * 1024
 
 
 @pytest.mark.kernel
@@ -123,8 +129,8 @@ def test_the_cast_compiles_to_the_hardware_conversion():
 
 
 @pytest.mark.kernel
-def test_sizes_that_the_tile_does_not_divide_are_refused():
-    from pallas_kernels.fp8.cast import cast_transpose
+def test_operands_of_different_widths_are_refused():
+    from pallas_kernels.fp8.product import matmul
 
-    with pytest.raises(ValueError, match="multiples of 128"):
-        cast_transpose(jnp.ones((128, 100), jnp.bfloat16), jnp.float32(1), E4M3, True)
+    with pytest.raises(ValueError, match="matrices of one width"):
+        matmul(jnp.ones((8, 100), E4M3), jnp.ones((8, 200), E4M3), jnp.float32(1), Config(), True)

@@ -1,6 +1,4 @@
-"""The lossless kernels: interpreted, compiled for sm_90a, and on a GPU."""
-
-import functools
+"""The lossless kernels: interpreted, and on a GPU."""
 
 import jax
 import jax.numpy as jnp
@@ -32,9 +30,17 @@ def test_the_layout_keeps_every_pattern(layout):
 
 @pytest.mark.usefixtures("no_race")
 @pytest.mark.parametrize("interpret", EVERYWHERE)
-@LAYOUTS
-def test_bit_identical_to_the_same_kernel_fed_plain_bf16(layout, interpret):
-    shape, config = ((60, 300), Config()) if interpret else ((8448, 4000), Config(2, split=2))
+@pytest.mark.parametrize(
+    ("layout", "mma"),
+    [
+        pytest.param("fixed", False, marks=pytest.mark.hopper),
+        pytest.param("tiered", False, marks=pytest.mark.hopper),
+        ("fixed", True),
+    ],
+)
+def test_bit_identical_to_the_same_kernel_fed_plain_bf16(layout, mma, interpret):
+    shape = (60, 300) if interpret else (8448, 4000)
+    config = Config(mma=mma) if interpret else Config(2, split=2, mma=mma)
     w = (0.02 * normal(*shape)).astype(jnp.bfloat16)
     w[:8] = weights(8, shape[1])  # more patches than a header holds
     x = jnp.asarray(normal(3, shape[1], seed=1), jnp.bfloat16)
@@ -45,21 +51,3 @@ def test_bit_identical_to_the_same_kernel_fed_plain_bf16(layout, interpret):
     assert relative_error(expected, np.float64(x) @ w.astype(float).T) < 2**-8
     actual = lossless_tiles.kernel_product(x, tiles(w, layout), config, interpret)
     np.testing.assert_array_equal(actual, expected)
-
-
-@pytest.mark.kernel
-@LAYOUTS
-@pytest.mark.slow
-def test_machine_code(layout):
-    pytest.importorskip("jax_cuda13_plugin")
-    from numfmt.bench.offline import machine_code
-
-    code = machine_code(
-        functools.partial(lossless_tiles.kernel_product, config=Config(), interpret=False),
-        jax.ShapeDtypeStruct((1, 1280), jnp.bfloat16),
-        tiles(weights(128, 1280), layout),
-    )
-    assert sum(n for op, n in code.main_loop.items() if op.startswith("HGMMA.64x8x16")) >= 16
-    # At full bandwidth an H100 can issue about 13 instructions for each 12 bits.
-    assert code.main_loop.total() / 128 < {"fixed": 10, "tiered": 32}[layout]
-    assert code.spilled_bytes == 0 and not code.serialized

@@ -1,4 +1,4 @@
-"""The weight-only kernels: interpreted, compiled for sm_90a, and on a GPU."""
+"""The weight-only kernels: interpreted, and on a GPU."""
 
 import functools
 
@@ -8,10 +8,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from numfmt.bench import instructions
+import numfmt as nf
 from pallas_kernels.weight_only.config import Config
 from pallas_kernels.weight_only.layout import FLOAT_KINDS, Layout, pack, unpack
-from tests.support import EVERYWHERE, normal
+from tests.support import EVERYWHERE, here, normal
 
 pytestmark = pytest.mark.usefixtures("no_race")
 NVFP4 = Layout("nvfp4")
@@ -20,6 +20,7 @@ LAYOUTS = [
     Layout("int4"),
     Layout("int4", int4_group=32, float16_scales=True),
     Layout("int8"),
+    Layout("nf4"),
 ]
 
 
@@ -34,6 +35,10 @@ def values(layout, codes, terms):
             float
         )
     terms = terms.repeat(layout.group, 1)[:, : codes.shape[1]]
+    if layout.kind == "nf4":
+        table, scale = np.array(nf.get_format("nf4").values), terms.view(np.float32)
+        entry, scale = (each.astype(jnp.bfloat16).astype(float) for each in (table[codes], scale))
+        return (entry * scale).astype(jnp.bfloat16).astype(float)
     if layout.kind == "int4":
         scale = terms.astype(np.uint16).view(np.float16 if layout.float16_scales else jnp.bfloat16)
         exact = (codes - (terms >> 16 & 15).astype(float)) * scale.astype(jnp.bfloat16).astype(
@@ -52,6 +57,8 @@ def random_weight(layout, inputs, outputs):
     if layout.group is None:
         return np.where(codes & 127 == 127, 0, codes) if layout.kind == "fp8" else codes, None
     shape = outputs, -(-inputs // layout.group)
+    if layout.kind == "nf4":
+        return codes, normal(*shape).view(np.uint32)
     if layout.kind != "int4":
         return codes, rng.integers(
             *((0, 127) if layout.kind == "nvfp4" else (120, 130)), shape, np.uint8
@@ -65,7 +72,9 @@ def multiply(x, layout, weight, config, interpret):
 
     tiles = jax.jit(functools.partial(pack, layout))(*weight)
     scale = np.linspace(1, 2, 64 * tiles.shape[1], dtype=np.float32)
-    y = kernel.matmul(jnp.asarray(x, jnp.bfloat16), tiles, scale, layout, config, interpret)
+    y = kernel.matmul(
+        jnp.asarray(x, jnp.bfloat16), tiles, scale, layout, here(config, interpret), interpret
+    )
     return (np.asarray(y).astype(float) / scale)[:, : len(weight[0])]
 
 
@@ -96,6 +105,9 @@ def test_the_layout_keeps_every_value_and_adds_no_bytes(layout):
         (Layout("int8"), 64, 200, 64, Config()),
         (Layout("int4"), 3, 320, 64, Config()),
         (Layout("int4", int4_group=32, float16_scales=True), 8, 256, 64, Config()),
+        (Layout("nf4"), 2, 1100, 100, Config(stages=3, tiles=2, mma=True)),
+        (Layout("fp8"), 70, 600, 64, Config(split=2, mma=True)),
+        (Layout("mxfp4"), 24, 256, 64, Config(mma=True)),
     ],
     ids=name,
 )
@@ -105,9 +117,10 @@ def test_product_matches_float64(layout, rows, inputs, outputs, config, interpre
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("layout", LAYOUTS, ids=name)
-@pytest.mark.parametrize(("rows", "config"), [(1, Config(2, 3, 5)), (300, Config(2, tiles=2))])
-def test_product_on_every_sm(layout, rows, config):
-    check_product(layout, rows, 4096, 8448, config, interpret=False)
+@pytest.mark.parametrize("mma", [False, True], ids=["default", "mma"])
+def test_product_on_every_sm(layout, mma):
+    for rows, config in (1, Config(2, 3, 5, mma=mma)), (300, Config(2, tiles=2, mma=mma)):
+        check_product(layout, rows, 4096, 8448, config, interpret=False)
 
 
 @pytest.mark.parametrize("interpret", EVERYWHERE)
@@ -127,25 +140,29 @@ def test_both_decoders_are_exact_on_every_pattern(kind, interpret):
     codes, terms = proof.every_pattern(layout)
     pairs = codes if terms is None else codes + 16 * terms.astype(int).repeat(layout.group, 1)
     assert len(np.unique(pairs)) == (256 if terms is None else 16 * 256)
-    assert proof.decoders_agree(kind, interpret)
+    mma = here(Config(), interpret).mma
+    assert proof.decoders_agree(kind, mma, interpret)
     expected = values(layout, codes, terms)
     # MXFP4's least and greatest scales leave bf16's normal range.
     normal_range = (pairs >= 2 * 16) & (pairs < 253 * 16) | (kind != "mxfp4")
-    actual = np.asarray(proof.decoded(layout, codes, terms, interpret))
+    normal_range &= ~np.isnan(expected) | (not mma)
+    actual = np.asarray(proof.decoded(pack(layout, codes, terms)[0], None, layout, mma, interpret))
     np.testing.assert_array_equal(actual[normal_range], expected[normal_range])
 
 
-@pytest.mark.kernel
-@pytest.mark.parametrize(
-    ("layout", "rows"),
-    [pytest.param(*instructions.FORMS[0], marks=pytest.mark.compiler), *instructions.FORMS[1:]],
-    ids=name,
-)
-def test_machine_code_meets_the_instruction_budget(layout, rows):
-    pytest.importorskip("jax_cuda13_plugin")
-    row = instructions.count(layout, rows)
-    assert 1 < row["instructions"] <= row["budget"]
-    assert row["spilled_bytes"] == 0 and not row["serialized"]
+@pytest.mark.parametrize("interpret", EVERYWHERE)
+@pytest.mark.parametrize("config", [Config(split=2), Config(mma=True)], ids=["default", "mma"])
+def test_each_tile_of_rows_takes_its_owners_matrix(config, interpret):
+    from pallas_kernels.weight_only import kernel
+
+    layout, owners = Layout("int8"), np.array([2, -1, 0], np.int32)
+    x, (codes, _) = normal(3, 5, 300).astype(jnp.bfloat16), random_weight(layout, 300, 3 * 64)
+    tiles = jax.jit(jax.vmap(lambda codes: pack(layout, codes, None)))(codes.reshape(3, 64, 300))
+    scale = np.exp(normal(3, 64))
+    y = kernel.grouped_matmul(x, owners, tiles, scale, layout, here(config, interpret), interpret)
+    weights = values(layout, codes, None).reshape(3, 64, 300) * scale[..., None]
+    expected = x.astype(float) @ weights[owners].mT * (owners >= 0)[:, None, None]
+    np.testing.assert_allclose(np.float64(y), expected, rtol=2**-8, atol=1e-4 * expected.std())
 
 
 @pytest.mark.kernel

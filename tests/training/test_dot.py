@@ -135,7 +135,7 @@ def test_fifty_steps_agree_with_flax():
     "implementation",
     [
         pytest.param("interpret", marks=pytest.mark.kernel),
-        pytest.param("pallas", marks=pytest.mark.gpu),
+        pytest.param("pallas", marks=[pytest.mark.gpu, pytest.mark.hopper]),
     ],
 )
 def test_the_kernels_agree_with_xla(name, implementation):
@@ -151,7 +151,7 @@ def test_the_kernels_agree_with_xla(name, implementation):
 @pytest.mark.kernel
 def test_the_xla_form_reaches_the_fp8_cublaslt_call():
     pytest.importorskip("jax_cuda13_plugin")
-    from numfmt.bench.offline import compile_for_hopper
+    from numfmt.bench.offline import compile_for
 
     def products(x, w, dy, state):
         multiply = functools.partial(
@@ -162,7 +162,7 @@ def test_the_xla_form_reaches_the_fp8_cublaslt_call():
 
     x = jax.ShapeDtypeStruct((1024, 1024), jnp.bfloat16)
     arguments = x, x, x, nf.DelayedScaling().init_dot()
-    compiled = compile_for_hopper(products, *arguments, xla_gpu_enable_triton_gemm=False)
+    compiled = compile_for(90, products, *arguments, xla_gpu_enable_triton_gemm=False)
     assert compiled.as_text().count('custom_call_target="__cublas$lt$matmul$f8"') == 3
 
 

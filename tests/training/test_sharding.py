@@ -72,7 +72,7 @@ def test_kernels_run_on_local_shards_and_gather_nothing(monkeypatch):
         "xla_us": 2,
         "enabled": True,
     }
-    kernels = "fp8_two_step", "fp8_forward"
+    kernels = "fp8_training", "fp8_forward"
     tuning_record.save({"cases": [case | {"kernel": k, "config": {"wide": True}} for k in kernels]})
 
     def product(x, w):

@@ -1,6 +1,7 @@
 """A decoder block. Its config says which of the usual parts it has."""
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,7 @@ from numfmt.llm.config import Config, Experts
 from numfmt.llm.layers.attention import Rotations, attend, einsum
 from numfmt.llm.layers.cache import KeysValues
 from numfmt.llm.layers.rope import rotate
+from numfmt.ops.experts import by_group, expert, has_grouped_kernel
 from numfmt.quant.division import divide
 from numfmt.tracing.matrices import in_tiles
 
@@ -157,21 +159,25 @@ class MixtureOfExperts(nnx.Module):
         shares, chosen = lax.top_k(self.gate(rows), active)
         shares = shares / shares.sum(1, keepdims=True) if self.routing.normalized else shares
         order = jnp.argsort(chosen.ravel())
-        tiles = in_tiles(
-            rows[order // active], jnp.bincount(chosen.ravel(), length=self.routing.count)
-        )
-
-        def one_tile(each: tuple[jax.Array, ...]) -> jax.Array:
-            tile, owner, used = each
-
-            def run() -> jax.Array:
-                return jax.tree.map(lambda a: a[owner] if a.ndim else a, self.experts)(tile)
-
-            return lax.cond(used, run, lambda: jnp.zeros_like(tile))
-
-        y = tiles.restored(lax.map(one_tile, (tiles.rows, tiles.owners, tiles.used)))
+        sizes = jnp.bincount(chosen.ravel(), length=self.routing.count)
+        leaves = jax.tree.leaves(self.experts, is_leaf=has_grouped_kernel)
+        run = by_group if any(map(has_grouped_kernel, leaves)) else _in_turn
+        y = run(operator.call, self.experts, rows[order // active], sizes)
         y = y[jnp.argsort(order)].reshape(len(rows), active, -1) * shares[..., None].astype(y.dtype)
         return y.sum(1).reshape(x.shape)
+
+
+def _in_turn(function: Any, stacks: Any, x: jax.Array, sizes: jax.Array) -> jax.Array:
+    """As `by_group`, in a loop that skips the experts that no row takes."""
+    tiles = in_tiles(x, sizes)
+
+    def one_tile(each: tuple[jax.Array, ...]) -> jax.Array:
+        tile, owner, used = each
+        return lax.cond(
+            used, lambda: function(expert(stacks, owner), tile), lambda: jnp.zeros_like(tile)
+        )
+
+    return tiles.restored(lax.map(one_tile, (tiles.rows, tiles.owners, tiles.used)))
 
 
 class Block(nnx.Module):

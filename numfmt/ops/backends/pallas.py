@@ -1,24 +1,25 @@
-"""The Hopper kernels of `pallas_kernels`, on a GPU or on the interpreter."""
+"""The weight-only kernels of `pallas_kernels`, on a GPU or on the interpreter."""
 
+import dataclasses
 import functools
-import warnings
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from numfmt.lossless import Compressed
-from numfmt.ops import tuning_record
+from numfmt.ops import first_use, tuning_record
 from numfmt.ops.choice import Backend, Choice, Problem
 from numfmt.ops.layouts import lossless_tiles, tiles
 from numfmt.ops.layouts.lossless_tiles import LosslessTiles
-from numfmt.ops.layouts.tiles import Tiles
+from numfmt.ops.layouts.tiles import Routed, Tiles
 from numfmt.ops.layouts.unpacked import LOSSLESS, Unpacked
 from numfmt.quant.platforms import PLATFORMS
+from pallas_kernels import architectures
 from pallas_kernels.weight_only.config import BLOCK_ROWS, TILE_INPUTS, TILE_OUTPUTS, Config
 
-HOPPER_SMS = 132
 _LAYOUTS = Tiles, LosslessTiles
+_FP8_TRAINING = "fp8_forward", "fp8_training", "fp8_block"
 
 
 def consult(
@@ -32,6 +33,8 @@ def consult(
         else tuning_record.why_no_kernels()
     ):
         return obstacle
+    if obstacle := why_not_on(architectures.target(interpreted), kernel):
+        return obstacle
     if sharded and not asked:
         return "a kernel would gather sharded operands; call it inside shard_map"
     record = None if interpreted else tuning_record.load()
@@ -40,7 +43,8 @@ def consult(
     if asked:
         return Choice(name, "asked for", config or untuned)
     if not case:
-        return _say_once("this GPU is not tuned yet; run `nfmt tune`")
+        checked = "the default setting passed its check on this GPU; `nfmt tune` tries others"
+        return first_use.why_not(kernel) or Choice(name, checked, untuned)
     where = f"at {case['rows']} rows of {case['inputs']}x{case['outputs']}, the nearest case tuned"
     if config is None or not case["xla_us"]:
         return f"no kernel setting proved right and faster {where}"
@@ -48,16 +52,28 @@ def consult(
     return Choice(name, speed, config) if case["enabled"] else speed
 
 
-def untuned_config(rows: int, inputs: int, outputs: int) -> Config:
+def why_not_on(architecture: int, kernel: str) -> str | None:
+    if (kernel == "tiered" or kernel in _FP8_TRAINING) and architecture != architectures.HOPPER:
+        return f"the {kernel} kernel needs a Hopper GPU"
+    if kernel.endswith("_training") and not architectures.has_tma(architecture):
+        return f"the {kernel} kernel needs a Hopper or Blackwell GPU"
+    return None
+
+
+def untuned_config(rows: int, inputs: int, outputs: int, architecture: int) -> Config:
     """For few rows, split the inputs until every SM has a block or two."""
-    if rows >= BLOCK_ROWS:
-        return Config(warpgroups=2, tiles=2)
+    mma = architecture != architectures.HOPPER
+    if rows >= (BLOCK_ROWS // 2 if mma else BLOCK_ROWS):
+        return Config(tiles=2, mma=True) if mma else Config(warpgroups=2, tiles=2)
     blocks, steps = -(-outputs // TILE_OUTPUTS), -(-inputs // TILE_INPUTS)
-    return Config(split=max(1, min(-(-HOPPER_SMS // blocks), steps // 2)))
+    # An mma is synchronous, so only another block can hide it; fewer stages leave that one room.
+    wanted = architectures.multiprocessors() * (2 if mma else 1)
+    split = max(1, min(-(-wanted // blocks), steps // 2))
+    return Config(stages=3 if mma else 4, split=split, mma=mma)
 
 
 def _choose(name: str, problem: Problem, asked: bool) -> Choice | str:
-    w, shape = problem.w, problem.shape
+    w, shape, architecture = problem.w, problem.shape, architectures.target(name == "interpret")
     kernel = lossless_tiles.kind_of(w) or tiles.kind_of(getattr(w, "scheme", LOSSLESS))
     if kernel is None:
         return f"the kernels take {tiles.SUPPORTED}; or a lossless matrix compressed as [out, in]"
@@ -65,17 +81,20 @@ def _choose(name: str, problem: Problem, asked: bool) -> Choice | str:
         return f"the kernels take bfloat16 activations, not {jnp.dtype(problem.dtype)}"
     if not all(shape):
         return "an operand is empty"
+    kernel += "_experts" * isinstance(w, Routed)
+    if not (asked or problem.preparing or isinstance(w, (*_LAYOUTS, Routed))):
+        unprepared = "the weight was not prepared for the kernel; pass prepare(w)"
+        return tuning_record.why_no_kernels() or unprepared
 
     def at(rows: int) -> Choice | str:
         sizes = rows, *shape[1:]
-        return consult(name, asked, kernel, sizes, problem.sharded, untuned_config(*sizes))
+        return consult(
+            name, asked, kernel, sizes, problem.sharded, untuned_config(*sizes, architecture)
+        )
 
     answer = at(shape[0])
     if asked or problem.preparing:
         return answer
-    if not isinstance(w, _LAYOUTS):
-        unprepared = "the weight was not prepared for the kernel; pass prepare(w)"
-        return unprepared if isinstance(answer, Choice) else answer
     # XLA was timed on its own layout, and is far slower on this one, so any proven setting wins.
     if isinstance(answer, str) and isinstance(at(1), Choice):
         case = tuning_record.nearest_case(tuning_record.load() or {}, kernel, *shape)
@@ -94,15 +113,23 @@ def _multiply(interpret: bool, x: jax.Array, w: Any, config: Config) -> jax.Arra
     return family.kernel_product(x, w, config, interpret)
 
 
-@functools.cache
-def _say_once(message: str) -> str:
-    warnings.warn(f"numfmt is using XLA: {message}", stacklevel=2)
-    return message
+def _multiply_grouped(
+    interpret: bool, x: jax.Array, owners: jax.Array, stack: Tiles, config: Config
+) -> jax.Array:
+    config = dataclasses.replace(config, split=-(-config.split // len(x)))  # each tile adds blocks
+    return tiles.grouped_product(x, owners, stack, config, interpret)
 
 
 def _backend(name: str, platforms: tuple[str, ...]) -> Backend:
-    multiply = functools.partial(_multiply, name == "interpret")
-    return Backend(name, platforms, functools.partial(_choose, name), _lay_out, multiply, _LAYOUTS)
+    return Backend(
+        name,
+        platforms,
+        functools.partial(_choose, name),
+        _lay_out,
+        functools.partial(_multiply, name == "interpret"),
+        _LAYOUTS,
+        multiply_grouped=functools.partial(_multiply_grouped, name == "interpret"),
+    )
 
 
 PALLAS, INTERPRET = _backend("pallas", ("cuda",)), _backend("interpret", PLATFORMS)

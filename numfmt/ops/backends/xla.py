@@ -10,10 +10,10 @@ from numfmt.lossless import Compressed
 from numfmt.ops import lossless_xla, scaled, xla
 from numfmt.ops.choice import Backend, Choice, Problem
 from numfmt.ops.layouts import words
-from numfmt.ops.layouts.unpacked import Unpacked
+from numfmt.ops.layouts.unpacked import Stored, Unpacked, interchanged
 from numfmt.ops.layouts.words import Words
 from numfmt.quant import QArray, Scheme, platforms
-from numfmt.quant.sharding import spec_of
+from numfmt.quant.sharding import is_sharded, spec_of
 
 
 def linear(x: jax.Array, w: Any, outputs: int) -> jax.Array:
@@ -30,7 +30,7 @@ def columns_spec(layout: Any) -> Any:
 def _tiled(x: jax.Array, w: Any, outputs: int, cpu: bool) -> jax.Array:
     if isinstance(w, Compressed):
         return lossless_xla.tiled_product(x, w, cpu)
-    return xla.tiled_product(x, _lay_out(w, cpu), outputs, cpu)
+    return xla.tiled_product(x, _readable(w, cpu), outputs, cpu)
 
 
 def _choose(problem: Problem, asked: bool) -> Choice:
@@ -42,13 +42,19 @@ def _lay_out(w: Any, _: bool) -> Any:
     return words.of(w) if isinstance(w, Unpacked) else w
 
 
+def _readable(w: Any, cpu: bool) -> Any:
+    """An accelerator reads a stored weight as it is, since a copy would break its memory bound."""
+    whole = isinstance(w, Stored) and (cpu or is_sharded(w))
+    return words.of(interchanged(w, w.outputs)) if whole else w
+
+
 def _multiply(x: jax.Array, w: Any, cpu: bool) -> jax.Array:
     # Tied to x, the decoding cannot be moved out of a loop, which would store every weight.
-    x, w = lax.optimization_barrier((x, _lay_out(w, cpu)))
+    x, w = lax.optimization_barrier((x, _readable(w, cpu)))
     if isinstance(w, Words | Compressed):
         forms = xla if isinstance(w, Words) else lossless_xla
         return forms.product(x, w, cpu).astype(x.dtype)
-    return xla.tiled_product(x, w, w.outputs, cpu).astype(x.dtype)
+    return xla.tiled_product(x, w, w.outputs, cpu, x.dtype)
 
 
 def _takes_quantized(scheme: Scheme, problem: Problem) -> bool:

@@ -1,4 +1,4 @@
-"""A lossless matrix laid out for the Hopper kernels."""
+"""A lossless matrix laid out for the GPU kernels."""
 
 import dataclasses
 from typing import Any

@@ -1,4 +1,4 @@
-"""The weight layout of the Hopper kernels, and the way to and from it."""
+"""The weight layout of the GPU kernels, and the way to and from it."""
 
 import dataclasses
 import math
@@ -20,10 +20,10 @@ from pallas_kernels.weight_only.config import TILE_OUTPUTS, Config
 from pallas_kernels.weight_only.layout import Kind, Layout, pack, unpack
 
 SUPPORTED = (
-    "nvfp4, mxfp4, int4 in groups of a multiple of 32 with 16-bit scales, "
+    "nvfp4, mxfp4, nf4, int4 in groups of a multiple of 32 with 16-bit scales, "
     "and fp8 or int8 scaled per channel or tensor"
 )
-_UINT4, _INT8 = IntFormat(4, signed=False), IntFormat(8)
+_UINT4, _INT8, _NF4 = IntFormat(4, signed=False), IntFormat(8), get_scheme("nf4")
 
 
 @jax.tree_util.register_dataclass
@@ -58,6 +58,31 @@ class Tiles:
         return Unpacked(codes, scale, zero, column_scale, self.scheme, layout.group or self.inputs)
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Routed:
+    """One matrix of a stack, left in it. `vmap` over the owner makes one grouped launch.
+
+    A negative owner marks rows that are padding.
+    """
+
+    owner: jax.Array
+    stack: Tiles
+
+    granule = TILE_OUTPUTS
+
+    @property
+    def scheme(self) -> Scheme:
+        return self.stack.scheme
+
+    @property
+    def outputs(self) -> int:
+        return self.stack.outputs
+
+    def unpacked(self, start: Any, width: int) -> Unpacked:
+        return jax.tree.map(lambda leaf: leaf[self.owner], self.stack).unpacked(start, width)
+
+
 def kind_of(scheme: Scheme) -> Kind | None:
     """Which decoder reads this scheme, if any does."""
     element, scales = scheme.element, scheme.scale_format
@@ -69,6 +94,8 @@ def kind_of(scheme: Scheme) -> Kind | None:
         return "nvfp4"
     if scheme.block % 32 or scheme.two_level:
         return None
+    if (element, scales) == (_NF4.element, _NF4.scale_format) and scheme.block % 64 == 0:
+        return "nf4"
     if element == _UINT4 and scales in (BF16, FP16):
         return "int4"
     return "mxfp4" if element == E2M1 and scales == E8M0 else None
@@ -96,7 +123,8 @@ def of(w: Unpacked, lookup: bool) -> Tiles:
     terms = None
     if layout.group is not None:
         scales = by_group(w.scale, scale_format.bias << scale_format.mantissa_bits)
-        w, terms = w.with_nan_columns(scales, scale_format), scales.astype(jnp.uint8)
+        w = w.with_nan_columns(scales, scale_format)
+        terms = scales if layout.has_word_terms else scales.astype(jnp.uint8)
         if kind == "int4":
             terms = (by_group(w.zero, w.scheme.implied_zero) | 0x4300) << 16 | scales
     padded = pad_axis(w.column_scale, TILE_OUTPUTS)
@@ -108,3 +136,13 @@ def kernel_product(x: jax.Array, w: Tiles, config: Config, interpret: bool) -> j
 
     options = {"layout": w.layout, "config": config, "interpret": interpret}
     return per_device(kernel.matmul, x, w.data, w.column_scale, **options)[:, : w.outputs]
+
+
+def grouped_product(
+    x: jax.Array, owners: jax.Array, stack: Tiles, config: Config, interpret: bool
+) -> jax.Array:
+    from pallas_kernels.weight_only import kernel
+
+    options = {"layout": stack.layout, "config": config, "interpret": interpret}
+    y = per_device(kernel.grouped_matmul, x, owners, stack.data, stack.column_scale, **options)
+    return y[..., : stack.outputs]

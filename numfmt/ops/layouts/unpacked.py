@@ -6,8 +6,9 @@ from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
-from numfmt.formats import decode
+from numfmt.formats import decode, unpack
 from numfmt.formats.decoding import codes_of
 from numfmt.lossless import Compressed, decompress
 from numfmt.quant import QArray, Scheme, get_scheme, qarray
@@ -52,7 +53,7 @@ class Unpacked:
     granule = 1
 
     def unpacked(self, start: Any, width: int) -> "Unpacked":
-        return jax.tree.map(lambda leaf: jax.lax.dynamic_slice_in_dim(leaf, start, width), self)
+        return jax.tree.map(lambda leaf: lax.dynamic_slice_in_dim(leaf, start, width), self)
 
     def values(self, column_scale: Any = 1.0) -> jax.Array:
         """float32 `[N, K]`. With `column_scale[:, None]`, they are those of `dequantize`."""
@@ -75,11 +76,39 @@ class Unpacked:
         )
 
 
-def from_qarray(q: QArray) -> Unpacked:
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Stored:
+    """A weight that was not prepared. Its codes stay in their bytes until columns are asked for."""
+
+    data: jax.Array  # `[N, bytes]`, or if transposed `[K, bytes]`
+    rest: Unpacked  # with no codes
+    inputs: int = static()
+    transposed: bool = static(default=False)
+
+    @property
+    def granule(self) -> int:
+        return 8 if self.transposed else 1
+
+    @property
+    def outputs(self) -> int:
+        return len(self.rest.codes)
+
+    def unpacked(self, start: Any, width: int) -> Unpacked:
+        bits = min(self.rest.scheme.element.bits, 8)
+        if self.transposed:
+            data = lax.dynamic_slice_in_dim(self.data, start // 8 * bits, width // 8 * bits, 1)
+            codes = (data if bits == 8 else unpack(data, bits, length=width)).T
+        else:
+            data = lax.dynamic_slice_in_dim(self.data, start, width)
+            codes = data if bits == 8 else unpack(data, bits, length=self.inputs)
+        return dataclasses.replace(self.rest.unpacked(start, width), codes=codes)
+
+
+def from_qarray(q: QArray) -> Stored:
     """Of a matrix whose blocks run along K, stored as `[N, K]`."""
-    scheme, codes = without_rule(q.scheme), qarray.stored_codes(q)
-    outputs = len(codes)
-    rows, block = block_shape(scheme.block, codes.shape)
+    scheme, (outputs, inputs) = without_rule(q.scheme), q.shape
+    rows, block = block_shape(scheme.block, q.shape)
 
     def by_column(per_block: jax.Array) -> jax.Array:
         return per_block if len(per_block) == outputs else per_block.repeat(rows, 0)[:outputs]
@@ -92,7 +121,8 @@ def from_qarray(q: QArray) -> Unpacked:
         scale = by_column(codes_of(q._scale, scheme.scale_format))  # type: ignore[arg-type]
     if not scheme.symmetric:
         zero = by_column(qarray.stored_zero_codes(q))
-    return Unpacked(codes, scale, zero, column_scale, scheme, block)
+    rest = Unpacked(q.data[:, :0], scale, zero, column_scale, scheme, block)
+    return Stored(q.data, rest, inputs)
 
 
 def from_bf16(patterns: jax.Array) -> Unpacked:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from numfmt.lossless import Compressed, decompress
+from numfmt.ops.experts import has_grouped_kernel
 from numfmt.ops.prepared import Prepared, columns
 from numfmt.ops.transforming.quantized import Multiply, Unfit, times
 from numfmt.quant.qarray import leaf_bytes, static
@@ -87,6 +88,15 @@ class LaidOut(Packed):
         return y.transpose(0, 1, *(2 + order.index(p) for p in product.outputs)).reshape(
             *y.shape[:2], -1
         )
+
+    def groups(self, product: Matmul) -> Prepared | None:
+        """The stack, if the grouped kernel can take it as it lies."""
+        stack, outputs, inputs = self._places(product.factors)
+        as_stored = (product.batch, product.inputs) == (stack, inputs)
+        if not as_stored or [len(stack), len(outputs), len(inputs)] != [1, 1, 1]:
+            return None
+        w = self._stacked(product.factors)
+        return w if has_grouped_kernel(w) else None
 
     def _with(self, matrices: Any) -> "LaidOut":
         return dataclasses.replace(self, matrices=matrices)

@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 from numfmt.lossless import Compressed
 from numfmt.ops.activations import both_quantized, rounded_inputs
 from numfmt.ops.choice import Implementation
+from numfmt.ops.experts import by_group
 from numfmt.ops.prepared import Prepared, prepare
 from numfmt.ops.product import matmul, takes_quantized
 from numfmt.ops.transforming.laid_out import LaidOut
@@ -23,7 +24,7 @@ from numfmt.quant.scheme import SchemeLike
 from numfmt.reporting import Report
 from numfmt.tracing.axes import axes_of
 from numfmt.tracing.listing import coverage
-from numfmt.tracing.matrices import Matmul, as_matmul, without_explicit_sharding
+from numfmt.tracing.matrices import Matmul, as_matmul, each_group, without_explicit_sharding
 from numfmt.tracing.program import Program, is_packed, traced
 from numfmt.tracing.rewriting import Rewriter, bound
 from numfmt.tracing.substitutes import Along, Held, whole
@@ -148,8 +149,12 @@ class Transformed:
             )
 
         def multiplied(product: Product, operands: list[Any]) -> tuple[jax.Array, None]:
+            dtype = product.eqn.outvars[0].aval.dtype
+            if (stack := _grouped(product, operands)) is not None:
+                y = by_group(lambda w, x: self._matmul(x, w), stack, *operands[:3:2])
+                return y.astype(dtype), None
             form = as_matmul(product, operands)
-            wide = product.eqn.outvars[0].aval.dtype.itemsize > form.x.dtype.itemsize
+            wide = dtype.itemsize > form.x.dtype.itemsize
             form = form._replace(x=form.x.astype(jnp.float32)) if wide else form
             try:
                 return form.finish(self._multiplied(form)), None
@@ -187,6 +192,16 @@ class Transformed:
         if self._implementation is None and len(w.shape) == 2 and takes_quantized(scheme, w):
             return both_quantized(x, w, None, scheme)
         return matmul(rounded_inputs(x, scheme, None), w, self._implementation)
+
+
+def _grouped(product: Product, operands: list[Any]) -> Prepared | None:
+    """The weight of a ragged dot that one launch of a kernel can do."""
+    if product.kind != "ragged_dot" or product.eqn.outvars[0].aval.dtype != jnp.bfloat16:
+        return None
+    w = operands[1]
+    if not (isinstance(w, Held) and isinstance(w.substitute, LaidOut)):
+        return None
+    return w.substitute.groups(each_group(product, w))
 
 
 def _substitute(leaf: Any) -> Any:

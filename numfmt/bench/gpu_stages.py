@@ -1,0 +1,103 @@
+"""The stages of `make gpu`. Run as a module, this does one case of one stage."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from numfmt.autotune import checks, tuning
+from numfmt.bench.children import Limits, Result
+from numfmt.reporting import stages
+from pallas_kernels import architectures
+
+_REHEARSED_TEST = "tests/pallas_kernels/test_fp8.py::test_cast_of_every_bf16_pattern"
+_CORES = min(os.cpu_count() or 1, 16)  # each child holds a CUDA context
+
+
+class Stage(NamedTuple):
+    """Both functions also take whether this is a rehearsal."""
+
+    cases: Callable[[bool], Iterable[str]]
+    run: Callable[[str, bool], Result]
+    limits: Limits
+
+
+def _smoke_cases(rehearse: bool) -> list[str]:
+    names = checks.checks(architectures.target(rehearse))
+    once = [name for name in names if not name.endswith("_experts") or name == "nvfp4_experts"]
+    return once[:1] if rehearse else once
+
+
+def _smoke(name: str, rehearse: bool) -> Result:
+    checks.check(name, rehearse)
+    return {"failures": []}
+
+
+def test_cases(rehearse: bool) -> list[str]:
+    """Only files that have GPU tests are imported: the others need more packages."""
+    files = sorted(
+        str(path)
+        for path in Path("tests").rglob("test_*.py")
+        if re.search(rb"mark\.gpu|EVERYWHERE", path.read_bytes())
+    )
+    chosen = [_REHEARSED_TEST, "-m", "kernel"] if rehearse else [*files, "-m", "gpu"]
+    command = [sys.executable, "-m", "pytest", "--collect-only", "-q", *chosen]
+    listed = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    if listed.returncode:
+        raise ValueError(f"pytest cannot list the tests: {(listed.stdout + listed.stderr)[-2000:]}")
+    return [line for line in listed.stdout.splitlines() if re.match(r"tests/\S+::", line)]
+
+
+def _test(name: str, _: bool) -> Result:
+    import pytest
+
+    failures: list[str] = []
+
+    class Listener:
+        def pytest_runtest_logreport(self, report: Any) -> None:
+            if not report.passed:  # a skipped test has shown nothing
+                failures.append(f"{report.outcome}: {report.longreprtext[-500:]}")
+
+    status = int(pytest.main([name, "-q", "-p", "no:cacheprovider"], plugins=[Listener()]))
+    return {"failures": failures or [f"pytest ended with status {status}"] * bool(status)}
+
+
+def _swept(sweep: Callable[..., list[dict[str, Any]]]) -> Callable[[str, bool], Result]:
+    def run(kernel: str, rehearse: bool) -> Result:
+        cases = sweep(kernel, stages(None), rehearse)
+        return {"cases": cases, "failures": sorted({f for c in cases for f in c["failures"]})}
+
+    return run
+
+
+def _serving(model: str, rehearse: bool) -> Result:
+    from numfmt.bench.serving_report import time_serving
+
+    brief: Any = {"prompt": 8, "tokens": 2, "rounds": 1} if rehearse else {}
+    return dict(time_serving(model, schemes=["nvfp4"], batches=[1], **brief), failures=[])
+
+
+# Timed cases have the GPU to themselves.
+STAGES = {
+    "smoke": Stage(_smoke_cases, _smoke, Limits(60, 85, _CORES)),
+    "tests": Stage(test_cases, _test, Limits(150, 420, _CORES)),
+    "tuning": Stage(tuning.kernels, _swept(tuning.tuned), Limits(400, 460, 1)),
+    "benchmarks": Stage(tuning.kernels, _swept(tuning.against_peers), Limits(300, 460, 1)),
+    "serving": Stage(
+        lambda rehearse: ["tiny" if rehearse else "1B"], _serving, Limits(400, 460, 1)
+    ),
+}
+
+
+def command(stage: str, case: str, rehearse: bool) -> list[str]:
+    return [sys.executable, "-m", __name__, stage, case, "rehearsal" if rehearse else "gpu"]
+
+
+if __name__ == "__main__":
+    stage, case, where, path = sys.argv[1:]
+    result = STAGES[stage].run(case, where == "rehearsal")
+    Path(path).write_text(json.dumps(result), encoding="utf-8")

@@ -1,0 +1,52 @@
+"""With no tuning record, a kernel's default setting is checked once before it is used."""
+
+import contextlib
+import functools
+import os
+import subprocess
+import sys
+import warnings
+
+from numfmt.ops import tuning_record
+
+_SECONDS = 120
+# A module of its own: `multiprocessing` would import the user's script again.
+_CHECK = [sys.executable, "-P", "-m", "numfmt.autotune.checks"]
+
+
+@functools.cache
+def why_not(kernel: str) -> str | None:
+    """A child process runs the check, so a crash or a hang costs nothing else.
+
+    Only a pass is stored, as a failure may have come from a busy GPU.
+    """
+    passed = tuning_record.cache_path().with_suffix(f".{kernel}.passed")
+    if os.path.exists(passed):
+        return None
+    if failure := _failure(kernel):
+        reason = f"the {kernel} kernel failed its first check: {failure}"
+        warnings.warn(f"numfmt is using XLA, because {reason}", stacklevel=2)
+        return reason
+    with contextlib.suppress(OSError):  # then the next process checks again
+        passed.parent.mkdir(parents=True, exist_ok=True)
+        passed.touch()
+    return None
+
+
+def _failure(kernel: str) -> str | None:
+    shares = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "PYTHONPATH": os.pathsep.join(sys.path)}
+    try:
+        child = subprocess.run(
+            [*_CHECK, kernel],
+            env=os.environ | shares,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        return f"it took more than {_SECONDS} s"
+    if child.returncode:
+        return child.stdout.strip()[-500:] or f"it crashed with status {child.returncode}"
+    return None

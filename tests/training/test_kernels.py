@@ -1,0 +1,141 @@
+"""Training through the kernels, against the same recipes in XLA."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import numfmt as nf
+from numfmt.autotune import training
+from numfmt.autotune.trials import mismatch
+from numfmt.ops import Choice, blackwell
+from numfmt.training import products
+from pallas_kernels.fp8.config import Config
+from tests.support import EVERYWHERE, in_a_new_process, normal
+
+pytestmark = pytest.mark.usefixtures("no_race")
+RECIPES = {"mxfp8": nf.MXFP8Scaling(backward="e5m2"), "nvfp4": nf.NVFP4Scaling(seed=5)}
+
+
+def kernels(interpret, **settings):
+    return Choice("interpret" if interpret else "pallas", "", Config(**settings))
+
+
+def hard_values(rows, columns):
+    """Blocks of every size, with ties, zeros and values that are not finite."""
+    x = normal(rows, columns) ** 3 * 2.0 ** np.linspace(-14, 6, rows)[:, None]
+    x[32:64, :64] = np.random.default_rng(0).integers(-24, 25, (32, 64)) / 4
+    x[64:96, 32:96], x[70, 40], x[3, 100], x[99, 5] = 0, -0.0, np.nan, -np.inf
+    return x.astype(jnp.bfloat16)
+
+
+def assert_same_copy(actual, expected):
+    """Both are `[rows, blocks]`. A block whose scale is NaN has no meaningful codes."""
+    (rows, columns), block = expected.shape, actual.scheme.block
+    scales = np.asarray(expected.scale).repeat(16 if expected.scheme.transposable else 1, 0)[:rows]
+    ours = np.asarray(actual.scale)[:rows, : scales.shape[1]]
+    np.testing.assert_array_equal(ours.view(np.uint8), scales.view(np.uint8))
+    np.testing.assert_array_equal(actual.tensor_scale, expected.tensor_scale)
+    finite = np.isfinite(scales.astype(np.float32)).repeat(block, 1)[:, :columns]
+    codes = np.asarray(actual.codes)[:rows, :columns]
+    np.testing.assert_array_equal(codes[finite], np.asarray(expected.codes)[finite])
+    values = np.asarray(actual)
+    assert not values[rows:, :].any(where=~np.isnan(values[rows:])) and finite.mean() > 0.9
+
+
+@pytest.mark.tma
+@pytest.mark.parametrize("interpret", EVERYWHERE)
+@pytest.mark.parametrize(
+    ("name", "role"),
+    [
+        ("mxfp8", "weight"),
+        ("mxfp8", "gradient"),
+        *(("nvfp4", r) for r in ("activation", "weight", "gradient")),
+    ],
+)
+def test_the_one_pass_cast_is_bit_equal_to_the_recipe(name, role, interpret):
+    recipe, x = RECIPES[name], hard_values(*((140, 110) if interpret else (4100, 3000)))
+    x = x.T.copy() if role == "activation" else x
+    state = recipe.init_dot()
+    scales, key = (state.grad, state._key) if role == "gradient" else (state.lhs, None)
+    actual, expected = (
+        jax.jit(products._cast, static_argnums=(1, 3, 4))(x, role, scales, recipe, choice, key)
+        for choice in (kernels(interpret), training.XLA)
+    )
+    assert_same_copy(actual.last, expected.last)
+    assert_same_copy(actual.first.T, expected.first.T)
+    np.testing.assert_allclose(actual.seen, expected.seen, rtol=1e-6)
+    assert expected.seen[-1] > 0
+
+
+@pytest.mark.tma
+@pytest.mark.parametrize("interpret", EVERYWHERE)
+def test_mxfp8_scales_for_every_bf16_maximum(interpret):
+    # A scale depends on the exponent, and on whether the mantissa is above 0.75.
+    patterns = np.arange(1, 255)[:, None] << 7 | np.array([0, 95, 96, 97, 127])
+    x = np.zeros((320, 128), np.uint16)
+    x.reshape(-1, 32)[: patterns.size, 0] = patterns.ravel()
+    recipe, x = nf.MXFP8Scaling(), x.view(jnp.bfloat16)
+    actual = products._cast(jnp.asarray(x), "weight", recipe.init(), recipe, kernels(interpret))
+    assert_same_copy(actual.last, nf.quantize(x, nf.get_scheme("mxfp8", scale="ceil")))
+
+
+@pytest.mark.parametrize("interpret", EVERYWHERE)
+@pytest.mark.parametrize(
+    ("kind", "fused"),
+    [
+        pytest.param("fp8_training", True, marks=pytest.mark.hopper),
+        pytest.param("nvfp4_training", False, marks=pytest.mark.tma),
+    ],
+)
+def test_a_step_of_ragged_sizes_agrees_with_xla(kind, fused, interpret):
+    (given,), w = training.operands((120, 72), [100])
+    actual, expected = (
+        jax.jit(functools.partial(training.step, kind, choice))(given, w)
+        for choice in (kernels(interpret, fused=fused), training.XLA)
+    )
+    assert mismatch(actual, expected) < (2**-7 if interpret else training.TOLERANCE)
+
+
+@pytest.mark.kernel
+def test_all_three_mxfp8_products_reach_blackwells_scaled_dot(blackwell_here, monkeypatch):
+    calls, product = [], blackwell.product
+    monkeypatch.setattr(
+        blackwell, "product", lambda *operands: calls.append(1) or product(*operands)
+    )
+    (given,), w = training.operands((120, 72), [100])
+    actual, expected = (
+        jax.jit(functools.partial(training.step, "mxfp8_training", choice))(given, w)
+        for choice in (kernels(True), training.XLA)
+    )
+    assert len(calls) == 3 and mismatch(actual, expected) < 2**-7
+
+
+def blackwell_step(kind, folder):
+    from numfmt.bench.offline import compile_for
+
+    (given,), w = jax.eval_shape(lambda: training.operands((512, 256), [1000]))
+    step = functools.partial(training.step, kind, kernels(False))
+    return compile_for(100, step, given, w, xla_dump_to=folder, xla_dump_emitter_re=".*").as_text()
+
+
+@pytest.mark.kernel
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("kind", "launches", "mark"),
+    [
+        ("mxfp8_training", 3, "scaled-dot("),
+        ("nvfp4_training", 6, "__op$block_scaled_dot"),
+    ],
+)
+def test_a_whole_step_compiles_for_blackwell(kind, launches, mark, tmp_path):
+    pytest.importorskip("jax_cuda13_plugin")
+    text = in_a_new_process(blackwell_step, kind, str(tmp_path))
+    assert len(re.findall(r'custom_call_target="mosaic_gpu', text)) == launches
+    assert (
+        sum(path.read_text().count(mark) for path in tmp_path.glob("*before_optimizations.txt"))
+        == 3
+    )
