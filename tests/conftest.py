@@ -1,12 +1,11 @@
 import functools
 import gc
-import importlib
+import importlib.util
 import os
 from pathlib import Path
 
 import jax
 import pytest
-from hypothesis import settings
 
 from numfmt.native import library
 from numfmt.ops import blackwell
@@ -22,8 +21,13 @@ QUICK_COMPILER = (
     "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true"
 )
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
-settings.load_profile("seeded")
+if importlib.util.find_spec("hypothesis"):  # the kernels' own tests run without it
+    from hypothesis import settings
+
+    settings.register_profile(
+        "seeded", derandomize=True, deadline=None, max_examples=25, database=None
+    )
+    settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):

@@ -9,7 +9,6 @@ import pytest
 
 from numfmt.ops import prepared, product
 from numfmt.quant import conversion
-from numfmt.testing import assert_bit_identical
 from pallas_kernels import architectures
 
 SHARED = Path(__file__).parents[2] / "shared"
@@ -61,7 +60,8 @@ def normal(*shape, seed=0):
 
 def assert_same_floats(actual, expected):
     actual, expected = np.asarray(actual, np.float32), np.asarray(expected, np.float32)
-    assert_bit_identical(actual, expected, any_nan=True)
+    bits = (np.where(np.isnan(a), np.float32("nan"), a).view(np.uint32) for a in (actual, expected))
+    np.testing.assert_array_equal(*bits, strict=True)
 
 
 def relative_error(actual, expected):

@@ -38,7 +38,7 @@ def _smoke(name: str, rehearse: bool) -> Result:
 
 
 def test_cases(rehearse: bool) -> list[str]:
-    """Only files that have GPU tests are imported: the others need more packages."""
+    """Only files that have GPU tests are imported. One that cannot be is a case, which fails."""
     files = sorted(
         str(path)
         for path in Path("tests").rglob("test_*.py")
@@ -47,12 +47,13 @@ def test_cases(rehearse: bool) -> list[str]:
     chosen = [_REHEARSED_TEST, "-m", "kernel"] if rehearse else [*files, "-m", "gpu"]
     command = [sys.executable, "-m", "pytest", "--collect-only", "-q", *chosen]
     listed = subprocess.run(command, capture_output=True, text=True, timeout=120)
-    if listed.returncode:
-        raise ValueError(f"pytest cannot list the tests: {(listed.stdout + listed.stderr)[-2000:]}")
-    return [line for line in listed.stdout.splitlines() if re.match(r"tests/\S+::", line)]
+    found = re.findall(r"^(tests/\S+::.*)|^ERROR (tests/\S+)", listed.stdout, re.MULTILINE)
+    if not found:
+        raise ValueError(f"pytest lists no tests: {(listed.stdout + listed.stderr)[-2000:]}")
+    return [test or file for test, file in found]
 
 
-def _test(name: str, _: bool) -> Result:
+def _test(name: str, rehearse: bool) -> Result:
     import pytest
 
     failures: list[str] = []
@@ -62,7 +63,12 @@ def _test(name: str, _: bool) -> Result:
             if not report.passed:  # a skipped test has shown nothing
                 failures.append(f"{report.outcome}: {report.longreprtext[-500:]}")
 
-    status = int(pytest.main([name, "-q", "-p", "no:cacheprovider"], plugins=[Listener()]))
+    status = int(
+        pytest.main(
+            [name, "-m", "kernel" if rehearse else "gpu", "-q", "-p", "no:cacheprovider"],
+            plugins=[Listener()],
+        )
+    )
     return {"failures": failures or [f"pytest ended with status {status}"] * bool(status)}
 
 

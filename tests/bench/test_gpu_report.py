@@ -16,12 +16,9 @@ SCRIPTS = {
     "crashes": "import os; print('last words', flush=True); os._exit(3)",
     "works": ANSWER,
 }
-# All but JAX, Flax, pytest and what they need: as if not installed, here and in every child.
-ABSENT = """
-import sys
-for name in "platformdirs gguf zstandard gfloat qwix ijson zlib_ng".split():
-    sys.modules[name] = None
-"""
+ABSENT = "platformdirs gguf zstandard gfloat qwix ijson zlib_ng"
+# With these gone too, only JAX, Flax, pytest and what they need are left.
+OTHERS = "chex filelock huggingface_hub hypothesis jinja2 matplotlib pyarrow safetensors tokenizers"
 
 
 def python(script):
@@ -78,13 +75,19 @@ def test_every_stage_keeps_its_time_limit():
 
 
 @pytest.fixture
-def bare_machine(tmp_path, monkeypatch, pytestconfig):
-    (tmp_path / "sitecustomize.py").write_text(ABSENT)
+def without(tmp_path, monkeypatch, pytestconfig):
+    """Makes packages look as if they were not installed, in every child process."""
     monkeypatch.setenv("PYTHONPATH", f"{tmp_path}{os.pathsep}{pytestconfig.rootpath}")
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     monkeypatch.delenv("PYTEST_ADDOPTS", raising=False)
     monkeypatch.chdir(pytestconfig.rootpath)
-    assert subprocess.run(python("import gguf"), capture_output=True).returncode
+
+    def hide(names):
+        script = f"import sys; sys.modules.update(dict.fromkeys({names.split()}))"
+        (tmp_path / "sitecustomize.py").write_text(script)
+        assert subprocess.run(python("import gguf"), capture_output=True).returncode
+
+    return hide
 
 
 def rehearsed(path, *stages):
@@ -95,18 +98,23 @@ def rehearsed(path, *stages):
 
 @pytest.mark.kernel
 @pytest.mark.slow
-def test_it_starts_without_the_packages_that_a_gpu_machine_lacks(
-    bare_machine, tmp_path, monkeypatch
-):
+def test_it_starts_with_only_jax_flax_and_pytest(without, tmp_path, monkeypatch):
     monkeypatch.delenv("NUMFMT_CACHE")
-    assert len(gpu_stages.test_cases(rehearse=False)) > 80
+    without(ABSENT)
+    every = gpu_stages.test_cases(rehearse=False)
+    assert len(every) > 80 and all("::" in case for case in every)
+    without(f"{ABSENT} {OTHERS} typer")
+    fewer = gpu_stages.test_cases(rehearse=False)
+    assert {case for case in every if case.startswith("tests/pallas_kernels")} < {*fewer}
+    assert "tests/quant/test_schemes.py" in fewer
     assert [*rehearsed(tmp_path / "report.json", "smoke")["smoke"]["results"]] == ["nvfp4"]
 
 
 @pytest.mark.kernel
 @pytest.mark.slow
 @pytest.mark.thorough
-def test_rehearsal_runs_every_stage(bare_machine, tmp_path, monkeypatch, private_cache):
+def test_rehearsal_runs_every_stage(without, tmp_path, monkeypatch, private_cache):
+    without(ABSENT)
     monkeypatch.delenv("PJRT_NPROC")
     monkeypatch.setenv("NPROC", "1")  # as on one core, where XLA's own pool is too small
     report = rehearsed(tmp_path / "report.json")
@@ -130,7 +138,9 @@ def test_every_smoke_case_passes_on_the_interpreter(name):
 
 
 def test_a_skipped_test_is_a_failure(tmp_path):
-    (tmp_path / "test_it.py").write_text("import pytest\ndef test_it(): pytest.skip('needs a GPU')")
+    (tmp_path / "test_it.py").write_text(
+        "import pytest\n@pytest.mark.gpu\ndef test_it(): pytest.skip('needs a GPU')"
+    )
     script = (
         "import sys; from numfmt.bench.gpu_stages import _test; print(_test(sys.argv[1], False))"
     )

@@ -10,19 +10,8 @@ from hypothesis import strategies as st
 import numfmt as nf
 from numfmt.lossless import compress, decompress
 from numfmt.testing import assert_bit_identical, shapes, tensors
+from tests.lossless.samples import LAYOUTS, weights
 from tests.support import normal, relative_error
-
-LAYOUTS = pytest.mark.parametrize("layout", ["fixed", "tiered"])
-
-
-def weights(*shape, seed=0):
-    """Gaussian, with exceptions of both kinds: far exponents, and runs too long for their bits."""
-    w = 0.02 * normal(*shape, seed=seed)
-    w.flat[::97] *= 2.0**-30
-    w.flat[5::211] = 1e3
-    w.flat[16:48] *= 2.0**-9
-    w.flat[50:53] = 0, -0.0, 0
-    return w.astype(jnp.bfloat16)
 
 
 @LAYOUTS

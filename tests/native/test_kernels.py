@@ -15,7 +15,7 @@ from numfmt.llm.layers import attention, kernels
 from numfmt.lossless import archive
 from numfmt.native import library
 from numfmt.testing import assert_bit_identical
-from tests.lossless.test_layouts import weights
+from tests.lossless.samples import weights
 from tests.support import normal, relative_error
 
 pytestmark = pytest.mark.usefixtures("native")

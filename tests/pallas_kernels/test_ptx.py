@@ -12,7 +12,7 @@ from pallas_kernels.block_scaled import blocks
 from pallas_kernels.lossless.layout import reordered
 from pallas_kernels.weight_only.config import Config
 from pallas_kernels.weight_only.layout import Layout, pack
-from tests.lossless.test_layouts import weights
+from tests.lossless.samples import weights
 from tests.pallas_kernels import ptx
 from tests.pallas_kernels.test_lossless import tiles as lossless_tiles
 from tests.pallas_kernels.test_weight_only import LAYOUTS, name, random_weight, values

@@ -127,7 +127,7 @@ def blackwell_step(kind, folder):
 @pytest.mark.parametrize(
     ("kind", "launches", "mark"),
     [
-        ("mxfp8_training", 3, "scaled-dot("),
+        ("mxfp8_training", 3, "kind::mxf8f6f4.block_scale"),
         ("nvfp4_training", 6, "__op$block_scaled_dot"),
     ],
 )
@@ -135,7 +135,8 @@ def test_a_whole_step_compiles_for_blackwell(kind, launches, mark, tmp_path):
     pytest.importorskip("jax_cuda13_plugin")
     text = in_a_new_process(blackwell_step, kind, str(tmp_path))
     assert len(re.findall(r'custom_call_target="mosaic_gpu', text)) == launches
-    assert (
-        sum(path.read_text().count(mark) for path in tmp_path.glob("*before_optimizations.txt"))
-        == 3
-    )
+    if kind == "mxfp8_training":
+        assert sum(mark in path.read_text() for path in tmp_path.glob("*.ptx")) == 3
+    else:  # a call to cuDNN, which XLA expands into plain operations where there is none
+        (program,) = tmp_path.glob("*step.before_optimizations.txt")
+        assert program.read_text().count(mark) == 3
