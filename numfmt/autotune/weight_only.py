@@ -147,7 +147,7 @@ def _proof(kind: Any, interpret: bool, *_: Any) -> jax.Array:
 
     on_hopper = architectures.target(interpret) == architectures.HOPPER
     bodies = (False, True) if on_hopper and kind == "fp8" else (not on_hopper,)
-    return jnp.stack([proof.decoders_agree(kind, mma, interpret) for mma in bodies]).all()
+    return jnp.stack([proof.decoders_agree(kind, interpret, mma) for mma in bodies]).all()
 
 
 def _problem(kind: str, shape: Shape, rows: Sequence[int]) -> tuple[list, QArray, list]:

@@ -8,7 +8,7 @@ from typing import Any, get_args
 import jax
 import jax.numpy as jnp
 
-from numfmt.bench.offline import MachineCode, machine_code
+from numfmt.bench.offline import MachineCode, is_product, machine_code
 from numfmt.ops import tuning_record
 from numfmt.ops.backends.pallas import untuned_config, why_not_on
 from pallas_kernels import architectures
@@ -82,7 +82,7 @@ def count(layout: AnyLayout, rows: int, architecture: int, mma: bool, experts: b
 
     code = machine_code(launch, lists, *operands, architecture=architecture)
     # A thread gives a product 8 weights. An mma covers 8 rows, and a wgmma all.
-    products = sum(n for op, n in code.main_loop.items() if "MMA" in op and "BF16" in op)
+    products = sum(n for op, n in code.main_loop.items() if is_product(op) and "BF16" in op)
     height = fitted(config, layout, rows, _STEPS, _GROUPS, architecture).rows if mma else 8
     name = layout.kind + f" in groups of {getattr(layout, 'group', 0)}" * (layout.kind == "int4")
     return {

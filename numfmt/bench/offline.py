@@ -118,6 +118,11 @@ def machine_code(
     )
 
 
+def is_product(opcode: str) -> bool:
+    """Whether the tensor cores run it."""
+    return opcode.partition(".")[0].endswith("MMA")
+
+
 def _main_loop(sass: str) -> tuple[collections.Counter[str], int]:
     opcodes: list[str] = []
     labels: dict[str, int] = {}
@@ -133,7 +138,7 @@ def _main_loop(sass: str) -> tuple[collections.Counter[str], int]:
 
     def is_working(start: int, end: int) -> bool:
         # A barrier's retry path lies after the kernel's end, and jumps back into the loop.
-        return "EXIT" not in opcodes[start:end] and any("MMA" in op for op in opcodes[start:end])
+        return "EXIT" not in opcodes[start:end] and any(map(is_product, opcodes[start:end]))
 
     loops = [range(to, after) for after, to in jumps if is_working(to, after)]
     loop = min(loops, key=lambda loop: len(loop), default=range(len(opcodes)))

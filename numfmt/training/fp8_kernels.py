@@ -37,7 +37,7 @@ def cast_product(
 
     assert w.scale is not None
     y, kept, seen = per_device(
-        fused.cast_matmul,
+        fused.forward,
         x,
         w.T.codes.view(native_dtype(w.scheme.element)),
         casting.multiplier(amax, element),

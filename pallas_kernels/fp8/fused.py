@@ -28,21 +28,33 @@ from pallas_kernels.fp8.elements import ROWS, Seen
 _STAGES = 3
 
 
-@functools.partial(jax.jit, static_argnames=("config", "keep", "interpret"))
 def cast_matmul(
     x: jax.Array,
     w: jax.Array,
     multiplier: jax.Array,
     scale: jax.Array,
     config: Config,
-    keep: bool = False,
+    interpret: bool = False,
+) -> tuple[jax.Array, Seen]:
+    """`fp8(x * multiplier) @ w.T * scale` as bf16, and what the cast saw.
+
+    `x` is bf16 `[M, K]`, and is cast to the dtype of `w`, which is `[N, K]`.
+    """
+    y, _, seen = forward(x, w, multiplier, scale, config, False, interpret)
+    return y, seen
+
+
+@functools.partial(jax.jit, static_argnames=("config", "keep", "interpret"))
+def forward(
+    x: jax.Array,
+    w: jax.Array,
+    multiplier: jax.Array,
+    scale: jax.Array,
+    config: Config,
+    keep: bool,
     interpret: bool = False,
 ) -> tuple[jax.Array, jax.Array | None, Seen]:
-    """`fp8(x * multiplier) @ w.T * scale` as bf16, a copy of `x` to keep, and what the cast saw.
-
-    `x` is bf16 `[M, K]`, and is cast to the dtype of `w`, which is `[N, K]`. With `keep`, the copy
-    is the transposed one of `cast_transpose`, which the weight's gradient takes.
-    """
+    """`cast_matmul`, and with `keep` the transposed FP8 copy that the weight's gradient takes."""
     launch.check_matrices(x, w)
     shape, w = (len(x), len(w)), padded(w, TILE, TILE)
     m, (n, k) = pl.cdiv(len(x), TILE) * TILE, w.shape

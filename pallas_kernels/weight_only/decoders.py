@@ -15,7 +15,7 @@ from jax import lax
 from pallas_kernels.threads import THREADS
 from pallas_kernels.weight_only.config import CHUNK_INPUTS, TILE_OUTPUTS
 from pallas_kernels.weight_only.fragments import Plain, Ptx, Term, load_by_row, load_by_thread
-from pallas_kernels.weight_only.layout import NF4_VALUES, PLANE_WORDS, Layout
+from pallas_kernels.weight_only.layout import NF4_ENTRIES, PLANE_WORDS, Layout
 
 _BOTH = 0x1_0001  # times a half word, puts it in both halves
 _BF16_128 = 0x4300  # its last place is 1, so `n | _BF16_128` is 128 + n
@@ -32,7 +32,9 @@ def _byte_tables(eight: np.ndarray) -> list[list[int]]:
 
 
 _E2M1_TABLES = _byte_tables(_bf16_of_codes(8, ml_dtypes.float4_e2m1fn))
-_NF4_TABLES = [*map(_byte_tables, np.array(NF4_VALUES, ml_dtypes.bfloat16).reshape(2, 8))]
+# Bytes of the second half are complemented where their high bit is set; see `_nf4_by_table`.
+_NF4_BYTES = NF4_ENTRIES.view(np.int8).reshape(2, 16)
+_NF4_TABLES = [_byte_tables(_NF4_BYTES[0]), _byte_tables(_NF4_BYTES[1] ^ _NF4_BYTES[1] >> 7)]
 # Mosaic has no constant memory, so a kernel copies this to shared memory.
 _E4M3_TABLE = _bf16_of_codes(256, ml_dtypes.float8_e4m3fn).view(np.uint16).astype(np.uint32)
 
@@ -98,14 +100,18 @@ def _e2m1_by_table(words: jax.Array, ops: Any) -> list[jax.Array]:
 
 
 def _nf4_by_table(words: jax.Array, table: Any, ops: Any) -> list[jax.Array]:
-    """A permutation reads eight entries, so read both halves of the table, and then choose."""
+    """A permutation reads eight entries, so each half of the table is read, and the two joined.
+
+    The half that a code is not in gives copies of a high bit: zeros, or what undoes a complement.
+    """
     # One word of each two must be in a register, and ptxas would move a constant there each time.
     loaded = [ops.look_up(table, words >> 31 >> 1 | 2 * index) for index in range(4)]
     tables = [(loaded[i], _NF4_TABLES[i // 2][i % 2][1]) for i in range(4)]
-    entries, halves, pairs = _field(words, 0x7777), _field(words >> 1, 0x4444, 0x3210), []
-    for entry, half in (entries, halves), (entries >> 16, halves >> 16):
-        found = [ops.permute(*each, entry) for each in tables]
-        low, high = (ops.permute(found[i], found[i + 2], half) for i in (0, 1))
+    flipped, pairs = words ^ np.uint32(0x8888 * _BOTH), []
+    for first, second in (words, flipped), (words >> 16, flipped >> 16):
+        low, high = (
+            ops.permute(*tables[i], first) ^ ops.permute(*tables[i + 2], second) for i in (0, 1)
+        )
         pairs += [ops.permute(low, high, order) for order in (0x5140, 0x7362)]
     return pairs
 

@@ -22,24 +22,13 @@ from pallas_kernels.weight_only.config import CHUNK_INPUTS, CHUNKS, TILE_INPUTS,
 Kind = Literal["nvfp4", "mxfp4", "int4", "fp8", "int8", "nf4"]
 PLANE_WORDS = TILE_OUTPUTS * CHUNK_INPUTS // 8
 FLOAT_KINDS: tuple[Kind, ...] = "nvfp4", "mxfp4", "fp8"  # each has a table decoder too
-NF4_VALUES = (
-    -1.0,
-    -0.6961928,
-    -0.52507305,
-    -0.3949175,
-    -0.28444138,
-    -0.18477343,
-    -0.091050036,
-    0.0,
-    0.0795803,
-    0.1609302,
-    0.2461123,
-    0.33791524,
-    0.44070983,
-    0.562617,
-    0.72295684,
-    1.0,
-)
+_NF4 = np.array([
+    -1.0, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, -0.0,
+    0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0,
+], jnp.bfloat16)  # fmt: skip
+# NF4's codes are renumbered, so that entries 8 apart agree in the high bit of each of their bytes.
+_NF4_ORDER = np.argsort(_NF4.view(np.uint16) & 0x8080, kind="stable").reshape(8, 2).T.ravel()
+NF4_ENTRIES = _NF4[_NF4_ORDER]
 
 
 def _in_both_halves(*places: int) -> list[int]:
@@ -127,6 +116,8 @@ class Layout:
 
 def pack(layout: Layout, codes: jax.Array, terms: jax.Array | None) -> jax.Array:
     """Tiles from unpacked uint8 codes `[N, K]`, and terms `[N, ceil(K / group)]`."""
+    if layout.kind == "nf4":
+        codes = jnp.asarray(np.argsort(_NF4_ORDER), jnp.uint8)[codes]
     padding = -len(codes) % TILE_OUTPUTS, -codes.shape[1] % TILE_INPUTS
     codes = jnp.pad(codes, [(0, amount) for amount in padding])
     steps, groups = codes.shape[1] // TILE_INPUTS, len(codes) // TILE_OUTPUTS
@@ -155,6 +146,8 @@ def unpack(
     fields = ((words.mT[..., None] >> places & mask) << low for low, mask, places in _moves(layout))
     codes = jnp.asarray(sum(fields), jnp.uint8).reshape(steps, groups, CHUNKS, 4, 8, 4, 4, 2, 2, 2)
     codes = codes.transpose(np.argsort(_ORDER).tolist()).reshape(groups * TILE_OUTPUTS, -1)
+    if layout.kind == "nf4":
+        codes = jnp.asarray(_NF4_ORDER, jnp.uint8)[codes]
     if layout.group is None:
         return codes[:outputs, :inputs], None
 

@@ -30,7 +30,7 @@ def every_pattern(layout: Layout) -> tuple[np.ndarray, np.ndarray | None]:
     return ((column + column // 16) % 16).astype(np.uint8), scales.astype(np.uint8)
 
 
-def decoders_agree(kind: Kind, mma: bool = False, interpret: bool = False) -> jax.Array:
+def decoders_agree(kind: Kind, interpret: bool = False, mma: bool = False) -> jax.Array:
     codes, terms = jax.device_put(every_pattern(Layout(kind)))
     computed, looked_up = (
         decoded(pack(layout, codes, terms)[0], None, layout, mma, interpret)

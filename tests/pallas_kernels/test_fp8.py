@@ -69,13 +69,13 @@ def test_product_matches_float64(m, k, n, blocks, interpret):
 @pytest.mark.parametrize("interpret", EVERYWHERE)
 @pytest.mark.parametrize(("k", "n", "wide"), [(440, 250, False), (128, 256, True)])
 def test_fused_cast_and_product(k, n, wide, interpret):
-    from pallas_kernels.fp8.fused import cast_matmul
+    from pallas_kernels.fp8.fused import forward
 
     m, keep = 100 if interpret else 9 * 1000, not wide
     x = (normal(m, k) ** 5).astype(ml_dtypes.bfloat16)
     w = normal(n, k, seed=1).astype(E4M3)
     factors = jnp.float32(3), jnp.float32(0.5)
-    y, kept, seen = cast_matmul(x, w, *factors, Config(wide), keep, interpret)
+    y, kept, seen = forward(x, w, *factors, Config(wide), keep, interpret)
     values, expected_seen = plain_cast(x, 3, E4M3)
     assert relative_error(y, values @ w.astype(float).T / 2) < tolerance(interpret)
     assert all(expected_seen) and tuple(map(float, seen)) == expected_seen
@@ -105,7 +105,7 @@ def test_the_main_loop_issues_faster_than_the_tensor_cores_work(name):
         "block_matmul": (product.block_matmul, operands("fp8", "fp8", "scales", "scales")),
         "cast_matmul": (fused.cast_matmul, operands("bf16", "fp8", "scalar", "scalar")),
     }[name.replace("for_training", "cast_matmul")]
-    kernel = functools.partial(kernel, keep=True) if name == "for_training" else kernel
+    kernel = functools.partial(fused.forward, keep=True) if name == "for_training" else kernel
     code = machine_code(functools.partial(kernel, config=Config()), *arguments)
     # An SM multiplies 4,096 FP8 pairs a cycle, so a 64 x N x 32 product takes N / 2 cycles.
     cycles = sum(

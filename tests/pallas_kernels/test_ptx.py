@@ -106,11 +106,23 @@ def test_a_wrong_instruction_is_noticed(monkeypatch):
 def product(layout, config):
     from pallas_kernels.weight_only import kernel
 
-    return lambda *operands: kernel._product(*operands, None, None, layout, config, False, 80)
+    return lambda *operands: kernel._product(*operands, layout, config, False, 80)
 
 
 def compiled_for_ampere(layout, config, operands):
     return machine_code(product(layout, config), *operands, architecture=80)
+
+
+def on_ampere(layout, config, *operands):
+    """With its `cp.async`, `ldmatrix` and `mma`. The result has the padding rows too."""
+    operands = jax.device_get(operands)
+    code = in_a_new_process(compiled_for_ampere, layout, config, operands)
+    assert ".target sm_80" in code.ptx and "LDGSTS" in code.sass and code.spilled_bytes == 0
+    return evaluated(product(layout, config), *operands, code=code).astype(float).sum(0)
+
+
+def assert_rounded_once(actual, expected):
+    np.testing.assert_allclose(actual, expected, rtol=2**-8, atol=1e-4 * expected.std())
 
 
 @pytest.mark.slow
@@ -118,23 +130,43 @@ def compiled_for_ampere(layout, config, operands):
     ("layout", "rows", "config"),
     [
         (Layout("mxfp4"), 11, Config(stages=3, mma=True)),
-        pytest.param(
-            Layout("nf4"), 40, Config(split=2, tiles=2, mma=True), marks=pytest.mark.thorough
+        *(
+            pytest.param(*case, marks=pytest.mark.thorough)
+            for case in [
+                (Layout("nf4"), 40, Config(split=2, tiles=2, mma=True)),
+                (Layout("fp8"), 70, Config(stages=2, mma=True)),
+                (Layout("nvfp4", lookup=True), 1, Config(mma=True)),
+                (Layout("int4"), 56, Config(split=3, mma=True)),
+                (Layout("int8"), 30, Config(tiles=2, mma=True)),
+            ]
         ),
-        pytest.param(Layout("fp8"), 70, Config(stages=2, mma=True), marks=pytest.mark.thorough),
     ],
     ids=name,
 )
 def test_the_whole_ampere_kernel_matches_float64(layout, rows, config):
-    """With its `cp.async`, `ldmatrix` and `mma`. It compiles in a process of its own."""
     x, weight = normal(1, rows, 1200).astype(jnp.bfloat16), random_weight(layout, 1200, 128)
-    tiles = np.asarray(jax.jit(functools.partial(pack, layout))(*weight))
-    operands = x, tiles, np.linspace(1, 2, 128, dtype=np.float32)
-    code = in_a_new_process(compiled_for_ampere, layout, config, operands)
-    assert ".target sm_80" in code.ptx and "LDGSTS" in code.sass and code.spilled_bytes == 0
-    y = evaluated(product(layout, config), *operands, code=code).astype(float).sum(0)[:rows]
-    expected = x[0].astype(float) @ values(layout, *weight).T * operands[2]
-    np.testing.assert_allclose(y, expected, rtol=2**-8, atol=1e-4 * expected.std())
+    tiles = jax.jit(functools.partial(pack, layout))(*weight)
+    scale = np.linspace(1, 2, 128, dtype=np.float32)
+    y = on_ampere(layout, config, x, tiles, scale, None, None)
+    assert_rounded_once(y[:rows], x[0].astype(float) @ values(layout, *weight).T * scale)
+
+
+@pytest.mark.thorough
+def test_the_whole_ampere_kernel_on_lossless_weights():
+    x, w = normal(1, 3, 1000).astype(jnp.bfloat16), weights(128, 1000)
+    packed, config = lossless_tiles(w, "fixed"), Config(stages=3, mma=True)
+    y = on_ampere(packed.layout, config, x, packed.data, np.ones(128, "f4"), packed.lists, None)
+    assert_rounded_once(y[:3], x[0].astype(float) @ w.astype(float).T)
+
+
+@pytest.mark.thorough
+def test_the_whole_ampere_kernel_on_experts():
+    layout, owners = Layout("int8"), np.array([1, -1, 0], np.int32)
+    x, (codes, _) = normal(3, 8, 600).astype(jnp.bfloat16), random_weight(layout, 600, 128)
+    tiles = jax.vmap(lambda codes: pack(layout, codes, None))(codes.reshape(2, 64, 600))
+    y = on_ampere(layout, Config(mma=True), x, tiles, np.ones((2, 64), "f4"), None, owners)
+    expected = x.astype(float) @ values(layout, codes, None).reshape(2, 64, 600)[owners].mT
+    assert_rounded_once(y.reshape(3, 8, 64)[::2], expected[::2])
 
 
 def cast_blocks(bits, interpret):

@@ -60,7 +60,7 @@ def fp8(name, **options):
             "cast": (cast.cast_transpose, x, SCALAR),
             "product": (product.matmul, w, w, SCALAR),
             "block": (product.block_matmul, w, w, scales, scales),
-            "fused": (fused.cast_matmul, x, w, SCALAR, SCALAR),
+            "fused": (fused.forward, x, w, SCALAR, SCALAR),
         }[name]
         return functools.partial(kernel, interpret=interpret, **options), *operands
 
@@ -92,7 +92,7 @@ KERNELS = {
     "fp8 cast": fp8("cast", dtype=FP8),
     "fp8 product": fp8("product", config=Fp8Config()),
     "fp8 block": fp8("block", config=Fp8Config()),
-    "fp8 fused": fp8("fused", config=Fp8Config()),
+    "fp8 fused": fp8("fused", config=Fp8Config(), keep=False),
     "fp8 fused training": fp8("fused", config=Fp8Config(wide=False), keep=True),
     "mxfp8 cast": block_cast(Recipe(FP8)),
     "nvfp4 cast": block_cast(Recipe(square=True)),
@@ -187,7 +187,7 @@ def assert_caught(name, fault):
     from tests.pallas_kernels.synchronization import Fault
 
     def forget():
-        kernels = product.matmul, product.block_matmul, fused.cast_matmul, cast.cast, cast.maxima
+        kernels = product.matmul, product.block_matmul, fused.forward, cast.cast, cast.maxima
         for each in kernel._product, *kernels:
             each.clear_cache()
 

@@ -141,7 +141,7 @@ def test_both_decoders_are_exact_on_every_pattern(kind, interpret):
     pairs = codes if terms is None else codes + 16 * terms.astype(int).repeat(layout.group, 1)
     assert len(np.unique(pairs)) == (256 if terms is None else 16 * 256)
     mma = here(Config(), interpret).mma
-    assert proof.decoders_agree(kind, mma, interpret)
+    assert proof.decoders_agree(kind, interpret, mma)
     expected = values(layout, codes, terms)
     # MXFP4's least and greatest scales leave bf16's normal range.
     normal_range = (pairs >= 2 * 16) & (pairs < 253 * 16) | (kind != "mxfp4")
