@@ -253,9 +253,10 @@ class Block:
     def joined(self, low, high):
         return self.read(high) << U(32) | self.read(low) & ones(32)
 
-    def do_setp(self, parts, target, *sources):
-        values = (integers(self.read(source), parts[-1]) for source in sources)
-        self.write(target, COMPARISONS[parts[0]](*values))
+    def do_setp(self, parts, target, a, b, other=None):
+        assert not is_float(parts[-1])
+        holds = COMPARISONS[parts[0]](*(integers(self.read(x), parts[-1]) for x in (a, b)))
+        self.write(target, ARITHMETIC[parts[1]](holds, self.read(other) != 0) if other else holds)
 
     def do_selp(self, parts, target, true, false, which):
         chosen = np.where(self.read(which), self.read(true), self.read(false))
