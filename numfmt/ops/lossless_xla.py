@@ -41,7 +41,7 @@ def tiled_product(x: jax.Array, w: Compressed, cpu: bool, dtype: Any = jnp.float
     """Decode some stored rows, multiply, and repeat. Linear in `x`, so JAX can transpose it."""
     rows, columns = matrix_shape(w._shape)
     if w.layout == "raw":
-        dense = w._plain.view(jnp.bfloat16).astype(jnp.float32)
+        dense = w._plain.view(jnp.bfloat16)
         return xla.dense_product(x, dense.T if contracts_columns(w) else dense, cpu)
     outputs = rows if contracts_columns(w) else columns
     count = -(-rows // max(_TILE_WEIGHTS // columns, 64))

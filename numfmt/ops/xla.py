@@ -86,13 +86,14 @@ def tiled_product(
 
 
 def accelerator_width(x: jax.Array, outputs: int) -> int:
-    """Columns whose weights and sums take an eighth of the dense bf16 matrix.
+    """Columns whose weights and sums take a twelfth of the dense bf16 matrix.
 
     Their codes take at most as much again. A small matrix is bound by launches, and stays whole.
     """
     rows, inputs = x.shape
-    column_bytes = inputs * (2 if x.dtype == jnp.bfloat16 else 4) + 4 * rows
-    return max(outputs * inputs // (4 * column_bytes), _TILE_WEIGHTS // inputs, 16)
+    column_bytes = inputs * (2 if x.dtype == jnp.bfloat16 and rows > 1 else 4) + 4 * rows
+    small = outputs * inputs < _TILE_WEIGHTS
+    return outputs if small else max(outputs * inputs // (6 * column_bytes), 1)
 
 
 def _whole_product(x: jax.Array, w: Layout, outputs: int, cpu: bool) -> jax.Array:
@@ -107,7 +108,7 @@ def _sharded_product(x: jax.Array, w: Layout, outputs: int, cpu: bool) -> jax.Ar
     """A slice of a sharded axis would gather it, so a tile takes columns from every device."""
     whole = jax.checkpoint(_whole_product, prevent_cse=False, static_argnums=(2, 3))
     parts = _SHARDED_TILES * device_count(w)
-    if not isinstance(w, Words) or outputs % parts or outputs * x.shape[1] <= _TILE_WEIGHTS:
+    if not isinstance(w, Words) or outputs % parts or outputs * x.shape[1] < _TILE_WEIGHTS:
         return whole(x, w, outputs, cpu)
 
     def dealt(a: jax.Array) -> jax.Array:
