@@ -15,7 +15,7 @@ from numfmt.reporting import stages
 from pallas_kernels import architectures
 
 _REHEARSED_TEST = "tests/pallas_kernels/test_fp8.py::test_cast_of_every_bf16_pattern"
-_CORES = min(os.cpu_count() or 1, 16)  # each child holds a CUDA context
+_CORES = min(len(os.sched_getaffinity(0)), 16)  # each child holds a CUDA context
 
 
 class Stage(NamedTuple):
@@ -89,7 +89,7 @@ def _serving(model: str, rehearse: bool) -> Result:
 
 # Timed cases have the GPU to themselves.
 STAGES = {
-    "smoke": Stage(_smoke_cases, _smoke, Limits(60, 85, _CORES)),
+    "smoke": Stage(_smoke_cases, _smoke, Limits(60, 80, _CORES)),
     "tests": Stage(test_cases, _test, Limits(150, 420, _CORES)),
     "tuning": Stage(tuning.kernels, _swept(tuning.tuned), Limits(400, 460, 1)),
     "benchmarks": Stage(tuning.kernels, _swept(tuning.against_peers), Limits(300, 460, 1)),

@@ -199,7 +199,7 @@ def _grouped(product: Product, operands: list[Any]) -> Prepared | None:
     if product.kind != "ragged_dot" or product.eqn.outvars[0].aval.dtype != jnp.bfloat16:
         return None
     w = operands[1]
-    if not (isinstance(w, Held) and isinstance(w.substitute, LaidOut)):
+    if not (product.flops and isinstance(w, Held) and isinstance(w.substitute, LaidOut)):
         return None
     return w.substitute.groups(each_group(product, w))
 
