@@ -87,7 +87,7 @@ def test_bench_ops(run):
         ("eval MODEL --length 16 --text latin.txt", "not UTF-8"),
         ("eval MODEL --length 16 --text absent.txt", "absent.txt: No such file"),
         ("inspect e9m99", "not 9 and 99"),
-        ("tune", "Hopper"),
+        ("tune", "Ampere"),
         ("plan 8B --gpu P100", "unknown GPU"),
         ("plan 70", "such as 70B"),
         ("bench serve 405B", "GB in bf16"),

@@ -37,7 +37,7 @@ def test_weight_only(kind, rows, mma):
     assert_meets_its_targets(instructions.count(Layout(kind), rows, 90, mma), 90)
 
 
-@pytest.mark.parametrize("name", ["mxfp8 cast", "nvfp4 cast of gradients"])
+@pytest.mark.parametrize("name", ["mxfp8 cast", "nvfp4 cast of activations"])
 def test_block_scaled_casts(name):
     assert_meets_its_targets(instructions.count_cast(name, 90), 90)
 

@@ -80,7 +80,7 @@ def test_each_decoder_on_every_pattern(layout, mma):
     np.testing.assert_array_equal(actual[exact], expected[exact])
 
 
-@pytest.mark.parametrize("kind", ["fixed", pytest.param("tiered", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kind", ["fixed", pytest.param("tiered", marks=pytest.mark.thorough)])
 def test_each_lossless_decoder_on_every_sign_mantissa_and_code(kind):
     w = (0.02 * normal(192, 256)).astype(jnp.bfloat16)
     exponent, byte = np.indices((16, 256), np.uint16)
