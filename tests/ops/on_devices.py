@@ -9,6 +9,7 @@ from jax.sharding import AxisType
 
 import numfmt as nf
 from numfmt.native import library
+from numfmt.ops import xla
 from tests.support import normal, relative_error
 
 
@@ -58,3 +59,6 @@ if __name__ == "__main__":
         check(kind, spec, *case)
     check_shard_map(None)
     check_shard_map("xla")
+    xla._TILE_WEIGHTS = 1  # so that these are decoded in tiles
+    for kind, spec in zip(kinds, specs[::-1], strict=True):
+        check(kind, spec, "mxfp4", 9)

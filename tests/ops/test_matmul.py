@@ -200,4 +200,4 @@ def test_weights_side_by_side():
 @pytest.mark.slow
 def test_weights_sharded_by_column_or_by_row(pytestconfig):
     command = [sys.executable, "-m", "tests.ops.on_devices"]
-    assert subprocess.check_output(command, cwd=pytestconfig.rootpath).count(b"agrees") == 10
+    assert subprocess.check_output(command, cwd=pytestconfig.rootpath).count(b"agrees") == 12
