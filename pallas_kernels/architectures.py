@@ -19,6 +19,11 @@ def target(interpret: bool = False) -> int:
     return HOPPER if interpret else of(get_default_device()) or HOPPER
 
 
+def needs_mma(interpret: bool = False) -> bool:
+    """Only Hopper has wgmma."""
+    return target(interpret) != HOPPER
+
+
 def multiprocessors() -> int:
     """Of the GPU at hand, or else of an H100."""
     return getattr(get_default_device(), "core_count", None) or 132

@@ -29,6 +29,11 @@ def thread_index() -> jax.Array:
     return plgpu.layout_cast(jax.lax.broadcasted_iota(jnp.uint32, (THREADS,), 0), by_thread(1))
 
 
+def thread_zeros() -> jax.Array:
+    """Mosaic fails to lower a constant in the layout of one word a thread."""
+    return thread_index() >> 7
+
+
 def instruction(ptx: str, *words: Any) -> Any:
     return llvm.inline_asm(words[0].type, list(words), ptx, "=r" + ",r" * len(words))
 
@@ -208,8 +213,6 @@ def _applied(equation: Any, operands: list[np.ndarray]) -> np.ndarray:
             return operands[0][tuple(map(slice, *bounds, params["strides"] or [1] * len(shape)))]
         case "concatenate":
             return np.concatenate(operands, params["dimension"])
-        case "stack":
-            return np.stack(operands, params["axis"])
         case "broadcast_in_dim":
             added = [
                 axis for axis in range(len(shape)) if axis not in params["broadcast_dimensions"]

@@ -28,8 +28,7 @@ def shared(relative):
 
 def here(config, interpret):
     """A weight-only setting, with the mma body if the GPU at hand has no other."""
-    on_hopper = architectures.target(interpret) == architectures.HOPPER
-    return config if on_hopper else dataclasses.replace(config, mma=True)
+    return dataclasses.replace(config, mma=True) if architectures.needs_mma(interpret) else config
 
 
 def in_a_new_process(function, *arguments):

@@ -33,12 +33,13 @@ def checks(architecture: int) -> dict[str, Callable[[str], Results]]:
     """By name, smallest first. Hopper can also prove the mma body, and the fused FP8 kernel."""
     quantized, kinds = weight_only.ON_GPU.kinds, (*weight_only.ON_GPU.kinds, "bf16")
     kinds += lossless.ON_GPU.kinds
-    found = {kind: functools.partial(_weight_only, kind, architecture) for kind in kinds}
+    mma = architecture != architectures.HOPPER
+    found = {kind: functools.partial(_weight_only, kind, mma) for kind in kinds}
     found |= {kind: functools.partial(_training, kind, Config()) for kind in training.RECIPES}
-    if architecture == architectures.HOPPER:
+    if not mma:
         found["fp8_fused"] = functools.partial(_training, "fp8_training", Config(fused=True))
         portable = (kind for kind in kinds if not why_not_on(_AMPERE, kind))
-        found |= {f"{k}_mma": functools.partial(_weight_only, k, _AMPERE) for k in portable}
+        found |= {f"{k}_mma": functools.partial(_weight_only, k, True) for k in portable}
     found |= {f"{kind}_experts": functools.partial(_experts, kind) for kind in quantized}
     return {name: each for name, each in found.items() if not why_not_on(architecture, name)}
 
@@ -50,7 +51,7 @@ def check(name: str, interpret: bool = False) -> None:
             raise ValueError(f"wrong result: off by {error:.2g}")
 
 
-def _weight_only(kind: Any, architecture: int, implementation: str) -> Results:
+def _weight_only(kind: Any, mma: bool, implementation: str) -> Results:
     dense = _normal(_OUTPUTS, _INPUTS)
     if kind == "bf16":
         w: Any = from_bf16(jnp.asarray(dense.view(np.uint16)))
@@ -66,7 +67,7 @@ def _weight_only(kind: Any, architecture: int, implementation: str) -> Results:
         return backends.named(implementation).multiply(x, tiles, choice._config)
 
     for rows in 3, 150:
-        x, config = _normal(rows, _INPUTS), untuned_config(rows, _INPUTS, _OUTPUTS, architecture)
+        x, config = _normal(rows, _INPUTS), untuned_config(rows, _INPUTS, _OUTPUTS, mma)
         yield product(x, w, Choice(implementation, "", config)), _exact(x, dense)
 
 

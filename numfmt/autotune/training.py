@@ -47,20 +47,26 @@ def against_peers(workload: Workload, folder: Path) -> list[Sweep]:
     shape, sweeps = workload.shapes[0], []
     xs, w = operands(shape, workload.rows)
 
-    def trial(kind: str, product: Any, reference: Any, w: jax.Array) -> Trial:
-        run, check = (functools.partial(_passes, kind, each) for each in (product, reference))
-        expected = [jax.jit(check)(x, w) for x in xs]
-        problem = save_problem(folder / secrets.token_hex(8), xs, w, expected)
-        return Trial(run, problem, TOLERANCE, workload.calls)
+    def problem(kind: str, reference: Any, w: jax.Array) -> Path:
+        run = jax.jit(functools.partial(_passes, kind, reference))
+        return save_problem(folder / secrets.token_hex(8), xs, w, [run(x, w) for x in xs])
 
     for kind in workload.kinds:
         xla = functools.partial(_as_a_user, kind, "xla")
         ours = functools.partial(_as_a_user, kind, "interpret" if workload.interpret else None)
+        by_recipe = problem(kind, xla, w)
+        forms: dict[Any, Any] = {
+            None: (ours, by_recipe),
+            ("XLA, same recipe", ""): (xla, by_recipe),
+            ("cuBLAS bf16", "x @ w"): (dense_product, problem(kind, dense_product, w)),
+            ("cuBLAS bf16", "x @ w.T"): (
+                transposed_product,
+                problem(kind, transposed_product, w.T),
+            ),
+        }
         trials = {
-            None: trial(kind, ours, xla, w),
-            ("XLA, same recipe", ""): trial(kind, xla, xla, w),
-            ("cuBLAS bf16", "x @ w"): trial(kind, dense_product, dense_product, w),
-            ("cuBLAS bf16", "x @ w.T"): trial(kind, transposed_product, transposed_product, w.T),
+            key: Trial(functools.partial(_passes, kind, product), path, TOLERANCE, workload.calls)
+            for key, (product, path) in forms.items()
         }
         sweeps.append(Sweep(kind, shape, workload.rows, trials))
     return sweeps

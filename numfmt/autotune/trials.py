@@ -68,12 +68,16 @@ def mismatch(actual: Any, expected: Any) -> float:
     return float(np.max(jax.tree.leaves(jax.tree.map(worst, actual, expected))))
 
 
+def children_at_once() -> int:
+    return min(len(os.sched_getaffinity(0)), _MOST_CHILDREN)
+
+
 def run_trials(
     trials: Sequence[Trial], rounds: int, on_trial: Callable[[], None] = lambda: None
 ) -> list[Outcome]:
     """Compile as many trials at once as there are cores; then they take turns on the device."""
     outcomes = []
-    at_once = min(len(os.sched_getaffinity(0)), _MOST_CHILDREN)
+    at_once = children_at_once()
     for first in range(0, len(trials), at_once):
         with contextlib.ExitStack() as stack:
             children = [_Child(trial, stack) for trial in trials[first : first + at_once]]

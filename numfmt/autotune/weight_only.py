@@ -40,7 +40,7 @@ REHEARSAL = Workload(((256, 128),), rows=(1,), calls=1, kinds=("mxfp4",), interp
 
 def candidates(kind: str, shape: Shape) -> list[Config]:
     """The default, and then tiled forms where there are blocks to spare, or else finer splits."""
-    plain = untuned_config(1, *shape, architectures.target())
+    plain = untuned_config(1, *shape, architectures.needs_mma())
     changed = functools.partial(dataclasses.replace, plain)
     if shape[1] // TILE_OUTPUTS < 2 * architectures.multiprocessors():
         others = [changed(split=n) for n in (2, 4, 8) if 2 * n * TILE_INPUTS <= shape[0]]
@@ -55,7 +55,7 @@ def candidates(kind: str, shape: Shape) -> list[Config]:
 
 def _prefill_candidates() -> list[Config]:
     portable = Config(tiles=2, mma=True)
-    if architectures.target() == architectures.HOPPER:
+    if not architectures.needs_mma():
         return [Config(2, tiles=2), Config(2), portable]
     return [portable, Config(mma=True)]
 
@@ -145,8 +145,8 @@ def untiled_and_unpaired(x: jax.Array, w: Tiles, config: Config, interpret: bool
 def _proof(kind: Any, interpret: bool, *_: Any) -> jax.Array:
     from pallas_kernels.weight_only import proof
 
-    on_hopper = architectures.target(interpret) == architectures.HOPPER
-    bodies = (False, True) if on_hopper and kind == "fp8" else (not on_hopper,)
+    needs_mma = architectures.needs_mma(interpret)
+    bodies = (False, True) if kind == "fp8" and not needs_mma else (needs_mma,)
     return jnp.stack([proof.decoders_agree(kind, interpret, mma) for mma in bodies]).all()
 
 

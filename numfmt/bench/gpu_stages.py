@@ -1,7 +1,6 @@
 """The stages of `make gpu`. Run as a module, this does one case of one stage."""
 
 import json
-import os
 import re
 import subprocess
 import sys
@@ -10,12 +9,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from numfmt.autotune import checks, tuning
+from numfmt.autotune.trials import children_at_once
 from numfmt.bench.children import Limits, Result
 from numfmt.reporting import stages
 from pallas_kernels import architectures
 
 _REHEARSED_TEST = "tests/pallas_kernels/test_fp8.py::test_cast_of_every_bf16_pattern"
-_CORES = min(len(os.sched_getaffinity(0)), 16)  # each child holds a CUDA context
 
 
 class Stage(NamedTuple):
@@ -89,8 +88,8 @@ def _serving(model: str, rehearse: bool) -> Result:
 
 # Timed cases have the GPU to themselves.
 STAGES = {
-    "smoke": Stage(_smoke_cases, _smoke, Limits(60, 80, _CORES)),
-    "tests": Stage(test_cases, _test, Limits(150, 420, _CORES)),
+    "smoke": Stage(_smoke_cases, _smoke, Limits(60, 80, children_at_once())),
+    "tests": Stage(test_cases, _test, Limits(150, 420, children_at_once())),
     "tuning": Stage(tuning.kernels, _swept(tuning.tuned), Limits(400, 460, 1)),
     "benchmarks": Stage(tuning.kernels, _swept(tuning.against_peers), Limits(300, 460, 1)),
     "serving": Stage(

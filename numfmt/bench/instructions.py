@@ -63,7 +63,7 @@ def forms(architecture: int) -> list[Callable[[], Row]]:
 def count(layout: AnyLayout, rows: int, architecture: int, mma: bool, experts: bool = False) -> Row:
     from pallas_kernels.weight_only import kernel
 
-    config = untuned_config(rows, _INPUTS, _OUTPUTS, 80 if mma else architecture)
+    config = untuned_config(rows, _INPUTS, _OUTPUTS, mma)
     stack = (_EXPERTS,) * experts
     operands = [
         _of((*stack, rows, _INPUTS), jnp.bfloat16),

@@ -212,15 +212,11 @@ def _each_matrix(function: Any, stack_axes: int) -> Any:
 
 @functools.partial(jax.jit, static_argnums=1)
 def _prepare(w: Weight | Prepared, choice: Choice) -> Prepared:
-    plain, lay_out = as_prepared(w), backends.named(choice.implementation).lay_out
+    plain, outputs = as_prepared(w), matrix_shape(w)[1]
     stack_axes = len(plain.shape) - len(plain._matrix_shape)
-
-    def one(w: Any) -> Any:
-        return lay_out(
-            w if isinstance(w, Compressed) else interchanged(w, w.outputs), choice._config
-        )
-
-    layout = _each_matrix(one, stack_axes)(plain._layout)
+    layout = _each_matrix(lambda w: backends.own_layout(w, choice, outputs), stack_axes)(
+        plain._layout
+    )
     rank = jax.tree.leaves(layout)[0].ndim - stack_axes
     offsets = plain._offsets and _prepare(plain._offsets, choice)
     return dataclasses.replace(plain, _layout=layout, _leaf_rank=rank, _offsets=offsets)

@@ -27,9 +27,8 @@ def fit_tensor_cores(a: Scheme, b: Scheme, inputs: int) -> bool:
     formats = {a.element, b.element}
     if has_outer_scales(a) and has_outer_scales(b):
         # Before Ada, XLA would widen the whole of an FP8 weight.
-        return (formats <= {E4M3, E5M2} and architectures.target() >= 89) or formats == {
-            IntFormat(8)
-        }
+        fp8 = formats <= {E4M3, E5M2} and architectures.target() >= 89
+        return fp8 or formats == {IntFormat(8)}
     return blackwell.is_here() and blackwell.supports(a, b, inputs)
 
 

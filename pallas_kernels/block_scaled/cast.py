@@ -18,8 +18,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.block_scaled import blocks
 from pallas_kernels.block_scaled.blocks import Recipe
 from pallas_kernels.common import interpreter, padded
-from pallas_kernels.fp8.elements import Seen, saturated, seen_in_all
-from pallas_kernels.threads import THREADS, look_up, per_thread, thread_index
+from pallas_kernels.fp8.elements import Seen, saturated, seen_in_all, store_seen
+from pallas_kernels.threads import THREADS, look_up, per_thread, thread_index, thread_zeros
 
 TILE = THREADS
 
@@ -42,7 +42,7 @@ def maxima(x: jax.Array, recipe: Recipe, interpret: bool = False) -> jax.Array:
                 new += [extent, jnp.where(extent < blocks.INFINITY, extent, 0)]
             return list(map(jnp.maximum, found, new))
 
-        found = lax.fori_loop(0, TILE // recipe.block, band, [thread_index() >> 7] * 4)
+        found = lax.fori_loop(0, TILE // recipe.block, band, [thread_zeros()] * 4)
         for index, each in enumerate(found):
             found_gmem[*_position(), index] = each
 
@@ -87,14 +87,13 @@ def cast(
                     seen = Seen(jnp.maximum(seen.amax, extent), *map(jnp.add, seen[1:], counts))
             return seen
 
-        seen = lax.fori_loop(0, bands, band, Seen(*[thread_index() >> 7] * 3))
+        seen = lax.fori_loop(0, bands, band, Seen(*[thread_zeros()] * 3))
         plgpu.commit_smem()
         for staged, gmem, (a, b) in zip(
             (plain, transposed), codes_gmem, ((i, j), (j, i)), strict=True
         ):
             plgpu.copy_smem_to_gmem(staged, gmem.at[pl.ds(a * TILE, TILE), pl.ds(b * width, width)])
-        for field, each in enumerate(seen):
-            seen_gmem[i, j, field] = each
+        store_seen(seen_gmem.at[i, j], seen)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
     m, k = (pl.cdiv(size, TILE) * TILE for size in x.shape)

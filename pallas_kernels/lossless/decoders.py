@@ -19,7 +19,7 @@ from pallas_kernels.lossless.layout import (
     TABLE,
     LosslessLayout,
 )
-from pallas_kernels.threads import THREADS, thread_index
+from pallas_kernels.threads import THREADS, thread_index, thread_zeros
 from pallas_kernels.weight_only.config import CHUNKS
 from pallas_kernels.weight_only.fragments import Plain, Ptx, load_by_thread
 
@@ -65,7 +65,7 @@ def _tiered(layout: LosslessLayout, tile: Any, stream: Any, ops: Any) -> Iterato
         halves = []
         for _row_half in range(2):
             high, low = runs.window([ops.look_up(stream, (step >> 4) + i) for i in range(3)], step)
-            state = _zeros(), ~high, ~low, *table
+            state = thread_zeros(), ~high, ~low, *table
             (length, *_), pairs = ops.repeat(_next_pair, state, runs.RUN // 2)
             step += jnp.minimum(length, 64) >> 1
             halves.append(pairs)
@@ -80,12 +80,7 @@ def _next_pair(length: Any, high: Any, low: Any, *table: Any) -> tuple[tuple, ja
 
 def _everywhere(tile: Any, place: int, ops: Any) -> jax.Array:
     """One word of the tile, in every thread."""
-    return ops.look_up(tile, _zeros() + place)
-
-
-def _zeros() -> jax.Array:
-    """Mosaic fails to lower a constant in the layout of one word a thread."""
-    return thread_index() >> 7
+    return ops.look_up(tile, thread_zeros() + place)
 
 
 def _patched(pairs: list, tile: Any, header: int, chunk: int, patches: Any) -> list[jax.Array]:

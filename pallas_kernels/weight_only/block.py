@@ -16,6 +16,15 @@ from pallas_kernels.weight_only.layout import Layout
 from pallas_kernels.weight_only.plan import AnyLayout, Plan
 
 
+def chunks(
+    layout: AnyLayout, tile: Any, stream: Any, table: Any, patches: Any, mma: bool, interpret: bool
+) -> Iterator[jax.Array]:
+    """Each chunk of one tile, as bf16 `[64, 64]`."""
+    if not isinstance(layout, Layout):
+        return lossless.operands(layout, tile, stream, patches, interpret)
+    return (decoders.decode(layout, tile, i, table, mma, interpret) for i in range(CHUNKS))
+
+
 class Operands(NamedTuple):
     """In global memory. `tiles` and `scale` run through every matrix of a stack."""
 
@@ -70,12 +79,8 @@ class Block(NamedTuple):
         return self.gmem.x.at[pl.ds(self.first_row, self.plan.rows), inputs]
 
     def decoded(self, slot: Any, group: Any, mma: bool, stream: Any = None) -> Iterator[jax.Array]:
-        """Each chunk of one tile, as bf16 `[64, 64]`."""
-        layout, tile, lists = self.layout, self.smem.tiles.at[slot, group], self.gmem.lists
-        if not isinstance(layout, Layout):
-            return lossless.operands(layout, tile, stream, lists and lists.patches, self.interpret)
-        options = self.smem.table, mma, self.interpret
-        return (decoders.decode(layout, tile, chunk, *options) for chunk in range(CHUNKS))
+        tile, patches = self.smem.tiles.at[slot, group], self.gmem.lists and self.gmem.lists.patches
+        return chunks(self.layout, tile, stream, self.smem.table, patches, mma, self.interpret)
 
     def store(self, y: jax.Array, group: Any, staged: Any, copy: Callable[..., None]) -> None:
         """Scale a group's sums, which are `[outputs, rows]`, and write them transposed."""

@@ -14,7 +14,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import architectures
-from pallas_kernels.common import interpreter, swizzled
+from pallas_kernels.common import interpreter, padded, swizzled
 from pallas_kernels.lossless.layout import Lists, LosslessLayout, reordered
 from pallas_kernels.weight_only import decoders, mma, wgmma
 from pallas_kernels.weight_only.block import Block, Buffers, Operands
@@ -89,7 +89,7 @@ def _product(
     # TMA pads by itself, with zeros; `cp.async` reads whatever is there.
     height = plan.rows if config.mma or count > 1 else 8 if rows > 8 else 1
     width = TILE_INPUTS if config.mma else CHUNK_INPUTS
-    x = lax.collapse(jnp.pad(x, [(0, 0), (0, -rows % height), (0, -x.shape[2] % width)]), 0, 2)
+    x = lax.collapse(padded(x, 1, height, width), 0, 2)
     # From jax 0.12, Mosaic finds no layout for a copy of only some of the staged rows.
     shape = plan.split, count * row_blocks * plan.rows, groups * TILE_OUTPUTS
     dtype = jnp.bfloat16 if plan.split == 1 else jnp.float32

@@ -1,7 +1,6 @@
 """A kernel that only decodes, to prove that a float type's two decoders agree on every input."""
 
 import functools
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -11,12 +10,12 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.common import copy_through_registers, interpreter
-from pallas_kernels.lossless import decoders as lossless
+from pallas_kernels.common import copy_through_registers, interpreter, padded
 from pallas_kernels.lossless.layout import STREAM_WINDOW, Lists
 from pallas_kernels.threads import THREADS
 from pallas_kernels.weight_only import decoders
-from pallas_kernels.weight_only.config import CHUNK_INPUTS, CHUNKS, TILE_INPUTS, TILE_OUTPUTS
+from pallas_kernels.weight_only.block import chunks
+from pallas_kernels.weight_only.config import CHUNK_INPUTS, TILE_INPUTS, TILE_OUTPUTS
 from pallas_kernels.weight_only.layout import Kind, Layout, pack
 from pallas_kernels.weight_only.plan import AnyLayout
 
@@ -47,7 +46,7 @@ def decoded(
 ) -> jax.Array:
     """The float32 weights that the product would use, from the tiles of one step."""
     table = decoders.table_of(layout)
-    tiles = jnp.pad(tiles, [(0, 0), (0, -layout.tile_words % THREADS)])
+    tiles = padded(tiles, 1, THREADS)
     streams = None
     if lists is not None and lists.stream is not None and lists.stream_starts is not None:
         window = jnp.arange(STREAM_WINDOW + -STREAM_WINDOW % THREADS)
@@ -60,14 +59,9 @@ def decoded(
                 copy_through_registers(source.at[group] if source.ndim == 2 else source, buffer)
         tile, stream, table = buffers
         tile = tile.at[pl.ds(0, layout.tile_words)]
-        chunks: Iterator[jax.Array]
-        if isinstance(layout, Layout):
-            chunks = (
-                decoders.decode(layout, tile, i, table, mma, interpret) for i in range(CHUNKS)
-            )
-        else:
-            chunks = lossless.operands(layout, tile, stream, patches, interpret)
-        for chunk, weights in enumerate(chunks):
+        for chunk, weights in enumerate(
+            chunks(layout, tile, stream, table, patches, mma, interpret)
+        ):
             columns = pl.ds(chunk * CHUNK_INPUTS, CHUNK_INPUTS)
             y_gmem[group, :, columns] = weights.astype(jnp.float32)
 

@@ -46,9 +46,12 @@ def choose(wanted: Implementation | None, problem: Problem) -> Choice:
 
 def laid_out(w: Any, choice: Choice, outputs: int) -> Any:
     """One matrix, in any layout, as the chosen back end reads it."""
-    backend = BACKENDS[choice.implementation]
-    if isinstance(w, backend.layouts):
+    if isinstance(w, BACKENDS[choice.implementation].layouts):
         return w
-    return backend.lay_out(
-        w if isinstance(w, Compressed) else interchanged(w, outputs), choice._config
-    )
+    return own_layout(w, choice, outputs)
+
+
+def own_layout(w: Any, choice: Choice, outputs: int) -> Any:
+    """As `laid_out`, but in the back end's best layout even if it could read this one."""
+    source = w if isinstance(w, Compressed) else interchanged(w, outputs)
+    return BACKENDS[choice.implementation].lay_out(source, choice._config)

@@ -60,9 +60,8 @@ def why_not_on(architecture: int, kernel: str) -> str | None:
     return None
 
 
-def untuned_config(rows: int, inputs: int, outputs: int, architecture: int) -> Config:
+def untuned_config(rows: int, inputs: int, outputs: int, mma: bool) -> Config:
     """For few rows, split the inputs until every SM has a block or two."""
-    mma = architecture != architectures.HOPPER
     if rows >= (BLOCK_ROWS // 2 if mma else BLOCK_ROWS):
         return Config(tiles=2, mma=True) if mma else Config(warpgroups=2, tiles=2)
     blocks, steps = -(-outputs // TILE_OUTPUTS), -(-inputs // TILE_INPUTS)
@@ -73,7 +72,7 @@ def untuned_config(rows: int, inputs: int, outputs: int, architecture: int) -> C
 
 
 def _choose(name: str, problem: Problem, asked: bool) -> Choice | str:
-    w, shape, architecture = problem.w, problem.shape, architectures.target(name == "interpret")
+    w, shape, mma = problem.w, problem.shape, architectures.needs_mma(name == "interpret")
     kernel = lossless_tiles.kind_of(w) or tiles.kind_of(getattr(w, "scheme", LOSSLESS))
     if kernel is None:
         return f"the kernels take {tiles.SUPPORTED}; or a lossless matrix compressed as [out, in]"
@@ -88,9 +87,7 @@ def _choose(name: str, problem: Problem, asked: bool) -> Choice | str:
 
     def at(rows: int) -> Choice | str:
         sizes = rows, *shape[1:]
-        return consult(
-            name, asked, kernel, sizes, problem.sharded, untuned_config(*sizes, architecture)
-        )
+        return consult(name, asked, kernel, sizes, problem.sharded, untuned_config(*sizes, mma))
 
     answer = at(shape[0])
     if asked or problem.preparing:
