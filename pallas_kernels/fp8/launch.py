@@ -19,9 +19,11 @@ _STORED_COLUMNS = 64
 
 
 def check_matrices(*matrices: jax.Array) -> None:
+    """A width may have been padded to whole tiles already, as a cast's copies are."""
     shapes = [matrix.shape for matrix in matrices]
     filled = all(len(shape) == 2 and all(shape) for shape in shapes)
-    if not filled or len({pl.cdiv(shape[1], TILE) for shape in shapes}) > 1:
+    widths = {shape[1] for shape in shapes} if filled else set()
+    if not filled or not widths <= {min(widths), pl.cdiv(min(widths), TILE) * TILE}:
         raise ValueError(f"expected matrices of one width, and not empty; got {shapes}")
 
 

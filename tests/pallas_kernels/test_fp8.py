@@ -129,8 +129,9 @@ def test_the_cast_compiles_to_the_hardware_conversion():
 
 
 @pytest.mark.kernel
-def test_operands_of_different_widths_are_refused():
+@pytest.mark.parametrize("width", [120, 200, 256])
+def test_operands_of_different_widths_are_refused(width):
     from pallas_kernels.fp8.product import matmul
 
     with pytest.raises(ValueError, match="matrices of one width"):
-        matmul(jnp.ones((8, 100), E4M3), jnp.ones((8, 200), E4M3), jnp.float32(1), Config(), True)
+        matmul(jnp.ones((8, 100), E4M3), jnp.ones((8, width), E4M3), jnp.float32(1), Config(), True)
