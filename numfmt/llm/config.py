@@ -6,6 +6,10 @@ from typing import Any, Literal
 
 from numfmt.llm.layers.rope import Rope
 
+# `from_dict` adds this key to what it hands an architecture. A registered one may pass that on to
+# a known type, which must not refuse the keys that are the registered one's own.
+_CHECKED_BY_CALLER = "_checked_by_caller"
+
 
 @dataclasses.dataclass(frozen=True)
 class Experts:
@@ -23,6 +27,8 @@ class Config:
     """Make one with `from_dict`. `windows` and `uses_rope` have an entry for each layer.
 
     Attributes:
+      max_length: the most positions, which RoPE scaling may stretch past those that are stated.
+      max_position_embeddings: the positions that `config.json` states.
       norm: `"rms+1"` scales by one plus its weight.
       gated: whether the MLP has a gate.
       fused_qkv: whether one matrix holds them `"in_turn"`, or `"by_head"`; None for three.
@@ -55,6 +61,7 @@ class Config:
     tie_word_embeddings: bool
     start_token: int
     model_type: str = "llama"
+    max_position_embeddings: int | None = None
     stop_tokens: tuple[int, ...] = ()
     norm: Literal["rms", "rms+1", "layer"] = "rms"
     activation: str = "silu"
@@ -73,11 +80,16 @@ class Config:
 
     @classmethod
     def from_dict(cls, config: Mapping[str, Any]) -> "Config":
-        """Read a parsed `config.json`. Whatever is not supported is refused by name."""
+        """Read a parsed `config.json`. A key that may change the results is applied or refused."""
         from numfmt.llm.models import architecture_for
+        from numfmt.llm.models.keys import check_keys
 
         architecture = architecture_for(config)
-        return architecture.config(config).but(model_type=architecture.model_type)
+        found = architecture.config({**config, _CHECKED_BY_CALLER: True})
+        found = found.but(model_type=architecture.model_type)
+        if architecture.keys is not None and _CHECKED_BY_CALLER not in config:
+            check_keys(config, architecture.keys, found)
+        return found
 
     def but(self, **changes: Any) -> "Config":
         """With these fields replaced."""

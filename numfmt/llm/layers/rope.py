@@ -9,7 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-_KINDS = ("default", "linear", "dynamic", "llama3", "yarn", "longrope")
+# Each kind of scaling, and the options that it applies.
+_KINDS = {
+    "default": (),
+    "linear": ("factor",),
+    "dynamic": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
+    "yarn": ("factor", "attention_factor", "beta_fast", "beta_slow", "truncate"),
+    "longrope": ("factor", "attention_factor", "short_factor", "long_factor"),
+}
+_ORIGINAL = "original_max_position_embeddings"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,8 +41,8 @@ class Rope:
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], context: int) -> "Rope":
-        given = config.get("rope_scaling") or config.get("rope_parameters") or {}
-        options = {key: value for key, value in given.items() if value is not None}
+        """Read a parsed `config.json`, whose `max_position_embeddings` is `context`."""
+        options = _options_in(config)
         kind = options.pop("rope_type", options.pop("type", "default"))
         if kind not in _KINDS:
             raise ValueError(f"rope_type {kind!r} is not supported; these are: {', '.join(_KINDS)}")
@@ -41,21 +50,27 @@ class Rope:
         if missing := [key for key in needs if key not in options]:
             raise ValueError(f"rope_type {kind!r} needs a {missing[0]}")
         theta = options.pop("rope_theta", config.get("rope_theta", cls.theta))
-        original = options.pop("original_max_position_embeddings", context)
+        partial = options.pop("partial_rotary_factor", config.get("partial_rotary_factor", 1))
+        options.pop("finetuned", None)  # YaRN's authors record it, and it changes nothing
+        original = options.pop(_ORIGINAL, context)
+        if kind in ("llama3", "yarn", "longrope"):  # as in transformers, the outer value wins
+            original = config.get(_ORIGINAL) or original
+        if kind == "dynamic":
+            original = context
         if kind == "longrope":
-            original = config.get("original_max_position_embeddings") or original
-            options = (
-                {"factor": context / original}
-                | options
-                | {key: tuple(options[key]) for key in needs}
-            )
-        options.setdefault("partial_rotary_factor", config.get("partial_rotary_factor", 1))
-        known = {field.name for field in dataclasses.fields(cls)} - {"theta", "kind", "context"}
-        if unknown := sorted(options.keys() - known):
-            raise ValueError(f"the RoPE option {unknown[0]} is not supported")
-        return cls(
-            float(theta), kind, context=context if kind == "dynamic" else original, **options
-        )
+            options.setdefault("factor", context / original)
+            options |= {key: tuple(options[key]) for key in needs}
+        defaults = {field.name: field.default for field in dataclasses.fields(cls)}
+        for key, value in options.items():
+            if key not in _KINDS[kind] and value != defaults.get(key):
+                raise ValueError(f"the RoPE option {key} is not supported for rope_type {kind!r}")
+        applied = {key: value for key, value in options.items() if key in _KINDS[kind]}
+        return cls(float(theta), kind, context=original, partial_rotary_factor=partial, **applied)
+
+    @property
+    def stretched_length(self) -> int:
+        """The positions that the scaling reaches. Llama 3's factor is no ratio of lengths."""
+        return self.context if self.kind == "llama3" else int(self.context * self.factor)
 
     def rotations(self, positions: jax.Array, head_dim: int) -> tuple[jax.Array, jax.Array]:
         """Cosines and sines, `[positions, half the values that rotate]`, in float32."""
@@ -99,6 +114,25 @@ class Rope:
             low, high = max(low, 0), min(high, head_dim - 1)
             return 1 - np.clip((np.arange(head_dim // 2) - low) / (high - low or 0.001), 0, 1)
         return 0.0 if self.kind == "linear" else 1.0
+
+
+def _options_in(config: Mapping[str, Any]) -> dict[str, Any]:
+    """RoPE's options, which transformers 4 calls `rope_scaling` and 5 calls `rope_parameters`."""
+    old, new = (
+        {key: value for key, value in (config.get(name) or {}).items() if value is not None}
+        for name in ("rope_scaling", "rope_parameters")
+    )
+    if not old:
+        return new
+    # With both, transformers drops `rope_parameters`, and even the base that it holds.
+    kept = {"rope_theta": Rope.theta, **config, "rope_type": old.get("type"), **old}
+    for key, value in new.items():
+        if value != kept.get(key) and value != "default":
+            raise ValueError(
+                f"the config has rope_scaling, which would override the {key} in its "
+                "rope_parameters; state both in one of them"
+            )
+    return old
 
 
 def rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:

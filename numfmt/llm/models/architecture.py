@@ -79,6 +79,9 @@ class Architecture:
       transposed: whether a block's weights are stored as `[in, out]`.
       unused: the ends of the names of stored tensors that the config gives again.
       gguf: llama.cpp's name for it, if numfmt reads and writes such files.
+      keys: the keys of `config.json` that `config` applies, beside the sizes that all families
+        share. Any other is refused, unless it is known to change nothing. With None, `config`
+        answers for every key itself.
     """
 
     model_type: str
@@ -89,3 +92,4 @@ class Architecture:
     transposed: bool = False
     unused: tuple[str, ...] = ()
     gguf: str | None = None
+    keys: tuple[str, ...] | None = None

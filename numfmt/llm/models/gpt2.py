@@ -22,6 +22,15 @@ _NAMES = {
     "mlp.up_proj": "mlp.c_fc",
     "mlp.down_proj": "mlp.c_proj",
 }
+_OWN_KEYS = {
+    "hidden_size": "n_embd",
+    "intermediate_size": "n_inner",
+    "num_hidden_layers": "n_layer",
+    "num_attention_heads": "n_head",
+    "max_position_embeddings": "n_positions",
+    "hidden_act": "activation_function",
+    "rms_norm_eps": "layer_norm_epsilon",
+}
 _DEFAULTS = {
     "max_position_embeddings": 1024,
     "tie_word_embeddings": True,
@@ -32,16 +41,7 @@ _DEFAULTS = {
 
 def _config(given: Json) -> Config:
     refuse(given, "scale_attn_by_inverse_layer_idx", "add_cross_attention")
-    given = renamed(
-        {**_DEFAULTS, **given},
-        hidden_size="n_embd",
-        intermediate_size="n_inner",
-        num_hidden_layers="n_layer",
-        num_attention_heads="n_head",
-        max_position_embeddings="n_positions",
-        hidden_act="activation_function",
-        rms_norm_eps="layer_norm_epsilon",
-    )
+    given = _DEFAULTS | renamed(given, **_OWN_KEYS)
     config = common({"intermediate_size": 4 * size(given, "hidden_size"), **given})
     return config.but(
         uses_rope=(False,) * config.num_hidden_layers,
@@ -61,4 +61,5 @@ GPT2 = Architecture(
     transposed=True,
     unused=(".attn.bias", ".attn.masked_bias"),
     gguf="gpt2",
+    keys=(*_OWN_KEYS, *_OWN_KEYS.values(), "scale_attn_weights"),
 )

@@ -2,6 +2,7 @@
 
 from numfmt.llm.config import Config
 from numfmt.llm.models.architecture import Architecture
+from numfmt.llm.models.keys import LLAMA_KEYS
 from numfmt.llm.models.settings import (
     Json,
     biases,
@@ -19,6 +20,11 @@ _NAMES = {
     "mlp.up_proj": "mlp.dense_h_to_4h",
     "mlp.down_proj": "mlp.dense_4h_to_h",
 }
+_OWN_KEYS = {
+    "partial_rotary_factor": "rotary_pct",
+    "rope_theta": "rotary_emb_base",
+    "rms_norm_eps": "layer_norm_eps",
+}
 _DEFAULTS = {
     "max_position_embeddings": 2048,
     "hidden_act": "gelu",
@@ -28,12 +34,7 @@ _DEFAULTS = {
 
 
 def _config(given: Json) -> Config:
-    names = {
-        "partial_rotary_factor": "rotary_pct",
-        "rope_theta": "rotary_emb_base",
-        "rms_norm_eps": "layer_norm_eps",
-    }
-    return common(renamed({**_DEFAULTS, **given}, **names), partial_rope=True).but(
+    return common(_DEFAULTS | renamed(given, **_OWN_KEYS), partial_rope=True).but(
         norm="layer",
         gated=False,
         fused_qkv="by_head",
@@ -49,4 +50,5 @@ GPT_NEOX = Architecture(
     _NAMES,
     unused=(".attention.bias", ".attention.masked_bias"),
     gguf="gptneox",
+    keys=(*LLAMA_KEYS, *_OWN_KEYS.values(), "use_parallel_residual"),
 )

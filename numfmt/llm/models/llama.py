@@ -2,6 +2,7 @@
 
 from numfmt.llm.config import Config
 from numfmt.llm.models.architecture import Architecture
+from numfmt.llm.models.keys import LLAMA_KEYS
 from numfmt.llm.models.settings import (
     Json,
     biases,
@@ -12,12 +13,20 @@ from numfmt.llm.models.settings import (
 
 
 def _llama(given: Json) -> Config:
-    return common({"max_position_embeddings": 2048, **given}).but(**biases(given))
+    config = common({"max_position_embeddings": 2048, **given}).but(**biases(given))
+    # Models that were converted from another family keep its window, often with no effect.
+    window = given.get("use_sliding_window", True) and given.get("sliding_window")
+    if window and window < config.max_length:
+        raise ValueError(
+            f"the config option sliding_window={window} is not supported for llama; "
+            "the model_type mistral has such a window"
+        )
+    return config
 
 
 def _mistral(given: Json) -> Config:
     config = common(given := {"max_position_embeddings": 131072, "sliding_window": 4096, **given})
-    return config.but(windows=(given["sliding_window"],) * config.num_hidden_layers)
+    return config.but(windows=windows(given, [True] * config.num_hidden_layers))
 
 
 def _smollm3(given: Json) -> Config:
@@ -27,7 +36,8 @@ def _smollm3(given: Json) -> Config:
         "rope_theta": 2e6,
         **given,
     }
-    config, interval = _llama(given), given.get("no_rope_layer_interval", 4)
+    config = common(given).but(**biases(given))
+    interval = given.get("no_rope_layer_interval", 4)
     # Despite its name, the list has 1 for the layers that do use RoPE.
     flags = per_layer(given, "no_rope_layers") or [
         (i + 1) % interval for i in range(config.num_hidden_layers)
@@ -37,6 +47,8 @@ def _smollm3(given: Json) -> Config:
     return config.but(uses_rope=tuple(map(bool, flags)))
 
 
-LLAMA = Architecture("llama", _llama, gguf="llama")
-MISTRAL = Architecture("mistral", _mistral, gguf="llama")
-SMOLLM3 = Architecture("smollm3", _smollm3, gguf="smollm3")
+_KEYS = *LLAMA_KEYS, "sliding_window"
+_SMOLLM3_KEYS = *_KEYS, "use_sliding_window", "no_rope_layers", "no_rope_layer_interval"
+LLAMA = Architecture("llama", _llama, gguf="llama", keys=_KEYS)
+MISTRAL = Architecture("mistral", _mistral, gguf="llama", keys=_KEYS)
+SMOLLM3 = Architecture("smollm3", _smollm3, gguf="smollm3", keys=_SMOLLM3_KEYS)

@@ -2,6 +2,7 @@
 
 from numfmt.llm.config import Config, Experts
 from numfmt.llm.models.architecture import Architecture
+from numfmt.llm.models.keys import LLAMA_KEYS
 from numfmt.llm.models.settings import (
     Json,
     common,
@@ -13,6 +14,7 @@ _NAMES = {"mlp.gate": "block_sparse_moe.gate"} | {
     f"mlp.experts.{x}_proj": f"block_sparse_moe.experts.{{}}.w{number}"
     for number, x in enumerate(("gate", "down", "up"), 1)
 }
+_KEYS = *LLAMA_KEYS, "sliding_window", "num_experts", "num_local_experts", "num_experts_per_tok"
 
 
 def _config(given: Json) -> Config:
@@ -25,4 +27,4 @@ def _config(given: Json) -> Config:
     )
 
 
-MIXTRAL = Architecture("mixtral", _config, _NAMES, gguf="llama")
+MIXTRAL = Architecture("mixtral", _config, _NAMES, gguf="llama", keys=_KEYS)

@@ -58,7 +58,8 @@ def common(config: Json, partial_rope: bool = False) -> Config:
         heads,
         num_key_value_heads=groups,
         head_dim=head_dim,
-        max_length=max(context, int(rope.context * rope.factor)),
+        max_length=max(context, rope.stretched_length),
+        max_position_embeddings=context,
         rms_norm_eps=float(config.get("rms_norm_eps", 1e-6)),
         rope=rope,
         windows=(None,) * layers,
@@ -88,11 +89,17 @@ def windows(config: Json, sliding: Sequence[Any]) -> tuple[int | None, ...]:
 
 
 def renamed(config: Json, **names: str) -> dict[str, Any]:
-    """With each keyword for the setting that this architecture calls by its value."""
-    return {
-        **config,
-        **{new: config[old] for new, old in names.items() if config.get(old) is not None},
-    }
+    """Give each keyword the value of the key that it names, which is this architecture's own."""
+    found = dict(config)
+    for usual, own in names.items():
+        if config.get(own) is None:
+            continue
+        if config.get(usual) not in (None, config[own]):
+            raise ValueError(
+                f"the config's {own} is {config[own]!r}, but its {usual} is {config[usual]!r}"
+            )
+        found[usual] = config[own]
+    return found
 
 
 def refuse(config: Json, *options: str) -> None:
