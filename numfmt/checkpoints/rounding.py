@@ -34,9 +34,10 @@ def rounded(
 def weight_in(
     selection: Selection, name: str, w: np.ndarray, scheme: Scheme, amax: Any = None
 ) -> QArray:
+    scheme = selection.scheme_for(name, scheme)
     if (axis := selection.stacks.get(name)) is not None:
         return stack([_checked(name, expert, scheme, axis - 1, None) for expert in w])
-    return _checked(name, w, selection.scheme_for(name, scheme), selection.axis, amax)
+    return _checked(name, w, scheme, selection.axis, amax)
 
 
 def as_selected(selection: Selection, name: str, w: np.ndarray) -> Tensor:

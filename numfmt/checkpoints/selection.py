@@ -38,7 +38,7 @@ class Selection:
     stacks: dict[str, int] = dataclasses.field(default_factory=dict)  # the contracted axis of each
 
     def scheme_for(self, weight: str, scheme: Scheme) -> Scheme:
-        width = self.checkpoint.entries[weight].shape[self.axis]
+        width = self.checkpoint.entries[weight].shape[self.stacks.get(weight, self.axis)]
         return ggml.fitted(scheme, width) if self.tool == GGUF else scheme
 
 
@@ -132,11 +132,17 @@ def _for_gguf(selection: Selection, reasons: dict[str, Any], given: Scheme | Non
     blocks' scheme."""
     entries, notes, first = selection.checkpoint.entries, [], selection.schemes[0]
     tables = [
-        n for n, why in reasons.items() if why in (roles.HEAD, roles.EMBEDDING) and "wpe" not in n
+        name
+        for name, why in reasons.items()
+        if why in (roles.HEAD, roles.EMBEDDING) and "wpe" not in name and "position" not in name
     ]
+    # A source that is itself a GGUF file has its experts stacked.
+    stacks = {name: 2 for name in entries if name.endswith("_exps.weight")}
+    selection = dataclasses.replace(selection, weights=[*selection.weights, *stacks], stacks=stacks)
+    reasons = reasons | dict.fromkeys(stacks)
     head, ends = max(first, get_scheme("q6_k"), key=lambda each: each.element.bits), {}
     wanted = {
-        (each, entries[name].shape[selection.axis])
+        (each, entries[name].shape[stacks.get(name, selection.axis)])
         for name in selection.weights
         for each in selection.schemes
     }

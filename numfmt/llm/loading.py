@@ -1,15 +1,14 @@
 """Models and tokenizers from a folder, a GGUF file or the Hugging Face hub."""
 
-import json
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
-from tokenizers import Tokenizer
 
 from numfmt.checkpoints import sources
+from numfmt.checkpoints.containers import gguf_file
 from numfmt.checkpoints.containers.folder import Source, fetch, read_json
 from numfmt.checkpoints.conventions import quantization_config
 from numfmt.checkpoints.faults import blaming, interpreting
@@ -151,11 +150,8 @@ def load_tokenizer(source: Source) -> Any:
     """
     if path := sources.gguf_path(source):
         with interpreting(path):
-            settings = tokenizers.read(path)
+            settings = tokenizers.read(gguf_file.header(path).fields)
     else:
         settings = read_json(path := fetch(source, "tokenizer.json") / "tokenizer.json")
-    settings |= {"padding": None, "truncation": None}
     with blaming(path, Exception):  # the only type that the library raises
-        tokenizer = Tokenizer.from_str(json.dumps(settings))
-        # Version 1 encodes only once compiled; transformers still holds its users to 0.x.
-        return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+        return tokenizers.built(settings)

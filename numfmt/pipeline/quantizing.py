@@ -12,8 +12,9 @@ from numfmt.checkpoints.containers.folder import Source
 from numfmt.checkpoints.containers.model_files import check_replaceable
 from numfmt.checkpoints.conventions import own
 from numfmt.checkpoints.selection import select
+from numfmt.checkpoints.sources import gguf_path
 from numfmt.llm import Decoder, evaluate
-from numfmt.llm.gguf.writing import header_for
+from numfmt.llm.gguf import writing as gguf_writing
 from numfmt.llm.models import ARCHITECTURES
 from numfmt.pipeline import options, scheme_options, scoring, verdict
 from numfmt.pipeline.calibration import blocks, methods, writing
@@ -111,6 +112,10 @@ def quantize_checkpoint(
     calibrates = bool(passes or static or picks or rotate)
     if obstacle and gguf:
         raise ValueError(f"GGUF needs an architecture that numfmt runs: {obstacle}")
+    if calibrates and gguf_path(source):
+        raise ValueError(
+            "only --method rtn takes a GGUF file; calibration needs the model's folder"
+        )
     if obstacle and (calibrates or score or text):
         raise ValueError(f"only --method rtn, with no text or score, takes this model: {obstacle}")
     if text and score is False and not calibrates:
@@ -127,13 +132,14 @@ def quantize_checkpoint(
     # Tables that pick no scheme, such as learned positions, take this one.
     tables = ends or (get_scheme("int8") if whole and not gguf else None)
     transposed = config is not None and ARCHITECTURES[config.model_type].transposed
+    transposed = transposed and not gguf_path(source)  # there, every weight is `[out, in]`
     selection = select(source, schemes, inputs, block_is_chosen, tables, gguf, transposed)
     if rotate or (rotate is None and methods.is_effort(method) and selection.tool == own.NAME):
         passes = methods.rotating_online(passes)
-    if gguf and config and selection.folder:
+    if gguf and config:
         if output.exists():
             check_replaceable(output, None)
-        selection.notes.extend(header_for(selection.folder, config)[1])
+        selection.notes.extend(gguf_writing.checked(selection.checkpoint, config))
     else:
         check_output(output, True, force, selection.folder)
     notes, size = [*selection.notes], sum(e.size for e in selection.checkpoint.entries.values())

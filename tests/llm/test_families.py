@@ -56,7 +56,8 @@ def test_a_calibrated_copy_is_close_and_packed(name, text, tmp_path):
 def test_gguf_gives_the_model_back(name, tmp_path):
     source, out = save_family(tmp_path / "a", name), tmp_path / "b.gguf"
     config = json.loads((source / "config.json").read_bytes())
-    config |= {"query_pre_attn_scalar": 16, "norm_topk_prob": True, "sliding_window_pattern": 6}
+    held = {"query_pre_attn_scalar": 16, "norm_topk_prob": True}  # llama.cpp has only these values
+    config |= {key: value for key, value in held.items() if key in config}
     config.pop("layer_types", None)
     config.pop("_sliding_window_pattern", None)
     config.pop("mlp_only_layers", None)

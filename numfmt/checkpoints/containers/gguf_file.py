@@ -1,4 +1,7 @@
-"""GGUF files: a header of typed keys and of tensors' places, and then the tensors."""
+"""GGUF files: a header of typed keys and of tensors' places, and then the tensors.
+
+The `gguf` package's own reader takes seconds for a large vocabulary, so the header is parsed here.
+"""
 
 import functools
 import math
@@ -19,11 +22,17 @@ _MOST_AXES = 4
 
 
 class Header(NamedTuple):
-    """`places` has each tensor's first byte in the file."""
+    """A file's keys and the list of its tensors.
+
+    Attributes:
+      places: each tensor's first byte in the file.
+      types: the number of each key's type, and after it that of an array's items.
+    """
 
     fields: dict[str, Any]
     entries: list[Entry]
     places: dict[str, int]
+    types: dict[str, tuple[int, ...]]
 
 
 def is_gguf(path: Path) -> bool:
@@ -52,7 +61,9 @@ def _header(path: Path, size: int, _modified: int) -> Header:
             found = _parsed(_Cursor(data), size)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"cannot read {path} as GGUF: {error}") from error
-    if (parts := found.fields.get("split.count", 1)) > 1:
+    if not isinstance(parts := found.fields.get("split.count", 1), int):
+        raise ValueError(f"cannot read {path} as GGUF: its split.count is {parts!r}")
+    if parts > 1:
         raise ValueError(f"{path} is one of {parts} parts; llama-gguf-split merges them")
     return found
 
@@ -72,6 +83,13 @@ class _Cursor:
 
     def number(self, letter: str) -> Any:
         return struct.unpack(f"<{letter}", self.take(struct.calcsize(f"<{letter}")))[0]
+
+    def types(self) -> tuple[int, ...]:
+        """Read a value's type. That of an array's items is also left for `value` to read."""
+        if (kind := self.number("I")) != _ARRAY:
+            return (kind,)
+        self.need(4)
+        return kind, *struct.unpack_from("<I", self.data, self.at)
 
     def value(self, kind: int) -> Any:
         if kind in _NUMBERS:
@@ -96,19 +114,35 @@ def _parsed(cursor: _Cursor, size: int) -> Header:
     if version not in (2, 3):
         raise ValueError(f"it has version {version}, and 2 and 3 are read")
     tensor_count, field_count = cursor.number("Q"), cursor.number("Q")
-    fields = {cursor.value(_STRING): cursor.value(cursor.number("I")) for _ in range(field_count)}
+    fields, types = {}, {}
+    for _ in range(field_count):
+        if (key := cursor.value(_STRING)) in fields:
+            raise ValueError(f"it has two keys named {key}")
+        types[key] = cursor.types()
+        fields[key] = cursor.value(types[key][0])
     described = [(_entry(cursor), cursor.number("Q")) for _ in range(tensor_count)]
     alignment = fields.get("general.alignment", 32)
-    if not isinstance(alignment, int) or alignment < 1:
-        raise ValueError(f"its alignment is {alignment!r}")
-    start, places = cursor.at + -cursor.at % alignment, {}
-    for entry, offset in described:
+    if not isinstance(alignment, int) or alignment < 1 or alignment.bit_count() > 1:
+        raise ValueError(f"its alignment is {alignment!r}, and not a power of two")
+    places = _places(described, cursor.at + -cursor.at % alignment, alignment, size)
+    return Header(fields, [entry for entry, _ in described], places, types)
+
+
+def _places(
+    described: list[tuple[Entry, int]], start: int, alignment: int, size: int
+) -> dict[str, int]:
+    """Check that the tensors follow each other from `start`, with only padding between them."""
+    places, expected = {}, 0
+    for entry, offset in sorted(described, key=lambda each: (each[1], each[0].size)):
         if entry.name in places:
             raise ValueError(f"it has two tensors named {entry.name}")
-        places[entry.name] = start + offset
+        if offset != expected:
+            raise ValueError(f"the tensor {entry.name} has the offset {offset}, and not {expected}")
         if start + offset + entry.size > size:
             raise ValueError(f"it is truncated, at the tensor {entry.name}")
-    return Header(fields, [entry for entry, _ in described], places)
+        places[entry.name] = start + offset
+        expected += entry.size + -entry.size % alignment
+    return places
 
 
 def _entry(cursor: _Cursor) -> Entry:

@@ -10,14 +10,14 @@ from collections.abc import Iterable
 HEAD, EMBEDDING, ROUTER = "an output head", "an embedding", "a router"
 # Patterns for a module's whole path. The first that fits decides.
 PATTERNS = {
-    ROUTER: r"(.*\.)?(gate|router|\w+_router|shared_expert_gate|router_gate|gating_network)"
-    r"(\.(gate|wg|layer|linear|classifier|proj|router_mlp\.\w+))?",
+    ROUTER: r"(.*\.)?(gate|router|\w+_router|shared_expert_gate|router_gate|gating_network"
+    r"|ffn_gate_inp)(\.(gate|wg|layer|linear|classifier|proj|router_mlp\.\w+))?",
     HEAD: r"(.*\.)?((?![qkv]_)\w+_heads?|cls|pred_layer)(\..*)?"
     r"|(.*\.)?(embed_out|lm_loss|vocab_projector|output_layer|output_projection|unembed\w*"
     r"|(head|predictions)\.decoder|transformer\.ff_out|qa_outputs|logits_(dense|proj))"
     r"|(\w+\.)?(classifier|score|head|output|decoder|proj_out)",
     EMBEDDING: r"(.*\.)?((\w*_)?emb(ed(ding|der)?s?)?(_\w+)?(\.\d+)?|\w+embeddings?|wte|wpe|shared"
-    r"|w|pe_k|relative_attention_bias|bias_values|audio_bos_eos_token|codebook)",
+    r"|w|pe_k|relative_attention_bias|bias_values|audio_bos_eos_token|codebook|\w+_embd)",
 }
 # Servers join each set into one layer, and keep one tensor scale for it.
 FUSED = [

@@ -11,6 +11,7 @@ from numfmt.llm.config import Config
 from numfmt.llm.files import extras
 from numfmt.llm.files.naming import block_number
 from numfmt.llm.files.reading import Part
+from numfmt.llm.gguf.loaders import loader_of
 from numfmt.llm.gguf.metadata import FACTORS, LONG, SHORT
 from numfmt.llm.models import ARCHITECTURES
 
@@ -31,7 +32,6 @@ _NAMES = {
     **{f"mlp.experts.{x}_proj": f"ffn_{x}_exps" for x in ("gate", "up", "down")},
     "mlp_output_norm": "post_ffw_norm",
 }
-_ADJACENT_PAIRS = "llama", "smollm3"  # for which RoPE turns neighbouring values
 
 
 def own_names(of_a_block: bool) -> list[str]:
@@ -52,7 +52,7 @@ def converted(config: Config, name: str, tensor: Any, to_file: bool) -> Any:
         order = rows.reshape(-1, 3, config.head_dim).swapaxes(0, 1).ravel()
     elif (
         module in ("self_attn.q_proj", "self_attn.k_proj")
-        and ARCHITECTURES[config.model_type].gguf in _ADJACENT_PAIRS
+        and loader_of(ARCHITECTURES[config.model_type].gguf).adjacent_pairs
     ):
         order = rows.reshape(-1, 2, config.head_dim // 2).swapaxes(1, 2).ravel()
     else:

@@ -1,71 +1,105 @@
-"""A model's GGUF file, written tensor by tensor."""
+"""A model's GGUF file, written tensor by tensor from a folder or from another GGUF file."""
 
 import collections
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import gguf
 import numpy as np
 
-from numfmt.checkpoints.containers.folder import read_json
+from numfmt.checkpoints.containers import gguf_file
 from numfmt.checkpoints.conventions import ggml
 from numfmt.checkpoints.exporting import Written
-from numfmt.llm import loading
+from numfmt.checkpoints.reading import Checkpoint
+from numfmt.checkpoints.sources import gguf_path
 from numfmt.llm.config import Config
-from numfmt.llm.files.naming import Naming
-from numfmt.llm.files.reading import stacked
-from numfmt.llm.gguf import metadata, tensors, tokenizers
-from numfmt.llm.text import chat
+from numfmt.llm.files.naming import EMBEDDING, HEAD, Naming
+from numfmt.llm.files.reading import Reader, stacked
+from numfmt.llm.gguf import loaders, metadata, tensors, vocabulary
 from numfmt.quant import QArray
 from numfmt.quant.scheme import without_rule
 
+# These keys describe how the source file is stored, and not its model.
+_NOT_COPIED = "general.file_type", "general.quantization_version", "general.alignment", "split."
 
-def header_for(folder: Path, config: Config) -> tuple[dict[str, Any], list[str]]:
-    """The file's keys, and notes. It refuses what the file cannot hold, before any work."""
-    fields, _ = metadata.described(config)
-    first = loading.load_tokenizer(folder).encode("").ids
-    keys, note = tokenizers.described(
-        read_json(folder / "tokenizer.json"), config.vocab_size, first
+
+class _Tensor(NamedTuple):
+    """A tensor as the file holds it. `sources` are its names in the checkpoint that it is from."""
+
+    name: str
+    values: Any
+    sources: list[str]
+
+
+def checked(checkpoint: Checkpoint, config: Config) -> list[str]:
+    """Refuse, before any work, what the file cannot hold. Returns notes for the report."""
+    if gguf_path(checkpoint.source):  # its keys and its tensors' names are copied
+        return []
+    described, naming = metadata.described(config), Naming(config, checkpoint.entries)
+    homes = _homes(naming)
+    used = [name for name in checkpoint.entries if naming.is_used(name)]
+    if homeless := [name for name in used if name not in homes]:
+        raise ValueError(f"GGUF has no place for the tensor {homeless[0]}")
+    own_names = dict.fromkeys(homes[name][1] for name in used)
+    biased = [name.removesuffix(".bias") for name in own_names if name.endswith(".bias")]
+    # The reader knows whether a stored head overrides `tie_word_embeddings`.
+    config = Reader(checkpoint, config).config
+    loaders.check_loadable(described.fields["general.architecture"], config, biased)
+    return described.notes + vocabulary.described(checkpoint.source, config)[1]
+
+
+def write(
+    path: Path, checkpoint: Checkpoint, naming: Naming, stored: Iterable[tuple[str, Any]]
+) -> Written:
+    """Write the model of `checkpoint`, whose tensors `stored` has under their names there."""
+    if source := gguf_path(checkpoint.source):
+        header = gguf_file.header(source)
+        fields = {k: v for k, v in header.fields.items() if not k.startswith(_NOT_COPIED)}
+        return _write(path, fields, header.types, (_Tensor(n, t, [n]) for n, t in stored))
+    fields, factors, _ = metadata.described(naming.config)
+    fields |= vocabulary.described(checkpoint.source, naming.config)[0]
+    types = {key: _types_of(value) for key, value in fields.items()}
+
+    def every_tensor() -> Iterator[_Tensor]:
+        yield from (_Tensor(name, values, []) for name, values in factors.items())
+        yield from _converted(naming, stored)
+
+    return _write(path, fields, types, every_tensor())
+
+
+def _types_of(value: Any) -> tuple[int, ...]:
+    return (
+        gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value),
     )
-    stops = chat.stop_tokens(folder)
-    ends = {"bos": [*first, config.start_token], "eos": stops, "eot": stops[1:]}
-    fields |= keys | {f"tokenizer.ggml.{end}_token_id": ids[0] for end, ids in ends.items() if ids}
-    if template := chat.template_of(folder)[0]:
-        fields["tokenizer.chat_template"] = template
-    return fields, [note] if note else []
 
 
-def write(path: Path, folder: Path, naming: Naming, stored: Iterable[tuple[str, Any]]) -> Written:
-    """`stored` has the tensors under their names in the checkpoint in `folder`."""
-    import gguf
-
-    fields, written, config = header_for(folder, naming.config)[0], Written(), naming.config
+def _write(
+    path: Path, fields: dict[str, Any], types: dict[str, tuple[int, ...]], every: Iterable[_Tensor]
+) -> Written:
     # Its draft holds the tensors until the header, which lists them, is known.
     writer = gguf.GGUFWriter(path, fields.pop("general.architecture"), use_temp_file=True)
     for key, value in fields.items():
-        kind = gguf.GGUFValueType.get_type(value)
-        writer.add_key_value(key, value, gguf.GGUFValueType.UINT32 if type(value) is int else kind)
-    for name, factors in metadata.described(config)[1].items():
-        writer.add_tensor(name, factors)
-    sizes: collections.Counter[str] = collections.Counter()
-    for block, name, tensor in _by_own_name(naming, stored):
-        tensor = tensors.converted(config, name, tensor, to_file=True)
-        written.values += tensor.size
+        if value != []:  # the writer takes no empty array
+            writer.add_key_value(key, _as_bytes(value), *map(gguf.GGUFValueType, types[key]))
+    written, sizes = Written(), collections.Counter[str]()
+    for name, tensor, sources in every:
+        written.values += tensor.size if sources else 0
         if not isinstance(tensor, QArray):
-            writer.add_tensor(tensors.stored_name(block, name), np.asarray(tensor, np.float32))
+            writer.add_tensor(name, np.asarray(tensor, np.float32))
             continue
         type_name = ggml.type_for(tensor.scheme)
-        raw = {"raw_dtype": gguf.GGMLQuantizationType[type_name]}
-        writer.add_tensor(tensors.stored_name(block, name), ggml.payload(tensor), **raw)  # type: ignore[arg-type]
-        for each in naming.stored(block, name):
+        raw: Any = {"raw_dtype": gguf.GGMLQuantizationType[type_name]}
+        writer.add_tensor(name, ggml.payload(tensor), **raw)
+        for each in sources:
             written.schemes[each.removesuffix(".weight")] = without_rule(tensor.scheme)
-        if block is not None:
+        if name.startswith("blk."):
             sizes[type_name] += tensor.size
             written.quantized_values += tensor.size
             written.quantized_bytes += tensor.nbytes
-    usual, types = sizes.most_common(1)[0][0], gguf.LlamaFileType.__members__
+    usual, known = sizes.most_common(1)[0][0], gguf.LlamaFileType.__members__
     writer.add_file_type(
-        next(types[n] for n in (f"MOSTLY_{usual}", f"MOSTLY_{usual}_S", "GUESSED") if n in types)
+        next(known[n] for n in (f"MOSTLY_{usual}", f"MOSTLY_{usual}_S", "GUESSED") if n in known)
     )
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     try:
@@ -78,26 +112,46 @@ def write(path: Path, folder: Path, naming: Naming, stored: Iterable[tuple[str, 
     return written
 
 
-def _by_own_name(
-    naming: Naming, stored: Iterable[tuple[str, Any]]
-) -> Iterator[tuple[Any, str, Any]]:
-    """The block, the name and the tensor, with experts stacked and weights as `[out, in]`."""
-    homes = {
+def _as_bytes(value: Any) -> Any:
+    """Encode strings here, since a token that was read from a file need not be valid UTF-8."""
+    if isinstance(value, list):
+        return [_as_bytes(each) for each in value]
+    return value.encode(errors="surrogateescape") if isinstance(value, str) else value
+
+
+def _homes(naming: Naming) -> dict[str, tuple[int | None, str, list[str]]]:
+    """For each name in a checkpoint: its block, its own name, and the names stacked with it."""
+    return {
         each: (block, name, group)
         for block in [None, *range(naming.config.num_hidden_layers)]
         for name in tensors.own_names(block is not None)
         for group in [naming.stored(block, name)]
         for each in group
     }
-    waiting = {}
+
+
+def _converted(naming: Naming, stored: Iterable[tuple[str, Any]]) -> Iterator[_Tensor]:
+    """Stack the experts, turn each weight to `[out, in]`, and order its rows as llama.cpp does."""
+    homes, waiting, tables = _homes(naming), {}, {}
     for each, tensor in stored:
         if not naming.is_used(each):
             continue
-        if each not in homes:
-            raise ValueError(f"GGUF has no place for the tensor {each}")
         (block, name, group), waiting[each] = homes[each], tensor
-        if all(member in waiting for member in group):
-            parts = [waiting.pop(member) for member in group]
-            tensor = stacked(parts) if ".experts." in name else parts[0]
-            flipped = naming.architecture.transposed and block is not None and tensor.ndim == 2
-            yield block, name, tensor.T if flipped else tensor
+        if not all(member in waiting for member in group):
+            continue
+        parts = [waiting.pop(member) for member in group]
+        tensor = stacked(parts) if ".experts." in name else parts[0]
+        if naming.architecture.transposed and block is not None and tensor.ndim == 2:
+            tensor = tensor.T
+        tensor = tensors.converted(naming.config, name, tensor, to_file=True)
+        converted = _Tensor(tensors.stored_name(block, name), tensor, group)
+        if name in (EMBEDDING, HEAD) and naming.config.tie_word_embeddings:
+            tables[name] = converted
+        else:
+            yield converted
+    # A tied table may be stored under either name, or under both.
+    reads_head = loaders.loader_of(naming.architecture.gguf).reads_head
+    if HEAD in tables and not (EMBEDDING in tables and reads_head):
+        yield tables[HEAD]._replace(name=tensors.stored_name(None, EMBEDDING))
+    else:
+        yield from tables.values()

@@ -14,6 +14,7 @@ from numfmt.checkpoints.containers.folder import Source, fetch, read_json
 from numfmt.checkpoints.faults import blaming
 from numfmt.checkpoints.sources import gguf_path
 from numfmt.llm import loading
+from numfmt.llm.gguf import tokenizers
 
 Messages = list[dict[str, Any]]
 _FILES = "chat_template.jinja", "chat_template.json", "tokenizer_config.json"
@@ -46,12 +47,7 @@ def renderer(model: Source | None, for_reply: bool = False) -> Callable[[Message
 def stop_tokens(model: Source) -> list[int]:
     """Those that end a reply, by the tokenizer's settings and then by the model's."""
     if path := gguf_path(model):
-        fields = gguf_file.header(path).fields
-        return [
-            fields[key]
-            for end in ("eos", "eot", "eom")
-            if (key := f"tokenizer.ggml.{end}_token_id") in fields
-        ]
+        return tokenizers.stop_tokens(gguf_file.header(path).fields)
     found, last = [], template_of(model)[1].get("eos_token")
     if (
         last

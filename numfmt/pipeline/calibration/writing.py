@@ -133,8 +133,7 @@ def _write(
         output, folder=not is_file, force=force, source=None if is_file else selection.folder
     ) as draft:
         if is_file:
-            assert selection.folder is not None
-            return gguf_writing.write(draft, selection.folder, _naming(selection), tensors)
+            return gguf_writing.write(draft, selection.checkpoint, _naming(selection), tensors)
         return exporting.write_model(draft, selection.folder, tensors, selection.tool, inputs)
 
 
