@@ -13,7 +13,7 @@ from numfmt.checkpoints import sources
 from numfmt.checkpoints.archive.folders import MANIFEST
 from numfmt.checkpoints.containers import safetensors_file
 from numfmt.checkpoints.containers.folder import INDEX, read_json
-from numfmt.checkpoints.conventions import compressed_tensors, own, roles, transforms
+from numfmt.checkpoints.conventions import compressed_tensors_writing, loaders, own, transforms
 from numfmt.checkpoints.conventions.own import Tensor
 from numfmt.quant import QArray, Scheme
 from numfmt.quant.qarray import leaf_bytes
@@ -38,7 +38,10 @@ class Inputs(NamedTuple):
 
 @dataclasses.dataclass
 class Written:
-    """`quantized_bytes` counts scales and zero points; `total_bytes`, every tensor."""
+    """`quantized_bytes` counts scales and zero points; `total_bytes`, every tensor.
+
+    `answers` says what each loader would do with a folder, by the loader's name.
+    """
 
     schemes: dict[str, Scheme] = dataclasses.field(default_factory=dict)
     rotations: dict[str, int] = dataclasses.field(default_factory=dict)
@@ -47,6 +50,8 @@ class Written:
     quantized_bytes: int = 0
     total_bytes: int = 0
     dense_modules: list[str] = dataclasses.field(default_factory=list)
+    biased_modules: set[str] = dataclasses.field(default_factory=set)
+    answers: dict[str, loaders.Answer] = dataclasses.field(default_factory=dict)
 
 
 def write_model(
@@ -73,7 +78,18 @@ def write_model(
             config = read_json(path)
         elif path.is_file() and path.name[0] != "." and not path.name.endswith(_WEIGHT_FILES):
             shutil.copyfile(path, folder / path.name)
-    config["quantization_config"] = _quantization_config(written, tool, inputs)
+    contents = loaders.Contents(
+        tool,
+        written.schemes,
+        written.dense_modules,
+        written.rotations,
+        written.biased_modules,
+        activations=inputs and inputs.scheme,
+        static=bool(inputs and inputs.scales),
+        names_model="model_type" in config,
+    )
+    written.answers = loaders.answers(contents)
+    config["quantization_config"] = _quantization_config(contents, written)
     _write_json(folder / "config.json", config)
     return written
 
@@ -87,6 +103,8 @@ def _stored(
         written.values += tensor.size
         if not isinstance(tensor, QArray):
             written.dense_modules += [module] * (module != name and tensor.ndim == 2)
+            if name.endswith(".bias"):
+                written.biased_modules.add(name.removesuffix(".bias"))
             yield {name: tensor}
             continue
         written.schemes[module] = without_rule(tensor.scheme)
@@ -94,12 +112,14 @@ def _stored(
         written.quantized_bytes += tensor.nbytes
         parts: Any = {name: tensor}
         if tool != own.NAME:
-            parts = compressed_tensors.stored_parts(module, tensor, inputs and inputs.scheme)
+            parts = compressed_tensors_writing.stored_parts(
+                module, tensor, inputs and inputs.scheme
+            )
         if tensor.rotation > 1:
             if tool != own.NAME and tensor.rotation not in written.rotations.values():
                 parts |= transforms.stored_matrix(module, tensor.rotation)
             written.rotations[module] = tensor.rotation
-        if inputs is not None and inputs.scales:
+        if inputs is not None and name in inputs.scales:
             scale = np.array([inputs.scales[name]], np.float32)
             if inputs.scheme.two_level and tool != own.NAME:
                 parts[f"{module}.input_global_scale"] = 1 / scale
@@ -132,17 +152,16 @@ def _name_shards(folder: Path, places: Mapping[str, int], size: int) -> None:
     _write_json(folder / INDEX, {"metadata": {"total_size": size}, "weight_map": weight_map})
 
 
-def _quantization_config(written: Written, tool: str, inputs: Inputs | None) -> dict[str, Any]:
-    scheme, static = inputs and inputs.scheme, bool(inputs and inputs.scales)
-    if tool == own.NAME:
-        return own.config_for(scheme, static)
-    groups: dict[Scheme, list[str]] = {}
-    for module, each in written.schemes.items():
-        groups.setdefault(each, []).append(module)
-    # A tied head is a linear layer that the files do not hold.
-    ignore = sorted({*written.dense_modules, "lm_head"} - written.schemes.keys())
-    ignore.append(f"re:(?:{roles.PATTERNS[roles.HEAD]})$")
-    config = compressed_tensors.config_for(list(groups.items()), scheme, static, ignore)
+def _quantization_config(contents: loaders.Contents, written: Written) -> dict[str, Any]:
+    if contents.tool == own.NAME:
+        return own.config_for(contents.activations, contents.static)
+    config = compressed_tensors_writing.config_for(
+        contents.schemes,
+        contents.dense,
+        contents.activations,
+        contents.static,
+        for_transformers=written.answers[loaders.TRANSFORMERS].outcome != "misreads",
+    )
     return config | transforms.config_for(written.rotations)
 
 

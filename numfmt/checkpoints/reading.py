@@ -89,8 +89,7 @@ class Checkpoint:
         self.config = None if alone else conventions.quantization_config(folder, first)
         self.tool: Tool | None = None
         if self.config is not None:
-            codes = (name for name, e in self.entries.items() if assembly.stem_of(e) is not None)
-            with self._blaming(next(codes, None)):
+            with self._blaming(next(iter(self._stems()), None)):
                 self.tool = conventions.checked_tool(self.config)
         if ours:
             for path in ours:
@@ -124,6 +123,11 @@ class Checkpoint:
                     tensor = self.assemblies[name].build(waiting.pop(name))
             yield name, tensor
 
+    def _stems(self) -> dict[str, str]:
+        """Gives the start of a weight's names, for each tensor that may hold its codes."""
+        stems = {name: assembly.stem_of(e, self.entries) for name, e in self.entries.items()}
+        return {name: stem for name, stem in stems.items() if stem is not None}
+
     def _find_ours(self, path: Path) -> None:
         with self._blaming(None):
             content = own.description(self.metadata[path])
@@ -154,9 +158,8 @@ class Checkpoint:
 
     def _find_foreign(self) -> None:
         metadata = {key: value for each in self.metadata.values() for key, value in each.items()}
-        stems = {name: assembly.stem_of(entry) for name, entry in self.entries.items()}
-        for codes, stem in stems.items():
-            if stem is None or not self.wants(name := assembly.weight_name(stem, codes)):
+        for codes, stem in self._stems().items():
+            if not self.wants(name := assembly.weight_name(stem, codes)):
                 continue
             with self._blaming(name):
                 module = Module(stem.removesuffix("."), self.entries, metadata)

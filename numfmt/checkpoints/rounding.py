@@ -12,8 +12,10 @@ from numfmt.checkpoints.conventions.own import Tensor
 from numfmt.checkpoints.finite import check_finite
 from numfmt.checkpoints.selection import Selection
 from numfmt.formats.widening import to_device
-from numfmt.quant import QArray, Scheme, stack
+from numfmt.quant import QArray, Scheme, get_scheme, stack
 from numfmt.quant.conversion import quantize_with
+
+_LEAST_SCALE = np.finfo(np.float32).smallest_normal
 
 
 def rounded(
@@ -50,12 +52,20 @@ def as_selected(selection: Selection, name: str, w: np.ndarray) -> Tensor:
 
 def _checked(name: str, w: np.ndarray, scheme: Scheme, axis: int, amax: Any) -> QArray:
     check_finite(name, w)
-    return quantize_with(to_device(w), scheme, axis, "nearest_even", None, amax)
+    only_scale = None
+    if amax and not scheme.two_level:
+        only_scale = np.maximum(amax / np.float32(scheme.element.max), _LEAST_SCALE)
+    return quantize_with(to_device(w), scheme, axis, "nearest_even", None, amax, only_scale)
 
 
 def _shared_maxima(selection: Selection) -> dict[str, np.float32]:
-    """For each weight that a server joins to others, the largest magnitude in them all."""
-    if not selection.schemes[0].two_level:
+    """For each weight that a server joins to others, the largest magnitude in them all.
+
+    The server keeps one scale for the joined tensor, and would round again any part with another.
+    """
+    (scheme,) = selection.schemes
+    is_fp8_tensor = scheme == get_scheme("fp8-tensor")
+    if not scheme.two_level and not is_fp8_tensor:
         return {}
     modules = roles.fused_sets(name.removesuffix(".weight") for name in selection.weights)
     partners = {f"{one}.weight": [f"{m}.weight" for m in each] for each in modules for one in each}

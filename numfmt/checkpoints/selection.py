@@ -2,16 +2,24 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from numfmt.checkpoints.containers.folder import Source, fetch, read_json
 from numfmt.checkpoints.containers.safetensors_file import Entry
-from numfmt.checkpoints.conventions import compressed_tensors, ggml, own, roles
+from numfmt.checkpoints.conventions import (
+    compressed_tensors,
+    compressed_tensors_writing,
+    ggml,
+    loaders,
+    own,
+    roles,
+)
 from numfmt.checkpoints.exporting import COMPANIONS
 from numfmt.checkpoints.reading import Checkpoint
 from numfmt.formats import IntFormat
+from numfmt.formats.registry import E2M1, E4M3, E8M0
 from numfmt.quant import Scheme, get_scheme
 
 STANDARD_BLOCKS = 128, 64, 32, 16
@@ -49,11 +57,23 @@ def select(
     block_is_chosen: bool,
     embeddings: Scheme | None = None,
     gguf: bool = False,
-    transposed: bool = False,
+    *,
+    static: bool = False,
+    may_rotate: bool = False,
+    transposed: Collection[str] = (),
 ) -> Selection:
-    """`schemes` are all that may be used; they come back with blocks that suit the model.
+    """Decides what happens to each tensor of the source.
 
-    `transposed` is for an architecture that says so itself.
+    Args:
+      source: a checkpoint that is not quantized.
+      schemes: all that the weights may take. They come back with blocks that suit the model.
+      activations: the scheme of the layers' inputs.
+      block_is_chosen: whether the caller named the blocks, which then may not shrink.
+      embeddings: the scheme of the embedding and the output head, if they are to be rounded.
+      gguf: whether the output is a GGUF file.
+      static: whether the layers' inputs take calibrated scales.
+      may_rotate: whether layers will rotate their inputs if the convention is our own.
+      transposed: the model types that store `[in, out]`, beside those that `roles` knows.
     """
     checkpoint = Checkpoint(source)
     if checkpoint.config is not None or checkpoint.assemblies:
@@ -61,8 +81,8 @@ def select(
     folder = None if Path(source).is_file() else fetch(source, *COMPANIONS)
     has_config = folder is not None and (folder / "config.json").is_file()
     config = read_json(folder / "config.json") if folder and has_config else {}
-    axis = 0 if transposed or config.get("model_type") in roles.TRANSPOSED else 1
-    reasons = {name: _why_not(entry) for name, entry in checkpoint.entries.items()}
+    axis = 0 if config.get("model_type") in (*roles.TRANSPOSED, *transposed) else 1
+    reasons = _reasons(checkpoint.entries)
     widths = {n: e.shape[axis] for n, e in checkpoint.entries.items() if reasons[n] is None}
     if gguf:
         return _for_gguf(
@@ -72,59 +92,94 @@ def select(
         )
     stacks = expert_axes(checkpoint.entries, config)
     reasons |= dict.fromkeys(stacks)
-    tool, notes = compressed_tensors.NAME, []
-    lacks = ["[in, out] weights"] * (axis == 0) + ["stacked experts"] * bool(stacks)
-    stored_as = {each: compressed_tensors.variant_for(each, activations) for each in schemes}
-    lacks += [f"this form of {each.name}" for each, variant in stored_as.items() if not variant]
-    if activations is not None and not compressed_tensors.has_activations(activations):
-        lacks.append(f"{activations.name} activations")
-    if lacks:
-        tool = own.NAME
-        notes.append(f"compressed-tensors has no place for {lacks[0]}, so only numfmt reads this.")
     at_the_ends = (roles.HEAD, roles.EMBEDDING) if embeddings else ()
     tables = [name for name, reason in reasons.items() if reason in at_the_ends]
     if embeddings and not tables:
         raise ValueError(f"{source} has no embedding or output head for --embeddings to quantize")
-    if tables and not lacks:
-        tool = own.NAME
-        notes.append(
-            "Quantized embeddings take numfmt's own convention, so only numfmt reads this."
-        )
-    schemes = list(schemes)
-    if tool != own.NAME and any(".experts." in name for name in widths):
-        schemes = _for_experts(schemes, notes)
-    for index, scheme in enumerate(schemes):
-        if tool == own.NAME or not isinstance(scheme.block, int):
-            continue
-        block = _dividing_block(scheme, widths, block_is_chosen)
-        if block != scheme.block:
-            odd = next(w for w in widths.values() if w % scheme.block and w % block == 0)
-            notes.append(
-                f"{scheme.name} has blocks of {block}: {scheme.block} does not divide {odd}."
-            )
-        schemes[index] = get_scheme(scheme, block=block)
-        reasons |= {n: f"{block} does not divide its width" for n, w in widths.items() if w % block}
-    for scheme in schemes if tool != own.NAME else ():
-        if unserved := compressed_tensors.why_not_vllm(scheme, activations):
-            notes.append(f"transformers loads this, but vLLM has no kernel for {unserved}.")
+
+    causes = [
+        *["compressed-tensors has no place for [in, out] weights"] * (axis == 0),
+        *["compressed-tensors has no place for stacked experts"] * bool(stacks),
+        *["Quantized embeddings take numfmt's own convention"] * bool(tables),
+        *(_why_own(each, activations, static, may_rotate, widths) for each in schemes),
+    ]
+    if cause := next(filter(None, causes), None):
+        tool, notes = own.NAME, [f"{cause}, so only numfmt reads this."]
+    else:
+        tool = compressed_tensors.NAME
+        schemes, notes = _for_compressed_tensors(schemes, widths, block_is_chosen)
+        for block in (each.block for each in schemes if isinstance(each.block, int)):
+            odd = (name for name, width in widths.items() if width % block)
+            reasons |= dict.fromkeys(odd, f"{block} does not divide its width")
+
     left_alone = {name: reason for name, reason in reasons.items() if reason and name not in tables}
     weights = [name for name, reason in reasons.items() if not reason]
     if not weights:
-        causes = ", ".join(dict.fromkeys(left_alone.values())) or "it has no tensors"
-        raise ValueError(f"{source} has no weight to quantize ({causes})")
+        listed = ", ".join(dict.fromkeys(left_alone.values())) or "it has no tensors"
+        raise ValueError(f"{source} has no weight to quantize ({listed})")
     ends = dict.fromkeys(tables, embeddings) if embeddings else {}
     return Selection(
         checkpoint, folder, tuple(schemes), tool, axis, weights, left_alone, notes, ends, stacks
     )
 
 
-def _for_experts(schemes: list[Scheme], notes: list[str]) -> list[Scheme]:
-    """transformers stacks experts as it loads them, and reads only their codes and scales."""
-    if not all(each.symmetric for each in schemes):
+def _reasons(entries: Mapping[str, Entry]) -> dict[str, str | None]:
+    """Says why each tensor is left alone, or gives None for a weight to quantize."""
+    reasons = {name: _why_not(entry) for name, entry in entries.items()}
+    weights = [name for name, reason in reasons.items() if reason is None]
+    if all(map(roles.is_in_tower, weights)):  # the tower is the whole model
+        return reasons
+    matrices = (name for name, entry in entries.items() if len(entry.shape) == 2)
+    return reasons | dict.fromkeys(filter(roles.is_in_tower, matrices), roles.TOWER)
+
+
+def _why_own(
+    scheme: Scheme,
+    activations: Scheme | None,
+    static: bool,
+    may_rotate: bool,
+    widths: Mapping[str, int],
+) -> str | None:
+    """Says why this scheme needs our own convention, or gives None if compressed-tensors serves."""
+    if compressed_tensors_writing.variant_for(scheme, activations) is None:
+        return f"compressed-tensors has no place for this form of {scheme.name}"
+    if activations is not None and not compressed_tensors_writing.has_activations(activations):
+        return f"compressed-tensors has no place for {activations.name} activations"
+    if may_rotate and scheme.element.bits < 4:
+        return f"{scheme.name} gains much from rotations (--no-rotate writes compressed-tensors)"
+    for each in filter(None, [None if _is_widely_served(scheme) else scheme, activations]):
+        if isinstance(each.block, int) and any(w % each.block for w in widths.values()):
+            return f"compressed-tensors has no place for a short last block of {each.name}"
+    answer = loaders.vllm_layer(scheme, activations, static, is_expert=False)
+    return answer.remark if answer.outcome == "misreads" else None
+
+
+def _is_widely_served(scheme: Scheme) -> bool:
+    """Says whether people pick it for other tools, so that its blocks give way to theirs."""
+    if scheme.element == E4M3:
+        return scheme.scale_format != E8M0
+    return scheme.element in (IntFormat(4, signed=False), IntFormat(8), E2M1)
+
+
+def _for_compressed_tensors(
+    schemes: Sequence[Scheme], widths: Mapping[str, int], block_is_chosen: bool
+) -> tuple[list[Scheme], list[str]]:
+    """Gives the schemes as that convention's loaders need them, and a note of each change."""
+    fitted, notes = [], []
+    if any(map(roles.is_expert, widths)) and not all(each.symmetric for each in schemes):
         notes.append("The scheme is symmetric: transformers reads no zero points for experts.")
-    if len(schemes) > 1 or schemes[0].two_level:
-        notes.append("transformers 5.27 misreads experts with a tensor scale or mixed schemes.")
-    return [get_scheme(each, symmetric=True) for each in schemes]
+        schemes = [get_scheme(each, symmetric=True) for each in schemes]
+    for scheme in schemes:
+        if isinstance(scheme.block, int):
+            block = _dividing_block(scheme, widths, block_is_chosen)
+            if block != scheme.block:
+                odd = next(w for w in widths.values() if w % scheme.block and w % block == 0)
+                notes.append(
+                    f"{scheme.name} has blocks of {block}: {scheme.block} does not divide {odd}."
+                )
+            scheme = get_scheme(scheme, block=block)
+        fitted.append(scheme)
+    return fitted, notes
 
 
 def _for_gguf(selection: Selection, reasons: dict[str, Any], given: Scheme | None) -> Selection:
@@ -211,5 +266,5 @@ def _dividing_block(scheme: Scheme, widths: Mapping[str, int], is_chosen: bool) 
     if not isinstance(scheme.element, IntFormat):
         return scheme.block
     regular = [width for width in widths.values() if width % STANDARD_BLOCKS[-1] == 0]
-    fitting = (block for block in STANDARD_BLOCKS if all(w % block == 0 for w in regular))
-    return next(fitting)
+    blocks = [scheme.block, *(block for block in STANDARD_BLOCKS if block < scheme.block)]
+    return next(block for block in blocks if all(width % block == 0 for width in regular))

@@ -276,7 +276,9 @@ def _weights_alone(
     source: Source, storages: list[Storage], ends: Any, obstacle: str, stage: Stage
 ) -> Comparison:
     """For a model that cannot be run here, one tensor at a time."""
-    selection = select(source, [get_scheme("bf16")], None, False, ends)
+    selection = select(
+        source, [get_scheme("bf16")], None, False, ends, transposed=options.transposed_types()
+    )
     chosen, footprints = (
         {*selection.weights},
         [in_memory.Footprint(0) for _ in range(len(storages) + 1)],

@@ -11,6 +11,7 @@ from numfmt.checkpoints.reading import Checkpoint
 from numfmt.defaults import MOST_BLOCK, MOST_TOKENS, MOST_WINDOWS, check_range
 from numfmt.llm import Config, Decoder, loading
 from numfmt.llm.memory import device_memory, return_freed_memory
+from numfmt.llm.models import ARCHITECTURES
 from numfmt.llm.models.settings import PastLimit
 from numfmt.llm.text.corpus import Corpus
 from numfmt.lossless.naming import Storage, get_storage
@@ -80,6 +81,11 @@ def loaded(source: Source, *, samples: bool, **options: Any) -> Decoder:
             f"{source} does not fit in memory, so sampling is slow; --text avoids it", stacklevel=2
         )
     return loading.load_model(source, streamed=streamed, **options)
+
+
+def transposed_types() -> list[str]:
+    """Names the registered architectures that store `[in, out]`, even where they cannot be run."""
+    return [kind for kind, architecture in ARCHITECTURES.items() if architecture.transposed]
 
 
 def runnable(source: Source) -> tuple[Config | None, str | None]:

@@ -15,7 +15,6 @@ from numfmt.checkpoints.selection import select
 from numfmt.checkpoints.sources import gguf_path
 from numfmt.llm import Decoder, evaluate
 from numfmt.llm.gguf import writing as gguf_writing
-from numfmt.llm.models import ARCHITECTURES
 from numfmt.pipeline import options, scheme_options, scoring, verdict
 from numfmt.pipeline.calibration import blocks, methods, writing
 from numfmt.pipeline.calibration.methods import Method, method_name, passes_of
@@ -82,11 +81,13 @@ def quantize_checkpoint(
     Returns:
       `model_bytes`, `bits_per_weight`, `bits_per_parameter`, each weight's scheme under
       `quantized`, what was `left_alone`, `rotated` or `fell_back`, the held-out KL at each check of
-      `distillation`, and if it was scored, `kl` and `perplexity`.
+      `distillation`, what other tools' `loaders` do with a folder, and if it was scored, `kl` and
+      `perplexity`.
 
     Raises:
       FileExistsError: if the output exists, unless it is a model and `force` is set.
       ValueError: if a weight is not finite, or options do not go together. Nothing is written.
+        Also if what was written cannot be read back and scored.
     """
     named, method = method, methods.chosen(method, effort, "standard")
     windows = methods.usual_windows(method) if windows is None else windows
@@ -131,10 +132,19 @@ def quantize_checkpoint(
     block_is_chosen = block is not None or any(map(scheme_options.has_own_block, given))
     # Tables that pick no scheme, such as learned positions, take this one.
     tables = ends or (get_scheme("int8") if whole and not gguf else None)
-    transposed = config is not None and ARCHITECTURES[config.model_type].transposed
-    transposed = transposed and not gguf_path(source)  # there, every weight is `[out, in]`
-    selection = select(source, schemes, inputs, block_is_chosen, tables, gguf, transposed)
-    if rotate or (rotate is None and methods.is_effort(method) and selection.tool == own.NAME):
+    may_rotate = rotate is None and methods.is_effort(method)
+    selection = select(
+        source,
+        schemes,
+        inputs,
+        block_is_chosen,
+        tables,
+        gguf,
+        static=static,
+        may_rotate=may_rotate,
+        transposed=options.transposed_types(),
+    )
+    if rotate or (may_rotate and selection.tool == own.NAME):
         passes = methods.rotating_online(passes)
     if gguf and config:
         if output.exists():
@@ -157,16 +167,7 @@ def quantize_checkpoint(
         outcome = writing.write_calibrated(selection, request, seen, unseen, output, force, stage)
     else:
         outcome = writing.write_rounded(selection, inputs, score, output, force, stage)
-    if outcome.written.rotations and selection.tool != own.NAME:
-        notes.append(
-            "vLLM applies this folder's rotations. transformers 5.27 does not: it gives noise."
-        )
-    quality = {}
-    if score:
-        try:
-            quality = _scored(source, output, text, unseen, stage)
-        except ValueError as error:  # the folder is written, so the rest is still worth saying
-            notes.append(f"Not scored: {error}.")
+    quality = _scored(source, output, text, unseen, stage) if score else {}
     seen_text = {"text": text and str(text), "windows": windows, "length": length}
     return verdict.Verdict(
         model=str(source),
@@ -202,10 +203,17 @@ class _Unseen:
 def _scored(
     model: Source, output: Path, text: Any, unseen: _Unseen, stage: Stage
 ) -> dict[str, Any]:
-    """From the folder as it was written."""
-    original = options.loaded(model, samples=unseen.sampled)
-    written, windows = options.loaded(output, samples=False), unseen(original)
-    scores = evaluate(original, [written], windows, on_window=stage("Scoring", 2 * len(windows)))
+    """Scores the folder as it was written, so a fault in it shows here."""
+    try:
+        original = options.loaded(model, samples=unseen.sampled)
+        written = options.loaded(output, samples=False)
+        windows = unseen(original)
+        advance = stage("Scoring", 2 * len(windows))
+        scores = evaluate(original, [written], windows, on_window=advance)
+    except ValueError as error:
+        raise ValueError(
+            f"wrote {output}, but cannot read it back and score it: {error}"
+        ) from error
     source = "the model's own samples" if unseen.sampled else str(text)
     setting = {"scored_on": source, "scored_windows": len(windows), "length": unseen.length}
     return setting | dataclasses.asdict(scores[1]) | {"original_perplexity": scores[0].perplexity}

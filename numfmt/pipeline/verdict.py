@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from numfmt.checkpoints.conventions.loaders import VERSIONS, VLLM
 from numfmt.checkpoints.selection import Selection
 from numfmt.pipeline.calibration.writing import Outcome
 from numfmt.pipeline.scoring import kl_text
@@ -19,6 +20,7 @@ class Verdict(Report):
     def _parts(self) -> Parts:
         yield f"Wrote {self.output} by {self.method}, in the {self.convention} convention"
         yield from self.notes
+        yield from (_loader_text(name, **each) for name, each in self.loaders.items())
         if self.resumed_blocks:
             yield f"Resumed with {self.resumed_blocks} blocks already finished."
         for each in self.schemes:
@@ -56,6 +58,10 @@ def figures(selection: Selection, outcome: Outcome) -> dict[str, Any]:
     used = collections.Counter(written.schemes.values())
     return {
         "convention": selection.tool,
+        "loaders": {
+            name: {"loads": answer.outcome == "loads", "remark": answer.remark}
+            for name, answer in written.answers.items()
+        },
         "schemes": [
             {"scheme": s.name, "block": s.block if s.scale_format else None, "weights": weights}
             for s, weights in used.most_common()
@@ -71,6 +77,14 @@ def figures(selection: Selection, outcome: Outcome) -> dict[str, Any]:
         "fell_back": outcome.fell_back,
         "resumed_blocks": outcome.resumed_blocks,
     }
+
+
+def _loader_text(name: str, loads: bool, remark: str | None) -> str:
+    loader = f"{name} {VERSIONS[name]}"
+    if not loads:
+        return f"{loader} does not load this folder, and raises an error: {remark}."
+    claim = "has kernels for this folder, by its source" if name == VLLM else "loads this folder"
+    return f"{loader} {claim}; {remark}." if remark else f"{loader} {claim}."
 
 
 def _by_reason(title: str, reasons: Mapping[str, str]) -> Parts:

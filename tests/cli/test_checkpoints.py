@@ -11,12 +11,12 @@ from tests.llm.tiny import save_model
 from tests.support import normal
 
 RTN = "--method", "rtn", "--no-score"
+SCHEMES = ["fp8", "fp8-tensor", "fp8-block", "int8", "int5", "int4", "nf4", "nvfp4"]
+SCHEMES += ["mxfp4", "mxfp6", "mxfp8"]
 DOWN = "model.layers.1.mlp.down_proj.weight"
 
 
-@pytest.mark.parametrize(
-    "scheme", ["fp8", "fp8-tensor", "fp8-block", "int8", "int4", "nvfp4", "mxfp4", "mxfp6"]
-)
+@pytest.mark.parametrize("scheme", SCHEMES)
 def test_a_folder_holds_what_quantize_gives(scheme, run, tmp_path, monkeypatch):
     monkeypatch.setattr(exporting, "SHARD_BYTES", 10_000)
     model, out = save_model(tmp_path / "a", intermediate_size=64), tmp_path / "b"
@@ -31,14 +31,17 @@ def test_a_folder_holds_what_quantize_gives(scheme, run, tmp_path, monkeypatch):
     assert "lm_head.weight: an output head" in printed and "embed_tokens.weight: an emb" in printed
     assert ("128 does not divide" in printed) == (scheme == "int4")
     config = json.loads((out / "config.json").read_bytes())["quantization_config"]
-    assert config["quant_method"] == ("numfmt" if scheme == "mxfp6" else "compressed-tensors")
+    assert config.get("quant_method") == (None if scheme == "nf4" else "compressed-tensors")
     assert (out / "tokenizer.json").read_bytes() == (model / "tokenizer.json").read_bytes()
     assert len([*out.glob("model-0000?-of-*.safetensors")]) > 1
+    fused = [tensors[f"model.layers.0.self_attn.{x}_proj.weight"] for x in "qkv"]
     if scheme == "nvfp4":
-        fused = {
-            float(tensors[f"model.layers.0.self_attn.{x}_proj.weight"].tensor_scale) for x in "qkv"
-        }
-        assert len(fused) == 1
+        assert len({float(q.tensor_scale) for q in fused}) == 1
+    if scheme == "fp8-tensor":
+        largest = max(
+            abs(original[f"model.layers.0.self_attn.{x}_proj.weight"]).max() for x in "qkv"
+        )
+        assert {q.scale.item() for q in fused} == {largest / np.float32(448)}
 
 
 def test_a_quantized_folder_is_scored_timed_and_described(run, refusal, model, tmp_path):

@@ -1,7 +1,6 @@
 """Other tools' conventions, as a table. A new tool is one file and one line."""
 
 import json
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,7 @@ from numfmt.checkpoints.conventions import (
     own,
     torchao,
 )
-from numfmt.checkpoints.conventions.tool import Declared, Json, Module, Tool
+from numfmt.checkpoints.conventions.tool import Declared, Json, Module, Tool, refuse_unknown
 from numfmt.checkpoints.faults import blaming, interpreting
 
 TOOLS: dict[str, Tool] = {
@@ -74,10 +73,9 @@ def checked_tool(config: Json) -> Tool:
         )
     with interpreting("its quantization_config"):
         tool.check(config)
-    known_keys = {"quant_method", *tool.settings.split()}
-    if unknown := [key for key, value in config.items() if value and key not in known_keys]:
-        message = f"numfmt does not know these {tool.name} settings, and does not apply them"
-        warnings.warn(f"{message}: {', '.join(unknown)}", stacklevel=2)
+        refuse_unknown(
+            config, f"quant_method {compressed_tensors.STORAGE_SETTINGS} {tool.settings}"
+        )
     return tool
 
 

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from numfmt.checkpoints.containers.safetensors_file import Entry
-from numfmt.checkpoints.conventions import CONVENTIONS
+from numfmt.checkpoints.conventions import CONVENTIONS, bit_streams, bitsandbytes
 from numfmt.checkpoints.conventions.tool import Convention, Declared, Tool, with_scheme
 from numfmt.checkpoints.layouts.buffers import from_buffers, state_entry
 from numfmt.checkpoints.layouts.layout import NESTED_BLOCKS, Layout
 from numfmt.checkpoints.layouts.packing import Shape, bytes_of, scatter
-from numfmt.formats import TableFormat
+from numfmt.formats import IntFormat, TableFormat
 from numfmt.formats.registry import E4M3, E8M0
 from numfmt.quant import QArray, Scheme, get_scheme, qarray
 from numfmt.quant.scheme import block_text
@@ -26,13 +26,14 @@ _WIDE_SCALES = "F32", "F16", "BF16", "F8_E8M0"
 _NEVER_PLAIN = "qweight", "weight_packed", "_weight_qdata"
 
 
-def stem_of(entry: Entry) -> str | None:
+def stem_of(entry: Entry, entries: Entries) -> str | None:
     """The start that a weight's tensors share, if this one could be its codes."""
     for suffix in (*_NEVER_PLAIN, "weight"):
         stem = entry.name.removesuffix(suffix)
         if stem != entry.name and stem[-1:] in ("", "."):
             narrow = entry.dtype.startswith(("F8", "U8", "I8"))
-            return stem if narrow or suffix in _NEVER_PLAIN else None
+            has_state = entry.name + bitsandbytes.STATE in entries
+            return stem if narrow or has_state or suffix in _NEVER_PLAIN else None
     is_blocks = entry.name.endswith("_blocks") and entry.dtype == "U8"
     return entry.name.removesuffix("_blocks") if is_blocks else None
 
@@ -49,8 +50,9 @@ def recognised(
         each
         for each in (tool.conventions if tool else CONVENTIONS)
         if (each.variant == said.variant if tool else each.self_evident)
-        and said.bits in (None, each.layout.bits)
-        and (stem + each.parts["codes"], each.dtype) == (codes.name, codes.dtype)
+        and said.bits in (None, each.bits)
+        and stem + each.parts["codes"] == codes.name
+        and (each.flat or each.dtype == codes.dtype)
     ]
     faults = []
     for convention in fitting:
@@ -106,6 +108,10 @@ def built(convention: Convention, said: Declared, parts: Parts) -> QArray:
         parts["tensor_scale"] = np.asarray(parts.get("tensor_scale", 1), np.float32)
     if convention.flat:
         return _flat(layout, fields, parts)
+    if (element := convention.streamed) is not None:
+        name = element.name if isinstance(element, IntFormat) else f"mxfp{element.bits}"
+        scheme = get_scheme(layout.scheme, element=element, name=name, **fields)
+        return bit_streams.from_parts(scheme, parts)
     if convention.parts["codes"] == "_blocks":
         parts["codes"] = parts["codes"].reshape(*parts["codes"].shape[:-2], -1)
     if parts["codes"].ndim < 2:

@@ -14,14 +14,17 @@ from numfmt.checkpoints.conventions.tool import (
 from numfmt.checkpoints.layouts.packing import Packing
 
 _PARTS = {"codes": "weight", "scale": "weight.absmax", "table": "weight.quant_map"}
-_PARTS |= {"state": "weight.quant_state.bitsandbytes__nf4"}
+STATE = ".quant_state.bitsandbytes__nf4"  # after a weight's name
+_PARTS |= {"state": f"weight{STATE}"}
+# Sharded training gives the packed bytes the type of the other parameters.
+_STORAGE_TYPES = "uint8", "int8", "bfloat16", "float16", "float32", "float64"
 _NESTED = {"scale_table": "weight.nested_quant_map", "scale_scale": "weight.nested_absmax"}
 
 
 def _check(config: Json) -> None:
     refuse(config, "load_in_8bit", "_load_in_8bit")
     setting(config, "bnb_4bit_quant_type", "nf4")
-    setting(config, "bnb_4bit_quant_storage", "uint8")
+    setting(config, "bnb_4bit_quant_storage", *_STORAGE_TYPES)
 
 
 def _declared(config: Json, module: Module) -> Declared:

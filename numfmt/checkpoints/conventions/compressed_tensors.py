@@ -1,12 +1,8 @@
-"""compressed-tensors, which llm-compressor writes and `nfmt quantize` does too."""
+"""How to read compressed-tensors, which llm-compressor writes and `nfmt quantize` does too."""
 
 import dataclasses
-from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from numfmt.checkpoints.containers.safetensors_file import DTYPES
 from numfmt.checkpoints.conventions import roles, transforms
 from numfmt.checkpoints.conventions.tool import (
     PLAIN,
@@ -19,12 +15,12 @@ from numfmt.checkpoints.conventions.tool import (
     left_out,
     matches,
     refuse,
+    refuse_unknown,
     setting,
 )
-from numfmt.checkpoints.layouts.buffers import to_buffers
 from numfmt.checkpoints.layouts.packing import Packing
-from numfmt.formats import Format, IntFormat
-from numfmt.formats.registry import E2M1, E4M3, E8M0
+from numfmt.formats import Format, IntFormat, get_format
+from numfmt.formats.registry import E4M3
 from numfmt.quant import QArray, Scheme, get_scheme
 from numfmt.quant.scheme import Block
 
@@ -33,14 +29,16 @@ _PACKED = {"codes": "weight_packed", "scale": "weight_scale"}
 _EXTRAS = {"zero_point": "weight_zero_point", "groups": "weight_g_idx"}
 _ARGUMENTS = """num_bits type symmetric group_size strategy block_structure dynamic actorder
     scale_dtype zp_dtype observer observer_kwargs"""
+# `check_storage` reads these in any tool's config.
+STORAGE_SETTINGS = "sparsity_config moe_sparsity_config transform_config"
 
 
-def _offset(q: QArray, element: str) -> QArray:
-    """The same values in signed or unsigned bytes: packed words hold INT8 plus 128."""
+def _as_signed(q: QArray) -> QArray:
+    """Gives the same values in signed bytes: packed words hold INT8 plus 128."""
     if q.scheme.element.bits != 8:
         return q
     zero = None if q._zero_point is None else q._zero_point ^ 128
-    scheme = get_scheme(q.scheme, element=element)
+    scheme = get_scheme(q.scheme, element="int8")
     return dataclasses.replace(q, data=q.data ^ 128, _zero_point=zero, scheme=scheme)
 
 
@@ -68,9 +66,24 @@ _CONVENTIONS = [
             "I32",
             _PACKED | _EXTRAS | {"shape": "weight_shape"},
             (*_EXTRAS, "shape"),
-            converted=lambda q: _offset(q, "int8"),
+            converted=_as_signed,
         )
         for name in ("int4", "int8")
+    ),
+    *(
+        Convention(
+            NAME,
+            "pack-quantized",
+            layout_of("int8", symmetric=False),
+            "I32",
+            _PACKED | {"zero_point": "weight_zero_point", "shape": "weight_shape"},
+            ("zero_point",),
+            streamed=IntFormat(bits),
+        )
+        for bits in (2, 3, 5, 6, 7)
+    ),
+    Convention(
+        NAME, "mxfp6-pack-quantized", layout_of("mxfp8"), "U8", _PACKED, streamed=get_format("e2m3")
     ),
     Convention(
         NAME,
@@ -98,6 +111,7 @@ def _check(config: Json) -> None:
     for name, group in (config.get("config_groups") or {}).items():
         if not isinstance(group, dict):
             raise ValueError(f"config_groups names the preset {name}; only full schemes are read")
+        refuse_unknown(group, "targets weights input_activations output_activations format")
         if group.get("weights") and (group.get("format") or config.get("format")) == "dense":
             raise ValueError(
                 "the setting format='dense' is not supported; save the model compressed, so that "
@@ -152,7 +166,7 @@ def _group_of(config: Json, module: str) -> Json:
 
 def _checked(arguments: Json) -> Json:
     """With the writer's defaults."""
-    refuse(arguments, *(key for key in arguments if key not in _ARGUMENTS.split()))
+    refuse_unknown(arguments, _ARGUMENTS)
     kind = setting(arguments, "type", "int", "float")
     return {"num_bits": 8, "symmetric": True, **arguments, "type": kind}
 
@@ -201,6 +215,8 @@ def _variant_of(stated: str | None, weights: Json, module: Module) -> str:
         return "pack-quantized" if module.stored("weight_packed") else "int-quantized"
     if weights["num_bits"] == 4:
         return f"{'nv' if module.stored('weight_global_scale') else 'mx'}fp4-pack-quantized"
+    if weights["num_bits"] == 6:
+        return "mxfp6-pack-quantized"
     return "mxfp8-quantized" if weights.get("scale_dtype") == "torch.uint8" else "float-quantized"
 
 
@@ -219,117 +235,12 @@ def activation_scheme(arguments: Json) -> Scheme:
     return get_scheme(name, block=block)
 
 
-def variant_for(scheme: Scheme, activations: Scheme | None) -> str | None:
-    """The format that stores this scheme, if compressed-tensors has one that its clients read."""
-    element, block, fmt = scheme.element, scheme.block, scheme.scale_format
-    if element == E2M1 and (block, fmt, scheme.two_level) == (16, E4M3, True):
-        return "nvfp4-pack-quantized"
-    if element == E2M1 and (block, fmt, scheme.two_level) == (32, E8M0, False):
-        return "mxfp4-pack-quantized"
-    if fmt is None or fmt.bits < 16 or scheme.two_level or scheme.offsets or scheme.nested:
-        return None
-    # vLLM takes int-quantized only with quantized activations, and asserts if there are none.
-    int8 = "int-quantized" if activations else "pack-quantized"
-    variants = {E4M3: "float-quantized", IntFormat(8): int8}
-    return (variants | {IntFormat(4, signed=False): "pack-quantized"}).get(element)
-
-
-def why_not_vllm(scheme: Scheme, activations: Scheme | None) -> str | None:
-    """From the source of vLLM 0.36, which has a kernel only for some pairs of schemes."""
-    integers = isinstance(scheme.element, IntFormat)
-    if integers and scheme.block not in ("channel", 32, 64, 128):
-        return f"{scheme.name} with a scale per {scheme.block}"
-    if activations is None:
-        return None
-    served = activations.element == scheme.element
-    if integers and scheme.element.bits == 4:
-        served = isinstance(activations.element, IntFormat) and activations.block != "tensor"
-    elif scheme.element == E2M1:
-        served = (activations.element, activations.block) == (E2M1, scheme.block)
-    return None if served else f"{scheme.name} with these {activations.name} activations"
-
-
-def stored_parts(module: str, q: QArray, activations: Scheme | None) -> dict[str, Any]:
-    key = variant_for(q.scheme, activations), q.scheme.element.bits
-    convention = next(c for c in _CONVENTIONS if (c.variant, c.layout.bits) == key)
-    if q.scheme.element == IntFormat(8) and convention.dtype == "I32":
-        q = _offset(q, "uint8")
-    buffers = to_buffers(dataclasses.replace(convention.layout, scheme=q.scheme), q)
-    if convention.dtype in ("I8", "F8_E4M3"):
-        for role in buffers.keys() & {"codes", "zero_point"}:
-            buffers[role] = buffers[role].view(DTYPES[convention.dtype])
-    if q.scheme.scale_format == E8M0:
-        buffers["scale"] = buffers["scale"].view(np.uint8)
-    if q.scheme.block == "tensor":
-        buffers["scale"] = buffers["scale"].reshape(1)
-    if "shape" in convention.parts:
-        buffers["shape"] = np.array(q.shape, np.int64)
-    return {f"{module}.{convention.parts[role]}": buffer for role, buffer in buffers.items()}
-
-
-def has_activations(scheme: Scheme) -> bool:
-    if scheme.element.bits not in (4, 8) or isinstance(scheme.block, tuple):
-        return False
-    return activation_scheme(_arguments(scheme, "token")) == scheme
-
-
-def config_for(
-    groups: Sequence[tuple[Scheme, Sequence[str]]],
-    activations: Scheme | None,
-    static: bool,
-    ignore: Sequence[str],
-) -> dict[str, Any]:
-    """`groups` pairs each scheme with its modules."""
-    variants = [variant_for(scheme, activations) for scheme, _ in groups]
-    inputs = activations and _arguments(activations, "token") | {"dynamic": not static}
-    if inputs and activations and activations.two_level:
-        inputs["dynamic"] = "local"
-    return {
-        "quant_method": NAME,
-        "quantization_status": "compressed",
-        "format": variants[0] if len(set(variants)) == 1 else "mixed-precision",
-        "config_groups": {
-            f"group_{index}": {
-                "targets": ["Linear"] if len(groups) == 1 else list(modules),
-                "format": variants[index],
-                "weights": _arguments(scheme, "channel"),
-                "input_activations": inputs,
-                "output_activations": None,
-            }
-            for index, (scheme, modules) in enumerate(groups)
-        },
-        "ignore": list(ignore),
-        "kv_cache_scheme": None,
-    }
-
-
-def _arguments(scheme: Scheme, whole_row: str) -> dict[str, Any]:
-    block = scheme.block
-    arguments: dict[str, Any] = {
-        "type": "int" if isinstance(scheme.element, IntFormat) else "float",
-        "num_bits": scheme.element.bits,
-        "symmetric": scheme.symmetric,
-        "dynamic": False,
-        "strategy": whole_row if block == "channel" else block,
-        "group_size": None,
-    }
-    if isinstance(block, tuple):
-        arguments |= {"strategy": "block", "block_structure": list(block)}
-    elif isinstance(block, int):
-        strategy = "tensor_group" if scheme.two_level else "group"
-        arguments |= {"strategy": strategy, "group_size": block}
-    if scheme.scale_format in (E4M3, E8M0):
-        narrow = "torch.uint8" if scheme.scale_format == E8M0 else "torch.float8_e4m3fn"
-        arguments["scale_dtype"] = narrow
-    return arguments
-
-
 TOOL = Tool(
     NAME,
     _CONVENTIONS,
     _declared,
     """config_groups format ignore kv_cache_scheme quantization_status global_compression_ratio
-    sparsity_config moe_sparsity_config transform_config version run_compressed""",
+    version run_compressed dequantize use_optimized_inference""",
     "format and num_bits",
     _check,
     _cache_format,

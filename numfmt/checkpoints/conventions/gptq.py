@@ -11,6 +11,7 @@ from numfmt.checkpoints.conventions.tool import (
     left_out,
     matches,
     refuse,
+    refuse_unknown,
     setting,
 )
 from numfmt.checkpoints.layouts.packing import Packing
@@ -24,7 +25,11 @@ SETTINGS = """
     dataset tokenizer pad_token_id model_seqlen max_input_length cache_block_outputs
     block_name_to_quantize module_name_preceding_first_block modules_in_block_to_quantize
     model_name_or_path model_file_base_name use_exllama disable_exllama exllama_config use_cuda_fp16
-"""
+    pack_impl offload_to_disk offload_to_disk_path
+    autoround_version provider data_type iters lr minmax_lr nsamples seqlen train_bs amp scale_dtype
+    enable_minmax_tuning enable_quanted_input enable_norm_bias_tuning gradient_accumulate_steps
+    low_gpu_mem_usage to_quant_block_names
+"""  # the last three lines are those of AutoRound, which writes this convention too
 
 
 def for_module(config: Json, module: str) -> Json:
@@ -34,6 +39,7 @@ def for_module(config: Json, module: str) -> Json:
         if matches(pattern[2:] if pattern[:2] in ("+:", "-:") else pattern, module, "dynamic"):
             if pattern.startswith("-:"):
                 raise left_out("dynamic")
+            refuse_unknown(overrides, f"{SETTINGS} zero_point")
             config = {**config, **overrides}
             break
     check(config)
@@ -42,6 +48,7 @@ def for_module(config: Json, module: str) -> Json:
 
 def check(config: Json) -> None:
     setting(config, "pack_dtype", "int32", "torch.int32")
+    setting(config, "data_type", "int")
     refuse(config, "rotation", "activation", "adapter")
 
 

@@ -13,6 +13,7 @@ from numfmt.checkpoints.conventions.tool import (
     layout_of,
     left_out,
     refuse,
+    refuse_unknown,
     setting,
 )
 from numfmt.formats import Format
@@ -28,6 +29,8 @@ def _declared(config: Json, module: Module) -> Declared:
     if layer.get("quant_algo") == "MIXED_PRECISION":
         raise left_out("quantized_layers")
     refuse(layer, "pre_quant_scale", "has_zero_point", "lora_rank")
+    if layer is not config:
+        refuse_unknown(layer, "quant_algo group_size")
     algorithm = layer["quant_algo"]
     if algorithm == "FP8":
         return Declared(None, 8, "tensor", (), get_scheme("fp8-tensor"), True)

@@ -19,6 +19,7 @@ import numpy as np
 
 from numfmt.checkpoints.containers.atomic import atomically
 from numfmt.checkpoints.containers.safetensors_file import DTYPES, write
+from numfmt.checkpoints.conventions import roles
 from numfmt.checkpoints.conventions.tool import Declared, Json, Module, Tool
 from numfmt.formats import FloatFormat, IntFormat, TableFormat
 from numfmt.lossless import Compressed, decompress
@@ -194,15 +195,20 @@ def scheme_from_json(content: Json) -> Scheme:
 
 
 def config_for(activations: Scheme | None, static: bool) -> dict[str, Any]:
+    """Gives a `quantization_config` with no `quant_method`, which makes transformers raise.
+
+    Under a `quant_method` that it does not know, transformers loads random weights. Folders that
+    have `quant_method` in place of `method` are read too.
+    """
     described = activations and scheme_to_json(activations)
-    return {"quant_method": NAME, "activations": described, "static": static}
+    return {"method": NAME, "activations": described, "static": static}
 
 
-def _declared(config: Json, _: Module) -> Declared:
+def _declared(config: Json, module: Module) -> Declared:
     inputs = config.get("activations")
-    return Declared(
-        activations=inputs and scheme_from_json(inputs), static=bool(config.get("static"))
-    )
+    if not inputs or roles.role_of(module.name) in (roles.EMBEDDING, roles.HEAD):
+        return Declared()  # only the blocks' layers are calibrated for rounded inputs
+    return Declared(activations=scheme_from_json(inputs), static=bool(config.get("static")))
 
 
-TOOL = Tool(NAME, [], _declared, "activations static")
+TOOL = Tool(NAME, [], _declared, "method activations static")

@@ -19,6 +19,12 @@ PATTERNS = {
     EMBEDDING: r"(.*\.)?((\w*_)?emb(ed(ding|der)?s?)?(_\w+)?(\.\d+)?|\w+embeddings?|wte|wpe|shared"
     r"|w|pe_k|relative_attention_bias|bias_values|audio_bos_eos_token|codebook|\w+_embd)",
 }
+TOWER = "part of a vision or audio tower"
+# The encoders of a multimodal model, and the layers that join them to its language model.
+TOWER_PATTERN = (
+    r"(.*\.)?(visual|(vision|audio|image|video|speech)_(tower|model|encoder|adapter|projection)"
+    r"|(multi_?modal|mm)_projector|embed_(vision|audio)|connector)\..*"
+)
 # Servers join each set into one layer, and keep one tensor scale for it.
 FUSED = [
     *(
@@ -46,6 +52,15 @@ TRANSPOSED = "gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer"
 def role_of(module: str) -> str | None:
     """None for an ordinary linear layer."""
     return next((role for role, names in PATTERNS.items() if re.fullmatch(names, module)), None)
+
+
+def is_in_tower(module: str) -> bool:
+    return re.fullmatch(TOWER_PATTERN, module) is not None
+
+
+def is_expert(module: str) -> bool:
+    """Says whether it is a layer of a routed expert. Loaders stack those, unlike shared ones."""
+    return ".experts." in module
 
 
 def fused_sets(modules: Iterable[str]) -> list[list[str]]:

@@ -29,8 +29,10 @@ class Convention(NamedTuple):
       parts: each role's suffix. The codes come first.
       optional: the roles that may be absent.
       self_evident: whether the names and types prove the convention, with no config.
-      flat: whether the codes' buffer does not show the matrix's shape.
+      flat: whether the codes' buffer shows neither the matrix's shape nor, by its type, the codes'.
       converted: applied to each weight that is read.
+      streamed: the element, if it is not of 4 or 8 bits. The codes are then as `bit_streams` has
+        them, and `layout` gives only the rest of the scheme.
     """
 
     tool: str
@@ -42,6 +44,11 @@ class Convention(NamedTuple):
     self_evident: bool = False
     flat: bool = False
     converted: Callable[[QArray], QArray] = lambda q: q
+    streamed: Format | None = None
+
+    @property
+    def bits(self) -> int:
+        return self.layout.bits if self.streamed is None else self.streamed.bits
 
     @property
     def name(self) -> str:
@@ -85,7 +92,8 @@ class Tool(NamedTuple):
       conventions: where several fit a weight's tensors, the first wins.
       declared: reads the config for one module.
       settings: every key of the writer's config, with spaces between. Those that no function reads
-        say only how the weights were chosen, or which kernel should run them.
+        say only how the weights were chosen, or which kernel should run them. Any other key
+        is refused, unless it is off.
       chosen_by: the settings that pick among the conventions.
       check: refuses what would make any tensor be misread.
       cache_format: refuses what a model cannot run with, and gives the format of its KV cache.
@@ -125,6 +133,14 @@ def refuse(config: Json, *keys: str) -> None:
     """Settings that are supported only when they are off."""
     for key in keys:
         setting(config, key, None, False, {}, [])
+
+
+def refuse_unknown(config: Json, known: str) -> None:
+    """Refuses any setting that is on and is not among `known`, which has spaces between keys."""
+    if unknown := [key for key, value in config.items() if value and key not in known.split()]:
+        raise ValueError(
+            f"numfmt does not know the setting {unknown[0]}, which may change the values"
+        )
 
 
 def matches(pattern: str, name: str, key: str) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from numfmt.checkpoints.conventions import roles
-from numfmt.checkpoints.conventions.tool import Json, matches, refuse, setting
+from numfmt.checkpoints.conventions.tool import Json, matches, refuse, refuse_unknown, setting
 from numfmt.formats.hadamard import sylvester
 
 KEY = "transform_config"
@@ -17,12 +17,15 @@ def online(config: Json | None) -> Iterator[tuple[str, Json, Json]]:
     """The name, scheme and arguments of each. Any that cannot be honoured is refused."""
     stated = (config or {}).get(KEY) or {}
     try:
-        refuse(stated, *(key for key in stated if key != "config_groups"))
+        refuse_unknown(stated, "config_groups")
         for name, scheme in (stated.get("config_groups") or {}).items():
             for arguments in scheme.get("apply") or ():
                 if setting(arguments, "location", "input", *_FOLDED) not in _FOLDED:
                     setting(scheme, "type", "hadamard")
                     refuse(scheme, "randomize", "requires_grad")
+                    refuse_unknown(scheme, "type apply head_dim precision")
+                    # Sylvester's matrix is its own inverse.
+                    refuse_unknown(arguments, "targets location inverse ignore")
                     yield name, scheme, arguments
     except (ValueError, AttributeError, TypeError) as error:
         raise ValueError(f"in {KEY}, {error}") from error

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numfmt.checkpoints.conventions import ggml
+from numfmt.checkpoints.conventions import compressed_tensors, ggml, roles
 from numfmt.checkpoints.selection import GGUF, Selection
 from numfmt.llm.files.naming import EMBEDDING, HEAD, Naming
 from numfmt.pipeline.calibration import layer_groups
@@ -14,12 +14,36 @@ from numfmt.quant import Scheme
 
 
 class Choices(NamedTuple):
-    """`sizes` is `[keys, options]`. `values` and `other_bytes` are the rest of what is counted."""
+    """What a budget chooses among. It picks a column for each row.
+
+    Attributes:
+      options: the schemes that each key may take.
+      rows: the row of each key. Keys that must take one scheme share a row.
+      key_sizes: the bytes, as `[keys, options]`.
+      values: the number of values that the budget counts.
+      other_bytes: what the counted tensors that have no key take.
+    """
 
     options: dict[Key, list[Scheme]]
-    sizes: np.ndarray
+    rows: list[int]
+    key_sizes: np.ndarray
     values: int
     other_bytes: int
+
+    @property
+    def sizes(self) -> np.ndarray:
+        return self.by_row(self.key_sizes)
+
+    def by_row(self, by_key: np.ndarray) -> np.ndarray:
+        """Sums `[keys, options]` to `[rows, options]`."""
+        totals = np.zeros((max(self.rows) + 1, by_key.shape[1]), by_key.dtype)
+        np.add.at(totals, self.rows, by_key)
+        return totals
+
+    def chosen(self, columns: list[int]) -> dict[Key, Scheme]:
+        """Gives each key's scheme, from a column for each row."""
+        keys = zip(self.options.items(), self.rows, strict=True)
+        return {key: schemes[columns[row]] for (key, schemes), row in keys}
 
     def budget(self, bits: float) -> float:
         """The bytes that the keys may take."""
@@ -68,7 +92,18 @@ def choices_of(selection: Selection, naming: Naming, whole: bool, picks_tables: 
         for e in others
     )
     values = sum(map(math.prod, [*shapes.values(), *(e.shape for e in others)]))
-    return Choices(options, np.array(sizes), values, other_bytes)
+    return Choices(options, _rows(selection, groups), np.array(sizes), values, other_bytes)
+
+
+def _rows(selection: Selection, groups: dict[Key, list[str]]) -> list[int]:
+    """vLLM runs a block's experts in one kernel, so in a folder for it they share a row."""
+    is_for_servers = selection.tool == compressed_tensors.NAME
+    owners = [
+        names[0].partition(".experts.")[0] if is_for_servers and roles.is_expert(names[0]) else key
+        for key, names in groups.items()
+    ]
+    numbers = {owner: number for number, owner in enumerate(dict.fromkeys(owners))}
+    return [numbers[owner] for owner in owners]
 
 
 def _groups(selection: Selection, naming: Naming) -> dict[Key, list[str]]:

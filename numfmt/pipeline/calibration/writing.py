@@ -11,6 +11,7 @@ from numfmt.checkpoints import exporting, rounding, sources
 from numfmt.checkpoints.containers.atomic import atomically
 from numfmt.checkpoints.containers.safetensors_file import DTYPES
 from numfmt.checkpoints.exporting import Inputs, Written
+from numfmt.checkpoints.reading import Checkpoint
 from numfmt.checkpoints.selection import GGUF, Selection
 from numfmt.llm import Decoder
 from numfmt.llm.files.naming import EMBEDDING, HEAD, Naming
@@ -134,7 +135,14 @@ def _write(
     ) as draft:
         if is_file:
             return gguf_writing.write(draft, selection.checkpoint, _naming(selection), tensors)
-        return exporting.write_model(draft, selection.folder, tensors, selection.tool, inputs)
+        written = exporting.write_model(draft, selection.folder, tensors, selection.tool, inputs)
+        try:  # from the headers alone, and before the draft replaces anything
+            Checkpoint(draft)
+        except ValueError as error:
+            raise ValueError(
+                f"{output} would not read back, so it is not written: {error}"
+            ) from error
+        return written
 
 
 def _calibration(
@@ -161,9 +169,7 @@ def _calibrated(
     given = {own: selection.embeddings[n[0]] for own, n in stored_tables(selection, naming).items()}
 
     def run(columns: list[int]) -> tuple[Plan, Finished]:
-        chosen: Any = {
-            k: row[c] for (k, row), c in zip(choices.options.items(), columns, strict=True)
-        }
+        chosen: Any = choices.chosen(columns)
         tables = given | {name: chosen.pop(name) for name in given if name in chosen}
         plan = Plan(request.passes, chosen, request.activations, request.static)
         kept = calibration.kept.under(request, [*chosen.items()], tables)
@@ -177,9 +183,10 @@ def _calibrated(
         return plan, Finished(kept, tuned)
 
     if request.bits is None and request.max_kl is None:
-        return run([0] * len(choices.options))[1]
+        return run([0] * len(choices.sizes))[1]
     pricing = calibration.kept.under(request.passes, [*choices.options.items()])
     costs = pricing.array("costs", lambda: budget.estimated_kl(calibration, choices.options))
+    costs = choices.by_row(costs)
     if request.max_kl is None:
         assert request.bits is not None
         return run(budget.cheapest_within(costs, choices.sizes, choices.budget(request.bits)))[1]

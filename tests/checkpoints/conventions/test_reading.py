@@ -66,14 +66,20 @@ def test_parts_may_lie_in_different_shards(tmp_path):
         load(tmp_path)
 
 
-def test_nf4_blocks_that_cross_rows(tmp_path):
+@pytest.mark.parametrize("storage", ["uint8", "bfloat16", "float32"])
+@pytest.mark.parametrize("has_config", [True, False])
+def test_nf4_blocks_that_cross_rows_in_any_storage_type(storage, has_config, tmp_path):
     rng = np.random.default_rng(0)
     codes, absmax = rng.integers(0, 16, 4 * 48, np.uint8), np.float32([1, 2, 3])
     state = json.dumps({"shape": [4, 48], "blocksize": 64}).encode()
-    stored = {"": (codes[::2] << 4 | codes[1::2])[:, None], ".absmax": absmax}
+    codes[:8] = 15  # these bytes are a NaN in any float type
+    stored = {"": (codes[::2] << 4 | codes[1::2]).view(storage)[:, None], ".absmax": absmax}
+    config = {"quant_method": "bitsandbytes", "bnb_4bit_quant_storage": storage}
     stored[".quant_map"] = np.float32(NF4.values)
     stored[".quant_state.bitsandbytes__nf4"] = np.frombuffer(state, np.uint8)
-    q = load(save_folder(tmp_path, prefixed(stored, "a.weight"), None))["a.weight"]
+    q = load(save_folder(tmp_path, prefixed(stored, "a.weight"), config if has_config else None))[
+        "a.weight"
+    ]
     expected = stored[".quant_map"][codes] * absmax.repeat(64)
     np.testing.assert_array_equal(nf.dequantize(q), expected.reshape(4, 48))
 
@@ -101,6 +107,33 @@ def test_a_fault_is_refused_with_its_cause(tensors, config, cause, tmp_path):
     stored = {key: each for key, each in (stored | tensors).items() if each is not None}
     with pytest.raises(ValueError, match=cause):
         load(save_folder(tmp_path, prefixed(stored), None if config is None else right | config))
+
+
+def stream_of_words(fields, bits):
+    """Packs each row as one long integer, with its first field lowest."""
+    numbers = (sum(int(field) << bits * i for i, field in enumerate(row)) for row in fields)
+    size = 4 * -(-fields.shape[1] * bits // 32)
+    return np.stack([np.frombuffer(number.to_bytes(size, "little"), "<i4") for number in numbers])
+
+
+@pytest.mark.parametrize(("bits", "symmetric"), [(2, True), (3, False), (5, True), (7, False)])
+def test_compressed_tensors_integers_of_any_width(bits, symmetric, tmp_path):
+    rng, half = np.random.default_rng(0), 2 ** (bits - 1)
+    codes, scale = rng.integers(-half, half, (9, 80)), np.abs(normal(9, 5))
+    zeros = rng.integers(-half, half, scale.shape) * (not symmetric)
+    stored = {"packed": stream_of_words(codes + half, bits), "scale": scale}
+    stored["shape"] = np.array(codes.shape)
+    if not symmetric:
+        stored["zero_point"] = stream_of_words(zeros.T + half, bits).T
+    weights = {"num_bits": bits, "symmetric": symmetric, "group_size": 16}
+    config = {"quant_method": "compressed-tensors", "format": "pack-quantized"}
+    config["config_groups"] = {"all": {"targets": ["Linear"], "weights": weights}}
+    q = load(save_folder(tmp_path, prefixed(stored, "a.weight_"), config))["a.weight"]
+    expected = np.float32(codes - zeros.repeat(16, 1)) * scale.repeat(16, 1)
+    np.testing.assert_array_equal(nf.dequantize(q), expected)
+    stored["packed"] = np.pad(stored["packed"], [(0, 0), (0, 1)])
+    with pytest.raises(ValueError, match="a stream with no gaps"):
+        load(save_folder(tmp_path, prefixed(stored, "a.weight_"), config))
 
 
 def test_truncated_files_and_pickles_are_refused(tmp_path):

@@ -27,6 +27,11 @@ def compressed(*groups, **settings):
     return config | {"config_groups": named} | settings
 
 
+def hadamard(**settings):
+    steps = [{"targets": ["a"], "location": "input"}]
+    return {"config_groups": {"h": {"type": "hadamard", "apply": steps, **settings}}}
+
+
 def int8_layer(stem, block):
     scale = np.abs(normal(16, 64 // block))
     return {f"{stem}.weight": CODES, f"{stem}.weight_scale": scale}, CODES * scale.repeat(block, 1)
@@ -83,8 +88,16 @@ def test_gptq_reads_each_module_by_its_own_settings(tmp_path):
         ("modelopt", {"quant_algo": "W4A8_AWQ"}, "quant_algo"),
         ("bitsandbytes", {"load_in_8bit": True}, "load_in_8bit"),
         ("bitsandbytes", {"bnb_4bit_quant_type": "fp4"}, "bnb_4bit_quant_type"),
-        ("bitsandbytes", {"bnb_4bit_quant_storage": "bfloat16"}, "bnb_4bit_quant_storage"),
+        ("bitsandbytes", {"bnb_4bit_quant_storage": "int4"}, "bnb_4bit_quant_storage"),
         ("", compressed(group("Linear"), ignore=["re:a"]), "ignore"),
+        ("fp8", {"later_setting": 2}, "later_setting"),
+        ("gptq", {"later_setting": "on"}, "later_setting"),
+        ("gptq", {"dynamic": {"a": {"later_setting": True}}}, "later_setting"),
+        ("gptq", {"data_type": "mx_fp"}, "data_type"),
+        ("modelopt", {"quantized_layers": {"a": {"quant_algo": "FP8", "later": 1}}}, "later"),
+        ("", compressed(group("Linear"), later_setting=[1]), "later_setting"),
+        ("", compressed(group("Linear") | {"later_setting": 1}), "later_setting"),
+        ("", compressed(group("Linear"), transform_config=hadamard(later=1)), "later"),
         ("", compressed(group("b")), "config_groups"),
         ("", compressed(["Linear"]), "preset"),
         ("", compressed(group("Linear"), format="dense"), "format='dense'"),
@@ -100,9 +113,10 @@ def test_a_setting_that_cannot_be_honoured_is_named(tool, settings, named, tmp_p
     assert named in str(caught.value).rpartition(str(tmp_path))[2]
 
 
-def test_an_unknown_setting_is_reported(tmp_path):
-    with pytest.warns(UserWarning, match="does not apply them: later_setting"):
-        load(save_folder(tmp_path, FP8, {"quant_method": "fp8", "later_setting": 2}))
+def test_an_unknown_setting_that_is_off_changes_nothing(tmp_path):
+    config = {"quant_method": "fp8", "later": None, "other": False, "layers": []}
+    expected = FP8["a.weight"].astype(np.float32) * 2
+    np.testing.assert_array_equal(load(save_folder(tmp_path, FP8, config))["a.weight"], expected)
 
 
 def test_the_index_says_which_copy_of_a_tensor_is_current(tmp_path):

@@ -1,0 +1,1 @@
+"""Checks that transformers reads right, or refuses, whatever `nfmt quantize` writes."""
