@@ -2,8 +2,6 @@
 
 import bz2
 import codecs
-import contextlib
-import csv
 import functools
 import gzip
 import io
@@ -15,8 +13,10 @@ from typing import Any, NamedTuple
 
 from numfmt.checkpoints.containers.folder import Source
 from numfmt.checkpoints.faults import blaming, refuse_lfs_pointer
+from numfmt.llm.text import tables
 
 Records = Iterator[tuple[str, Any]]  # each with its place in the file
+Wanted = Callable[[str], bool]  # whether a field's name is that of the text
 _USUAL_FIELDS = "text", "messages", "conversations", "conversation"
 _PIECE = 2**12  # characters
 
@@ -43,7 +43,9 @@ class Corpus(NamedTuple):
         with self.path.open("rb") as stored, blaming(self.path, Exception):
             file = unpacked(stored) if unpacked else stored
             try:
-                yield from self._documents(records(file)) if records else _plain(file)
+                yield from (
+                    self._documents(records(file, self._is_wanted)) if records else _plain(file)
+                )
             except UnicodeDecodeError as error:
                 raise ValueError(f"it is not UTF-8 text ({error.reason})") from error
 
@@ -69,12 +71,26 @@ class Corpus(NamedTuple):
             yield separator + text
             separator = "\n\n"
 
+    @property
+    def _wanted(self) -> tuple[str, ...]:
+        return _USUAL_FIELDS if self.field is None else (self.field,)
+
+    def _is_wanted(self, name: str) -> bool:
+        return _loosely(name) in map(_loosely, self._wanted)
+
     def _field_of(self, record: dict[str, Any], place: str) -> Any:
-        wanted = _USUAL_FIELDS if self.field is None else [self.field]
-        if not (present := [record[name] for name in wanted if name in record]):
+        """A field of exactly the wanted name comes before one that differs in case or spaces."""
+        wanted = self._wanted
+        present = [record[name] for name in wanted if name in record]
+        present = present or [value for name, value in record.items() if self._is_wanted(name)]
+        if not present:
             found = ", ".join(map(repr, [*record][:12])) or "none"
             raise ValueError(f"{place} has no field {wanted[0]!r}; --field picks one of: {found}")
         return next(filter(None, present), present[0])
+
+
+def _loosely(name: str) -> str:
+    return name.strip().casefold()
 
 
 def _decoded(file: Any) -> io.TextIOWrapper:
@@ -85,34 +101,38 @@ def _plain(file: Any) -> Iterator[str]:
     return iter(functools.partial(_decoded(file).read, _PIECE), "")
 
 
-def _json_lines(file: Any) -> Records:
+def _json_lines(file: Any, _: Wanted) -> Records:
     for number, line in enumerate(_decoded(file), 1):
         try:
             yield from [(f"line {number}", json.loads(line))] if line.strip() else ()
         except json.JSONDecodeError as error:
-            raise ValueError(f"line {number} is not JSON ({error.msg})") from error
+            advice = "; a file that holds one array ends in .json" if line[0] == "[" else ""
+            raise ValueError(f"line {number} is not JSON ({error.msg}){advice}") from error
 
 
-def _json(file: Any) -> Records:
+def _json(file: Any, _: Wanted) -> Records:
     """An array, or records one after another, as in C4."""
     import ijson
 
     file.read(3 * file.peek(3).startswith(codecs.BOM_UTF8))
-    is_array = file.peek(_PIECE).lstrip().startswith(b"[")
-    return _numbered(ijson.items(file, "item" * is_array, multiple_values=True, use_float=True))
+    prefix = "item" if file.peek(_PIECE).lstrip().startswith(b"[") else ""
+    try:
+        yield from _numbered(ijson.items(file, prefix, multiple_values=True, use_float=True))
+    except ijson.JSONError as error:  # its message draws an arrow, over several lines
+        cause, *drawing = str(error).splitlines()
+        near = f", near {drawing[0].strip()!r}" if drawing else ""
+        raise ValueError(f"it is not JSON ({cause}{near})") from error
 
 
-def _parquet(file: Any) -> Records:
+def _parquet(file: Any, _: Wanted) -> Records:
     import pyarrow.parquet
 
     batches = pyarrow.parquet.ParquetFile(file, buffer_size=2**20).iter_batches(64)
     return _numbered(record for batch in batches for record in batch.to_pylist())
 
 
-def _table(dialect: str, file: Any) -> Records:
-    with contextlib.ExitStack() as undo:
-        undo.callback(csv.field_size_limit, csv.field_size_limit(2**30))
-        yield from _numbered(csv.DictReader(_decoded(file), dialect=dialect))
+def _table(file: Any, is_wanted: Wanted) -> Records:
+    return tables.records(_decoded(file), is_wanted)
 
 
 def _numbered(records: Iterator[Any]) -> Records:
@@ -132,13 +152,13 @@ _COMPRESSIONS: dict[str, Callable[[Any], Any]] = {
     ".xz": lzma.open,
     ".zst": _zstandard,
 }
-_RECORDS: dict[str, Callable[[Any], Records]] = {
+_RECORDS: dict[str, Callable[[Any, Wanted], Records]] = {
     ".jsonl": _json_lines,
     ".ndjson": _json_lines,
     ".json": _json,
     ".parquet": _parquet,
-    ".csv": functools.partial(_table, "excel"),
-    ".tsv": functools.partial(_table, "excel-tab"),
+    ".csv": _table,
+    ".tsv": _table,
 }
 
 

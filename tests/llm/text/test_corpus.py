@@ -96,3 +96,51 @@ def test_a_fault_is_named(name, content, cause, tmp_path):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(ValueError, match=f"{name}.*{cause}"):
         read(tmp_path / name)
+
+
+ROWS = ["a, b; c", 'say "no"', "two\nlines"]
+TABLES = {
+    "semicolons.csv": 'id;text\n1;"a, b; c"\n2;"say ""no"""\n3;"two\nlines"\n',
+    "tabs.csv": 'id\ttext\n1\ta, b; c\n2\t"say ""no"""\n3\t"two\nlines"\n',
+    "commas.tsv": 'text,id\n"a, b; c",1\nsay "no",2\n"two\nlines",3\n',
+    "spaced.csv": 'ID, TEXT \n1, "a, b; c"\n2, "say ""no"""\n3, "two\nlines"\n',
+    "titled.csv": 'Report,\n\nid,text\n1,"a, b; c"\n,\n2,say "no"\n3,"two\nlines"\nTotal,\n',
+    "declared.csv": 'sep=;\n"id";"text"\n1;"a, b; c"\n2;say "no"\n3;"two\nlines"\n',
+    "column.csv": '\nText\na, b; c\n  \n"say ""no"""\n"two\nlines"',
+}
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_tables_as_spreadsheets_save_them(name, tmp_path):
+    (tmp_path / name).write_bytes(TABLES[name].replace("\n", "\r\n").encode("utf-8-sig"))
+    assert read(tmp_path / name) == "\n\n".join(ROWS)
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ['"open', "b", "c"],
+        ['"', "b", "c"],
+        ['"open', "b", 'a nail of 5"'],
+        ['"No," she said', 'a 5" nail', '"c'],
+    ],
+)
+def test_a_lone_quote_merges_no_rows(texts, tmp_path):
+    rows = "".join(f"{number}\t{text}\n" for number, text in enumerate(texts))
+    (tmp_path / "a.tsv").write_text("id\ttext\n" + rows)
+    assert read(tmp_path / "a.tsv") == "\n\n".join(texts)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("id,text\n1,a\n2,b, and c\n", "line 3 has 3 cells, but the header, 'id,text', has 2"),
+        ("My report\ntext\na\n", "starts with 'My report', and line 2 looks like its header"),
+        ("kind,body\ntext,a\n", "starts with 'kind,body'.*--field"),
+        ("id,body\n1,a\n", "has no field 'text'; --field picks one of: 'id', 'body'"),
+    ],
+)
+def test_a_table_that_could_be_misread_is_refused(content, cause, tmp_path):
+    (tmp_path / "a.csv").write_text(content)
+    with pytest.raises(ValueError, match=cause):
+        read(tmp_path / "a.csv")
