@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from numfmt.formats import get_format
+from numfmt.formats import FloatFormat, Format, TableFormat, get_format
 from numfmt.formats.registry import FormatLike
 from numfmt.formats.rounding import Rounding, check_mode
 from numfmt.quant import QArray, dequantize, get_scheme
 from numfmt.quant.scheme import SchemeLike
-from numfmt.testing import bounds
+from numfmt.testing import bounds, grids, scaled_grids
 
 
 def assert_bit_identical(actual: Any, expected: Any, *, any_nan: bool = False) -> None:
@@ -46,24 +46,39 @@ def assert_bit_identical(actual: Any, expected: Any, *, any_nan: bool = False) -
 def assert_within_format_bound(
     actual: ArrayLike, original: ArrayLike, fmt: FormatLike, rounding: Rounding = "nearest_even"
 ) -> None:
-    """Each value is as near the original as a saturating cast to `fmt` leaves it.
+    """Each value is one of `fmt`'s, and is the one that a saturating cast in this mode picks.
 
-    That is half a step for the nearest modes, and a whole step for the others. NaN must stay NaN.
+    Stochastic rounding may pick either neighbour of the original. NaN must stay NaN. If `actual`
+    has a narrow dtype, the range ends where both hold a value, and a table's entries are rounded.
 
     Raises:
-      AssertionError: naming a value that is too far.
+      AssertionError: naming a value that is not in the format, or that moved too far or the wrong
+        way.
 
     Examples:
       >>> assert_within_format_bound(jnp.array([0.3125, 448]), jnp.array([0.3, 1000]), "e4m3")
     """
-    fmt, (values, x, storage) = get_format(fmt), _in_float64(actual, original)
+    check_mode(rounding)
+    fmt = get_format(fmt)
+    values, x, storage = _in_float64(actual, original)
     nan = np.isnan(x)
-    if fmt.has_nan and fmt.min >= 0:
+    if isinstance(fmt, FloatFormat) and fmt.has_nan and not fmt.signed:
         nan |= x < 0
-    x = np.where(np.isinf(x), np.clip(x, fmt.min, fmt.max), x)
-    bound = bounds.format_bound(x, fmt, _steps(rounding)) + storage
-    wrong = np.where(nan, ~np.isnan(values), ~(np.abs(values - x) <= bound))
-    _raise_at(wrong, values, x, bound, fmt.name)
+    least, greatest = grids.allowed(np.where(nan, 0, x), fmt, rounding)
+    if storage.any() and not isinstance(fmt, TableFormat):
+        held = get_format(np.asarray(actual).dtype)
+        least, greatest = (_held_by_both(each, fmt, held) for each in (least, greatest))
+        storage = np.zeros_like(storage)
+    with np.errstate(invalid="ignore"):
+        matches = np.minimum(np.abs(values - least), np.abs(values - greatest)) <= storage
+    wrong = np.where(nan, ~np.isnan(values), ~matches)
+    if wrong.any():
+        index, place = _first(wrong)
+        choices = " or ".join(f"{each:.9g}" for each in {least[index]: 0, greatest[index]: 0})
+        raise AssertionError(
+            f"the error is past {fmt.name}'s bound {place}: {x[index]:.9g} became "
+            f"{values[index]:.9g}, but {rounding} gives {'nan' if nan[index] else choices}"
+        )
 
 
 def assert_within_scheme_bound(
@@ -73,14 +88,16 @@ def assert_within_scheme_bound(
     axis: int = -1,
     rounding: Rounding = "nearest_even",
 ) -> None:
-    """Each value is as near the original as quantizing in blocks along `axis` must leave it.
+    """The values are a rounding of the originals to `scheme`, in blocks along `axis`.
 
-    The bound allows for rounding the element and its scale, and for what that scale may clip.
-    NaN and infinity must not become numbers, and the rest of their block is not judged. With
-    `scale="search"`, a block's root sum of squares bounds each of its values.
+    Each block must have a storable scale under which each value is the element that the mode picks.
+    Each value must also be as near its original as rounding the element and the scale, and what
+    that scale may clip, allow. With `scale="search"`, a block's root sum of squares bounds each of
+    its values. NaN and infinity must not become numbers, and the rest of their block is not judged.
 
     Raises:
-      AssertionError: naming a value that is too far.
+      AssertionError: naming a value that is too far, not in the scheme, or rounded the wrong way.
+      ValueError: for a scheme whose scales are found by trial, such as `q4_k`.
 
     Examples:
       >>> import numfmt as nf
@@ -92,18 +109,43 @@ def assert_within_scheme_bound(
     values, x, storage = _in_float64(dense, original)
     if not x.size:
         return
-    rows = np.moveaxis(np.atleast_1d(x), axis, -1)
-    spoiled = ~np.isfinite(rows)
-    if scheme.scale_format is not None:
-        spoiled = bounds.per_block(np.logical_or, spoiled, scheme)
-    bound = bounds.scheme_bound(np.where(spoiled, 0, rows), scheme, steps)
+    if scheme.scale_format is None:  # no scale can mark infinity, so it stays
+        kept = np.isinf(x) & ~np.isfinite(values)
+        finite = np.where(kept, np.zeros((), np.asarray(dense).dtype), dense)
+        x = np.where(kept, 0, np.where(np.isinf(x), np.nan, x))
+        assert_within_format_bound(finite, x, scheme.element, rounding)
+        return
+
+    def as_rows(array: np.ndarray) -> np.ndarray:
+        return np.moveaxis(np.atleast_1d(array), axis, -1)
+
+    def as_given(rows: np.ndarray) -> np.ndarray:
+        return np.moveaxis(rows, -1, axis).reshape(x.shape)
+
+    spoiled = bounds.per_block(np.logical_or, ~np.isfinite(as_rows(x)), scheme)
+    originals = np.where(spoiled, 0, as_rows(x))
+    bound = bounds.scheme_bound(originals, scheme, steps)
     if scheme.scale == "search":
         bound = np.sqrt(bounds.per_block(np.add, bound**2, scheme))
-    spoiled, bound = (np.moveaxis(each, -1, axis).reshape(x.shape) for each in (spoiled, bound))
+    bound = as_given(bound) + storage
     with np.errstate(invalid="ignore"):
-        strays = ~(np.abs(values - x) <= bound + storage)
-    wrong = np.where(spoiled, ~np.isfinite(x) & np.isfinite(values), strays)
-    _raise_at(wrong, values, x, bound + storage, scheme.name)
+        strays = ~(np.abs(values - x) <= bound)
+    wrong = np.where(as_given(spoiled), ~np.isfinite(x) & np.isfinite(values), strays)
+    if wrong.any():
+        index, place = _first(wrong)
+        raise AssertionError(
+            f"the error is past {scheme.name}'s bound {place}: {x[index]:.9g} became "
+            f"{values[index]:.9g}, and may move by {bound[index]:.3g}"
+        )
+
+    results = np.where(spoiled, 0, as_rows(values))
+    wrong = scaled_grids.unexplained(results, originals, scheme, rounding, as_rows(storage))
+    if (wrong := as_given(wrong & ~spoiled)).any():
+        index, place = _first(wrong)
+        raise AssertionError(
+            f"no scale of {scheme.name} explains the values {place}: {x[index]:.9g} became "
+            f"{values[index]:.9g}, which is not in the scheme, or not what {rounding} gives"
+        )
 
 
 def _on_host(leaf: Any) -> np.ndarray:
@@ -116,14 +158,14 @@ def _steps(rounding: Rounding) -> float:
     return 0.5 if rounding.startswith("nearest") else 1.0
 
 
-def _in_float64(actual: Any, original: Any) -> tuple[np.ndarray, np.ndarray, Any]:
+def _in_float64(actual: Any, original: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Both, and what holding `actual` in a type narrower than float32 may have added."""
     a, b = np.asarray(actual), np.asarray(original)
     chex.assert_equal_shape([a, b])
     with np.errstate(invalid="ignore"):
         values, x = a.astype(np.float64), b.astype(np.float64)
     if a.itemsize >= 4 or not jnp.issubdtype(a.dtype, jnp.floating):
-        return values, x, 0
+        return values, x, np.zeros_like(values)
     info = jnp.finfo(a.dtype)
     size = np.abs(np.nan_to_num(values, posinf=0, neginf=0))
     return values, x, np.maximum(size * float(info.eps), float(info.smallest_subnormal)) / 2
@@ -134,10 +176,10 @@ def _first(wrong: np.ndarray) -> tuple[tuple[int, ...], str]:
     return index, f"in {wrong.sum()} of {wrong.size} values, first at {list(index)}"
 
 
-def _raise_at(wrong: np.ndarray, values: Any, x: Any, bound: Any, name: str) -> None:
-    if wrong.any():
-        index, place = _first(wrong)
-        raise AssertionError(
-            f"the error is past {name}'s bound {place}: {x[index]:.9g} became "
-            f"{values[index]:.9g}, and may move by {bound[index]:.3g}"
-        )
+def _held_by_both(values: np.ndarray, fmt: Format, held: Format) -> np.ndarray:
+    """Values of `fmt`, moved inwards where the narrow type `held` lacks them."""
+    for each in held, fmt:
+        values = grids.allowed(values, each, "toward_zero")[0]
+    if isinstance(fmt, FloatFormat) and isinstance(held, FloatFormat) and fmt.min > 0:
+        return np.maximum(values, held.smallest)
+    return values

@@ -5,7 +5,7 @@ Nothing here calls the code that rounds, so a fault there cannot hide in its own
 
 import numpy as np
 
-from numfmt.formats import FloatFormat, Format, TableFormat
+from numfmt.formats import FloatFormat, TableFormat
 from numfmt.formats.registry import E8M0
 from numfmt.quant import Scheme
 from numfmt.quant.blocks import block_shape
@@ -14,36 +14,13 @@ from numfmt.quant.scheme import is_fitted
 _TINY, _HUGE = 2.0**-126, float(np.finfo(np.float32).max)
 
 
-def format_bound(x: np.ndarray, fmt: Format, steps: float) -> np.ndarray:
-    """`steps` of the spacing at `x` within the range, and the distance to it outside."""
-    inside = np.clip(x, fmt.min, fmt.max)
-    return np.where(x == inside, steps * _spacing(inside, fmt), np.abs(x - inside))
-
-
-def _spacing(x: np.ndarray, fmt: Format) -> np.ndarray:
-    if isinstance(fmt, TableFormat):
-        below = np.searchsorted(fmt.values, x, "right") - 1
-        return np.diff(fmt.values)[below.clip(0, len(fmt.values) - 2)]
-    if not isinstance(fmt, FloatFormat):
-        return np.ones_like(x)
-    exponent = np.frexp(np.maximum(np.abs(x), 2.0**fmt.min_exponent))[1] - 1
-    spacing = np.ldexp(1.0, exponent - fmt.mantissa_bits)
-    return np.where(fmt.subnormals | (np.abs(x) >= fmt.smallest), spacing, 2 * fmt.smallest)
-
-
 def scheme_bound(x: np.ndarray, scheme: Scheme, steps: float) -> np.ndarray:
     """For finite `x` with blocks along its last axis, under the absmax or the ceil rule."""
     element = scheme.element
     if is_fitted(scheme):
         raise ValueError(f"the scales of {scheme.name} are found by trial, and have no bound here")
-    if scheme.scale_format is None:
-        return format_bound(x, element, steps)
-    if scheme.symmetric:
-        extent, levels = per_block(np.maximum, np.abs(x), scheme), scheme.range[1]
-    else:
-        extent = np.add(*(per_block(np.maximum, side.clip(0), scheme) for side in (x, -x)))
-        levels = element.max - element.min
-    least, greatest = _scale_range(extent / levels, scheme, scheme.scale_format)
+    extent, levels = _extent_and_levels(x, scheme)
+    least, greatest = scale_range(x, scheme)
     if scheme.symmetric:
         clipped = np.maximum(x - scheme.range[1] * least, scheme.range[0] * least - x)
     else:  # the zero point is rounded too, and a step past float32 is not taken
@@ -60,12 +37,30 @@ def scheme_bound(x: np.ndarray, scheme: Scheme, steps: float) -> np.ndarray:
     return bound + 2.0**-21 * (np.abs(x) + bound) + _TINY  # float32 rounds, and may flush
 
 
-def _scale_range(ideal: np.ndarray, scheme: Scheme, fmt: FloatFormat) -> tuple[np.ndarray, ...]:
+def _extent_and_levels(x: np.ndarray, scheme: Scheme) -> tuple[np.ndarray, float]:
+    """What each block must cover, and in how many steps."""
+    if scheme.symmetric:
+        return per_block(np.maximum, np.abs(x), scheme), scheme.range[1]
+    above, below = (per_block(np.maximum, side.clip(0), scheme) for side in (x, -x))
+    return above + below, scheme.element.max - scheme.element.min
+
+
+def tensor_scale(x: np.ndarray, scheme: Scheme) -> float:
+    """The one that maps the largest block's scale to the top of its format; 1 if there is none."""
+    if not scheme.two_level:
+        return 1.0
+    assert scheme.scale_format is not None
+    extent, levels = _extent_and_levels(x, scheme)
+    top = scheme.scale_format.max / (2 if scheme.scale == "search" else 1)
+    return max(extent.max() / levels / top, _TINY, 2 * _TINY / scheme.range[1])
+
+
+def scale_range(x: np.ndarray, scheme: Scheme) -> tuple[np.ndarray, np.ndarray]:
     """Where each stored scale must lie, times the tensor scale."""
-    tensor = 1.0
-    if scheme.two_level:
-        tensor = ideal.max() / fmt.max * (2 if scheme.scale == "search" else 1)
-        tensor = max(tensor, _TINY, 2 * _TINY / scheme.range[1])
+    fmt = scheme.scale_format
+    assert fmt is not None
+    extent, levels = _extent_and_levels(x, scheme)
+    ideal, tensor = extent / levels, tensor_scale(x, scheme)
     relative = max(2.0**-fmt.mantissa_bits, 2.0**-21)
     spacing = np.maximum(ideal * relative, max(fmt.smallest * tensor, 4 * _TINY))
     least = np.maximum(ideal - spacing, 0)

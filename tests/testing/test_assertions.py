@@ -77,3 +77,52 @@ def test_nan_neither_appears_nor_vanishes(actual, original):
 )
 def test_the_strategies_reach_awkward_cases(strategy, wanted):
     assert wanted(find(strategy, wanted, settings=settings(max_examples=2000, phases=["generate"])))
+
+
+MODES = "nearest_even", "nearest_away", "toward_zero", "up", "down"
+
+
+@pytest.mark.parametrize("name", ["e4m3", "e2m1", "bf16", "int4", "nf4", "e3m0"])
+def test_the_format_bound_fails_on_a_quantizer_that_does_not_round(name):
+    for mode in *MODES, "stochastic":
+        with pytest.raises(AssertionError, match=f"0.3000000.* but {mode} gives"):
+            testing.assert_within_format_bound(np.float32(0.3), np.float32(0.3), name, mode)
+
+
+@pytest.mark.parametrize("name", ["e2m1", "int4", "e3m0", nf.TableFormat((-4, -1, 0.5, 2))])
+def test_the_format_bound_tells_each_mode_from_the_others(name):
+    x = np.arange(-64, 65, dtype=np.float32) / 8  # with ties
+    for used in MODES:
+        rounded = nf.round_to(x, name, used)
+        testing.assert_within_format_bound(rounded, x, name, used)
+        testing.assert_within_format_bound(rounded, x, name, "stochastic")
+        for claimed in set(MODES) - {used}:
+            with pytest.raises(AssertionError, match=f"but {claimed} gives"):
+                testing.assert_within_format_bound(rounded, x, name, claimed)
+
+
+def test_a_result_in_the_formats_own_dtype_gets_no_allowance():
+    truncated = nf.round_to(W, "e4m3", "toward_zero").astype(jnp.float8_e4m3fn)
+    with pytest.raises(AssertionError, match="nearest_even gives"):
+        testing.assert_within_format_bound(truncated, W, "e4m3")
+
+
+@pytest.mark.parametrize("name", NAMED_SCHEMES)
+def test_the_scheme_bound_fails_on_broken_quantizers(name):
+    right = nf.fake_quantize(W, name)
+    one_left_out = np.where(np.arange(256) == np.abs(W[0]).argsort()[128], W, right)
+    for wrong in W, (W + right) / 2, one_left_out:
+        with pytest.raises(AssertionError, match=r"not in the scheme|nearest_even gives"):
+            testing.assert_within_scheme_bound(wrong, W, name)
+    for used, claimed in ("down", "up"), ("nearest_even", "toward_zero"):
+        rounded = nf.quantize(W, name, rounding=used)
+        testing.assert_within_scheme_bound(rounded, W, name, rounding=used)
+        with pytest.raises(AssertionError, match=f"{claimed} gives"):
+            testing.assert_within_scheme_bound(rounded, W, name, rounding=claimed)
+
+
+@pytest.mark.parametrize("name", ["nvfp4", "int4", "mxfp4"])
+def test_the_scheme_bound_fails_on_scales_that_were_not_rounded(name):
+    exact_scales = nf.get_scheme(name, scale_format="fp32", two_level=False)
+    with pytest.raises(AssertionError, match="no scale of"):
+        testing.assert_within_scheme_bound(nf.fake_quantize(W, exact_scales), W, name)

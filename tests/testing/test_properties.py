@@ -15,8 +15,11 @@ def key_for(mode):
     return jax.random.key(0) if mode == "stochastic" else None
 
 
-@given(testing.formats(), MODES, testing.tensors((256,), finite=False))
-def test_any_format(fmt, mode, x):
+@given(
+    testing.formats(), MODES, st.sampled_from([jnp.float32, jnp.bfloat16, jnp.float16]), st.data()
+)
+def test_any_format(fmt, mode, dtype, data):
+    x = data.draw(testing.tensors((256,), dtype, finite=False))
     rounded = nf.round_to(x, fmt, mode, key=key_for(mode))
     testing.assert_within_format_bound(rounded, x, fmt, mode)
 
