@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 import os
 import struct
 import warnings
@@ -16,6 +17,16 @@ from numfmt.native.launch import per_device, varying_like
 
 _KERNELS = "matmul", "amax", "quantize", "attention", "rms_norm"
 _OFF = "NUMFMT_NATIVE is off"
+# As in csrc/runtime/call.h. XLA describes the arrays that it passes; these serve calls on the host.
+TYPE_NUMBERS = {
+    "int8": 2,
+    "int32": 4,
+    "uint8": 6,
+    "uint16": 7,
+    "uint32": 8,
+    "float32": 11,
+    "bfloat16": 16,
+}
 
 
 class Library(NamedTuple):
@@ -85,14 +96,21 @@ def call_on_host(
     kernel: str, arrays: Sequence[bytes | np.ndarray], settings: Sequence[int]
 ) -> None:
     """On this thread. The last of the contiguous `arrays` is the result."""
-    words: list[Any] = []
-    for a in arrays:
-        if isinstance(a, bytes):
-            words += ctypes.cast(a, ctypes.c_void_p).value, 1, 1, 1, 1, len(a)  # type: ignore[arg-type]
-        else:
-            words += a.ctypes.data, a.itemsize, *(1, 1, 1, *a.shape)[-4:]
-    packed = struct.pack(f"{len(words)}Q", *words), packed_settings(settings).tobytes()
-    getattr(library().handle, f"numfmt_{kernel}_on_host")(*packed)
+    views = [np.frombuffer(a, np.uint8) if isinstance(a, bytes) else a for a in arrays]
+    descriptions = b"".join(map(described, views))
+    packed = packed_settings(settings).tobytes()
+    function = getattr(library().handle, f"numfmt_{kernel}_on_host")
+    function.restype = ctypes.c_char_p
+    if refused := function(descriptions, len(views), packed, len(packed)):
+        raise ValueError(f"a numfmt kernel was given the wrong type or size for {refused.decode()}")
+
+
+def described(array: np.ndarray) -> bytes:
+    """The `Array` of csrc/runtime/call.h that stands for a contiguous array."""
+    *leading, rows, middle, columns = 1, 1, 1, *array.shape
+    shape = math.prod(leading), rows, middle, columns
+    number = TYPE_NUMBERS.get(array.dtype.name, 0)
+    return struct.pack("Q6q", array.ctypes.data, number, array.itemsize, *shape)
 
 
 def packed_settings(settings: Sequence[Any]) -> np.ndarray:

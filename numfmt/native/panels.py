@@ -73,6 +73,8 @@ class Weight(NamedTuple):
     positions: jax.Array | None = None
     values: jax.Array | None = None
     starts: jax.Array | None = None  # of each panel's tiers
+    # Integer decoders: `[panels, 1]`, how much each panel magnifies the activations' rounding.
+    norms: jax.Array | None = None
 
 
 def matmul(

@@ -61,7 +61,7 @@ int main() {
     Threads pool;
 #define RUN(kernel)                                     \
   if (std::string(name.begin(), name.end()) == #kernel) \
-    kernels::kernel({arrays.data(), settings.data(), pool});
+    kernels::kernel({arrays.data(), arrays.size(), settings.data(), settings.size(), pool});
     NUMFMT_KERNELS(RUN)
     for (auto block = blocks.end() - results; block != blocks.end(); ++block) {
       if (!block->empty()) std::fwrite(block->data(), block->size(), 1, stdout);

@@ -1,7 +1,6 @@
 """Sends the library's calls to another build of the kernels, in a process of its own."""
 
 import contextlib
-import math
 import struct
 import subprocess
 import threading
@@ -46,9 +45,7 @@ def running(command):
                 child.stdin.write(struct.pack("q", len(text)) + text)
             child.stdin.write(struct.pack("2q", results, len(arrays)))
             for a in arrays:
-                *leading, rows, middle, columns = (1, 1, 1, *a.shape)
-                shape = math.prod(leading), rows, middle, columns
-                child.stdin.write(struct.pack("6q", 0, a.itemsize, *shape) + a.tobytes())
+                child.stdin.write(library.described(a) + a.tobytes())
             child.stdin.flush()
             read = (np.frombuffer(child.stdout.read(a.nbytes), a.dtype) for a in arrays[-results:])
             return [data.reshape(a.shape) for data, a in zip(read, arrays[-results:], strict=True)]

@@ -101,6 +101,39 @@ def test_outliers_do_not_drown_the_other_inputs(name):
             assert relative_error(row, expected) < 1e-4
 
 
+@pytest.mark.parametrize("name", ["int8", "int4", "nvfp4"])
+def test_large_inputs_that_meet_zeros_do_not_drown_the_others(name):
+    w, x = normal(OUTPUTS, INPUTS), normal(9, INPUTS, seed=1)
+    w[:, ::2] = 0
+    x[-1] = np.abs(x[-1])  # large sums, from which the zero point must come off exactly
+    x[:, ::2] *= np.float32([100, 5, 10, 30, 1e3, 1e4, 1e8, 1e20, 1e4])[:, None]
+    q = nf.quantize(w, SCHEMES[name], implementation="xla").T
+    expected = np.float64(x) @ np.float64(nf.dequantize(q))
+    one, few, many = products([x[:1], x[-3:], x], q)
+    for ours, theirs in zip([*one, *few, *many], expected[np.r_[0, 6:9, :9]], strict=True):
+        assert relative_error(ours, theirs) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["int8", "nvfp4"])
+def test_an_identity_gives_back_each_input(name):
+    x = normal(9, 64) * np.exp(8 * normal(9, 64, seed=1))
+    x[0], x[1] = np.pad([100001, 2e5, 3e5, 1], (0, 60)), normal(64)
+    q = nf.quantize(np.eye(64, dtype=np.float32), SCHEMES[name], implementation="xla").T
+    expected = np.float64(x) @ np.float64(nf.dequantize(q))
+    for y in products([x[:1], x], q):
+        np.testing.assert_allclose(y, expected[: len(y)], rtol=4e-5)
+
+
+def test_sums_that_cancel_or_whose_errors_agree():
+    signs = np.float32(np.sign(normal(OUTPUTS, 256)))
+    balanced, every_other = np.hstack([signs, -signs]), np.tile(np.float32([0, 1]), (OUTPUTS, 256))
+    offset, constant = 100 + normal(1, 512), np.tile(np.float32([[10.3, 0.1]]), 256)
+    for w, x in (balanced, offset), (every_other, constant):
+        q = nf.quantize(w, "int8", implementation="xla").T
+        expected = np.float64(x) @ np.float64(nf.dequantize(q))
+        assert relative_error(products([x], q)[0], expected) < 1e-4
+
+
 @pytest.mark.parametrize("name", ["int4", "nf4", "fp8"])
 def test_nan_and_infinity_reach_their_rows_only(name):
     w, exact = stored(name)

@@ -6,6 +6,7 @@ namespace {
 
 // A group with a value this many binades over its row's geometric mean gets 15 more bits.
 constexpr int kOutlierBinades = 6;
+constexpr int32_t kLeastNormal = 1 << 23;
 
 int32_t OutlierBits(const float* x, int count) {
   I32 exponents = {}, nonzero = {};
@@ -21,6 +22,29 @@ int32_t LargestBits(const float* x, int count) {
   I32 largest = {};
   for (int i = 0; i < count; i += kLanes) largest = Max(largest, Load<I32>(x + i) & kMagnitude);
   return Largest(largest);
+}
+
+// Of the values that are not zero.
+int32_t SmallestBits(const float* x, int count) {
+  I32 smallest = Splat<I32>(kInfinity);
+  for (int i = 0; i < count; i += kLanes) {
+    const I32 magnitude = Load<I32>(x + i) & kMagnitude;
+    smallest = magnitude != 0 ? Min(smallest, magnitude) : smallest;
+  }
+  return -Largest(-smallest);
+}
+
+// Zero if a value is not finite, since more bits would then change nothing.
+float RootMeanSquare(const float* x, int count) {
+  const int32_t bits = LargestBits(x, count);
+  if (bits < kLeastNormal || bits >= kInfinity) return 0;
+  const float largest = Load<float>(&bits), inverse = 1 / largest;  // keeps the squares in range
+  F32 squares = {};
+  for (int i = 0; i < count; i += kLanes) {
+    const F32 value = Load<F32>(x + i) * inverse;
+    squares += value * value;
+  }
+  return largest * std::sqrt(Sum(squares) / count);
 }
 
 bool AreMultiples(const float* x, int count, float power) {
@@ -51,7 +75,36 @@ Terms ToPairs(float* x, int count, int32_t largest, uint32_t* words, int stride)
     Store(x + i, value - ToFloat(whole) * scale);
     sum += whole;
   }
-  return {scale, float(Sum(sum))};
+  return {scale, SumPair(Sum(sum))};
+}
+
+Remainder ToRemainder(float* x, int count, int32_t largest, int step) {
+  Remainder rest;
+  rest.step = step;
+  rest.terms = ToPairs(x, count, largest, rest.words, WordsPerStep(Form::kPairs));
+  return rest;
+}
+
+int GroupLength(const Product& p, int step) {
+  return std::min(p.group_steps, p.steps - step) * kStep;
+}
+
+// Rounds each group of a row to int16, for a tile of `height` rows, and gives those that hold an
+// outlier their remainders. What is still left out stays in `x`, and its size is the result.
+float RoundRow(const Product& p, float* x, uint32_t* words, Terms* terms, int height,
+               std::vector<Remainder>& remainders) {
+  const int stride = height * WordsPerStep(Form::kPairs), inputs = p.steps * kStep;
+  const int32_t outlier = OutlierBits(x, inputs);
+  for (int step = 0; step < p.steps; step += p.group_steps, terms += height) {
+    float* group = x + step * kStep;
+    const int count = GroupLength(p, step);
+    int32_t largest = LargestBits(group, count);
+    *terms = ToPairs(group, count, largest, words + int64_t(step) * stride, stride);
+    while (largest > outlier && largest < kInfinity && (largest = LargestBits(group, count))) {
+      remainders.push_back(ToRemainder(group, count, largest, step));
+    }
+  }
+  return RootMeanSquare(x, inputs);
 }
 
 // For values that came as int8, with their scales.
@@ -69,7 +122,7 @@ Terms ToIntegers(Form form, float* x, int count, float scale, uint32_t* words, i
     }
     sum += Round(value);
   }
-  return {scale, float(Sum(sum))};
+  return {scale, SumPair(Sum(sum))};
 }
 
 float GivenScale(const Product& p, int64_t row, int step) {
@@ -80,7 +133,7 @@ float GivenScale(const Product& p, int64_t row, int step) {
 }  // namespace
 
 void PackRow(const Product& p, Form form, int64_t row, int height, uint32_t* words, Terms* terms,
-             std::vector<Remainder>& remainders, float* scratch) {
+             Rounding& rounding, float* scratch) {
   const int stride = height * WordsPerStep(form), inputs = p.steps * kStep;
   const bool given = p.x.item_bytes == 1;
   const Row x(p.x, row);
@@ -95,21 +148,43 @@ void PackRow(const Product& p, Form form, int64_t row, int height, uint32_t* wor
     return;
   }
   for (int i = 0; i < inputs; i += kLanes) Store(scratch + i, x.Load(i));
-  const int32_t outlier = given ? 0 : OutlierBits(scratch, inputs);
-  for (int step = 0; step < p.steps; step += p.group_steps, terms += height) {
-    const int count = std::min(p.group_steps, p.steps - step) * kStep;
-    float* group = scratch + step * kStep;
-    uint32_t* to = words + int64_t(step) * stride;
-    if (given) {
-      *terms = ToIntegers(form, group, count, GivenScale(p, row, step), to, stride);
-      continue;
-    }
-    int32_t largest = LargestBits(group, count);
-    *terms = ToPairs(group, count, largest, to, stride);
-    while (largest > outlier && largest < kInfinity && (largest = LargestBits(group, count))) {
-      Remainder& rest = remainders.emplace_back();
-      rest.step = step;
-      rest.terms = ToPairs(group, count, largest, rest.words, WordsPerStep(form));
-    }
+  if (!given) {
+    rounding.noise = RoundRow(p, scratch, words, terms, height, rounding.of_outliers);
+    return;
   }
+  for (int step = 0; step < p.steps; step += p.group_steps, terms += height) {
+    *terms = ToIntegers(form, scratch + step * kStep, GroupLength(p, step),
+                        GivenScale(p, row, step), words + int64_t(step) * stride, stride);
+  }
+}
+
+const std::vector<Remainder>& Rounding::Rest(const Product& p, int64_t row) const {
+  std::call_once(once_, [&] {
+    const int inputs = p.steps * kStep;
+    const Row x(p.x, row);
+    const Scratch<float> left(inputs);
+    for (int i = 0; i < inputs; i += kLanes) Store(left + i, x.Load(i));
+    std::vector<int32_t> smallest;
+    for (int step = 0; step < p.steps; step += p.group_steps) {
+      smallest.push_back(SmallestBits(left + step * kStep, GroupLength(p, step)));
+    }
+    // Rounding the row again leaves in `left` exactly what PackRow left out.
+    const Scratch<uint32_t> words(inputs / 2);
+    const Scratch<Terms> terms(smallest.size());
+    std::vector<Remainder> already_added;
+    RoundRow(p, left, words, terms, 1, already_added);
+    for (int step = 0; step < p.steps; step += p.group_steps) {
+      // A value's 16th bit is 2^-15 of its leading one.
+      const int32_t enough = std::max(smallest[step / p.group_steps] - (15 << 23), 0);
+      float* group = left + step * kStep;
+      const int count = GroupLength(p, step);
+      // One remainder is always due, as the sums may have cancelled.
+      for (int32_t largest = LargestBits(group, count); largest >= kLeastNormal;) {
+        rest_.push_back(ToRemainder(group, count, largest, step));
+        largest = LargestBits(group, count);
+        if (largest <= enough) break;
+      }
+    }
+  });
+  return rest_;
 }

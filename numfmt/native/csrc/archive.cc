@@ -20,6 +20,23 @@ struct Settings {
   int32_t row_offsets, raised;
 };
 
+void CheckOperands(const Operands& a, const Settings& s) {
+  const int64_t size = a.out.size();
+  Require(a.out.type == Type::kU16, "a decoded piece");
+  Require(a.raw.Holds(Type::kU8, 7 * Ceil(size, 8)), "a piece's raw bits");
+  Require(a.offsets.type == Type::kU8 && a.offsets.rows() == 2 && s.row_offsets >= 0,
+          "a piece's offsets");
+  Require(a.coded.type == Type::kU8 && a.coded.size() >= kAlphabet + 2 * Ceil(size, kChunk) + 8,
+          "a piece's Huffman stream");
+  int filled = 0;
+  for (int symbol = 0; symbol < kAlphabet; ++symbol) {
+    const int length = a.coded.as<uint8_t>()[symbol];
+    Require(length <= kLongest, "a piece's Huffman code");
+    if (length) filled += 1 << (kLongest - length);
+  }
+  Require(filled == 1 << kLongest, "a piece's Huffman code");
+}
+
 // For each 12 bits, the codes that end in them.
 struct Table {
   uint8_t symbols[1 << kLongest][4], length[1 << kLongest], count[1 << kLongest];
@@ -100,6 +117,7 @@ void Join(const uint8_t* symbols, const uint8_t* raw, uint16_t by_row, const uin
 void kernels::unarchive(const Call& call) {
   const Operands a = call.Arrays<Operands>();
   const Settings s = call.Settings<Settings>();
+  CheckOperands(a, s);
   const int64_t size = a.out.size(), chunks = Ceil(size, kChunk), columns = a.out.columns();
   const uint8_t *sizes = a.coded.as<uint8_t>() + kAlphabet, *stream = sizes + 2 * chunks;
   const uint64_t last_load = a.coded.size() - (kAlphabet + 2 * chunks) - 8;

@@ -14,6 +14,23 @@ struct Operands {
   Array qkv, cos, sin, start, old_keys, old_values, out, keys, values;
 };
 
+void CheckOperands(const Operands& a, int64_t window) {
+  const int64_t batch = a.out.shape[0], length = a.out.shape[1];
+  const int64_t heads = a.out.shape[2], width = a.out.shape[3];
+  const int64_t groups = a.keys.shape[1], capacity = a.keys.shape[2];
+  Require(a.out.type == Type::kF32 && a.out.size() && width % kLanes == 0, "attention's result");
+  Require(groups && heads % groups == 0 && window > 0, "attention's groups or its window");
+  Require(a.qkv.type == Type::kF32 && a.qkv.HasShape(batch, length, heads + 2 * groups, width),
+          "attention's queries, keys and values");
+  const int64_t angles = a.cos.size() ? length * width / 2 : 0;
+  Require(a.cos.Holds(Type::kF32, angles) && a.sin.Holds(Type::kF32, angles), "RoPE's angles");
+  Require(a.start.Holds(Type::kS32, 1), "the cache's length");
+  for (const Array& cache : {a.keys, a.values}) {
+    Require(cache.type == Type::kF32 && cache.HasShape(batch, groups, capacity, width),
+            "the cache");
+  }
+}
+
 // A head at a position, rotated by RoPE if there are angles.
 void Rotate(const Operands& a, int64_t position, const float* from, float* to) {
   const int64_t half = a.qkv.columns() / 2;
@@ -83,7 +100,9 @@ INLINE void Mix(const float* weights, const float* values, int64_t count, int64_
 
 void kernels::attention(const Call& call) {
   const Operands a = call.Arrays<Operands>();
-  const int64_t window = call.Settings<int32_t>(), start = *a.start.as<int32_t>();
+  const int64_t window = call.Settings<int32_t>();
+  CheckOperands(a, window);
+  const int64_t start = *a.start.as<int32_t>();
   const int64_t length = a.out.shape[1], heads = a.out.shape[2], width = a.out.shape[3];
   const int64_t groups = a.keys.shape[1], capacity = a.keys.shape[2], shared = heads / groups;
   if (start < 0 || start + length > capacity) {

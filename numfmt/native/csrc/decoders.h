@@ -245,7 +245,9 @@ struct Lossless {
 // The scales and zero points of one group after another.
 class Blocks {
  public:
-  F32 scale[2], zero[2];
+  F32 scale[2];
+  I32 zero[2];
+  I16 minus_zero[2];
 
   INLINE Blocks(const Product& p, const Panel& panel, int step)
       : scales_(panel.scale),
@@ -255,7 +257,8 @@ class Blocks {
         at_(step / p.block_steps * kPanel),
         left_(groups_ - step % p.block_steps / p.group_steps) {
     scale[0] = scale[1] = Splat<F32>(1.f);
-    zero[0] = zero[1] = Splat<F32>(float(p.offset));
+    zero[0] = zero[1] = Splat<I32>(p.offset);
+    minus_zero[0] = minus_zero[1] = MinusZeroPair(zero[0]);
   }
 
   INLINE void Next() {
@@ -271,8 +274,10 @@ class Blocks {
       Read<2, LoadFp16>();
     }
     if (zeros_) {
-      zero[0] = ToFloat(I32(WidenBytes(zeros_ + at_)));
-      zero[1] = ToFloat(I32(WidenBytes(zeros_ + at_ + kLanes)));
+      UNROLLED for (int c = 0; c < 2; ++c) {
+        zero[c] = I32(WidenBytes(zeros_ + at_ + c * kLanes));
+        minus_zero[c] = MinusZeroPair(zero[c]);
+      }
     }
     if (!--left_) left_ = groups_, at_ += kPanel;
   }

@@ -7,8 +7,8 @@ namespace {
 
 constexpr int kTaskRows = 32 * kMostRows, kTaskColumns = 128;  // their sums stay in L2
 constexpr int kTaskWeights = 1 << 15;
-
-bool HasIntegerWeights(const Product& p) { return p.decoder <= Decoder::kByteTable; }
+// The relative error that rounding a row to 16 bits may be expected to give a panel's outputs.
+constexpr float kFloat32Tolerance = 7e-5f, kBf16Tolerance = 0x1p-11f;
 
 // The most steps whose products of bytes cannot overflow a QuadSum.
 int64_t QuadSteps(const Product& p) { return kQuadSumLimit / (kStep * 128 * p.largest); }
@@ -58,7 +58,7 @@ class Activations {
         groups_(Ceil(steps_, group_steps_)),
         words_(padded_ * steps_ * per_step_),
         terms_(padded_ * groups_),
-        remainders_(padded_) {
+        roundings_(padded_) {
     const int workers = Workers(pool, rows_ * steps_ * kStep / 2);
     const Scratch<float> scratch(workers * steps_ * kStep);
     ForEach(pool, workers, Ceil(rows_, tile_rows_), [&](int64_t tile, int worker) {
@@ -67,7 +67,7 @@ class Activations {
       for (int r = 0; r < height; ++r) {  // the last row fills the last tile
         PackRow(p, form, std::min(first + r, rows_ - 1), height,
                 words_ + (first * steps_ + r) * per_step_, terms_ + first * groups_ + r,
-                remainders_[first + r], scratch + worker * steps_ * kStep);
+                roundings_[first + r], scratch + worker * steps_ * kStep);
       }
     });
   }
@@ -80,13 +80,13 @@ class Activations {
             terms_ + row * groups_ + step / group_steps_ * height};
   }
 
-  const std::vector<Remainder>& Remainders(int64_t row) const { return remainders_[row]; }
+  const Rounding& RoundingOf(int64_t row) const { return roundings_[row]; }
 
  private:
   const int64_t rows_, tile_rows_, padded_, per_step_, steps_, group_steps_, groups_;
   const Scratch<uint32_t> words_;
   const Scratch<Terms> terms_;
-  std::vector<std::vector<Remainder>> remainders_;
+  std::vector<Rounding> roundings_;
 };
 
 // Calls use(input, column, bf16 bits) for the side list's entries in some steps of a panel.
@@ -167,17 +167,37 @@ class Multiplier {
  private:
   void Finish(int64_t index, const Panel& panel, int64_t row, int rows, F32* total) const {
     for (int r = 0; r < rows; ++r, total += 2) {
-      for (const Remainder& rest : x_.Remainders(row + r)) {
-        const int last = std::min(rest.step + p_.group_steps, p_.steps);
-        kernels_.fused[0](p_, panel, {rest.words, &rest.terms}, rest.step, last, total);
+      const Rounding& rounding = x_.RoundingOf(row + r);
+      Add(rounding.of_outliers, panel, total);
+      if (rounding.noise > 0 && IsTooNoisy(index, total, rounding.noise)) {
+        Add(rounding.Rest(p_, row + r), panel, total);
       }
       for (int c = 0; c < 2; ++c) {
-        const int64_t column = index * kPanel + c * kLanes;
-        F32 value = total[c] * p_.factor;
-        if (p_.column_scale.size()) value *= Load<F32>(p_.column_scale.as<float>() + column);
-        Row(p_.out, row + r).Store(column, value);
+        Row(p_.out, row + r).Store(index * kPanel + c * kLanes, Outputs(index, total, c));
       }
     }
+  }
+
+  INLINE void Add(const std::vector<Remainder>& remainders, const Panel& panel, F32* total) const {
+    for (const Remainder& rest : remainders) {
+      const int last = std::min(rest.step + p_.group_steps, p_.steps);
+      kernels_.fused[0](p_, panel, {rest.words, &rest.terms}, rest.step, last, total);
+    }
+  }
+
+  INLINE F32 Outputs(int64_t index, const F32* total, int c) const {
+    const F32 value = total[c] * p_.factor;
+    if (!p_.column_scale.size()) return value;
+    return value * Load<F32>(p_.column_scale.as<float>() + index * kPanel + c * kLanes);
+  }
+
+  // The activations' rounding reaches a panel's outputs as `noise` times the norm of its weights.
+  // That is too much where the outputs came out small: the large inputs met zeros, or cancelled.
+  INLINE bool IsTooNoisy(int64_t index, const F32* total, float noise) const {
+    const float tolerance = p_.x.type == Type::kF32 ? kFloat32Tolerance : kBf16Tolerance;
+    const float inverse = tolerance / (noise * p_.norms.as<float>()[index]);
+    const F32 low = Outputs(index, total, 0) * inverse, high = Outputs(index, total, 1) * inverse;
+    return Sum(low * low + high * high) < 1;
   }
 
   const Product& p_;
@@ -190,6 +210,7 @@ class Multiplier {
 
 void kernels::matmul(const Call& call) {
   Product p{call.Arrays<Operands>(), call.Settings<Settings>(), 0};
+  CheckOperands(p);
   const Form form = FormOf(p);
   p.group_steps = GroupSteps(p, form);
   const Multiplier multiplier(p, form, call.pool);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <mutex>
 #include <vector>
 
 #include "runtime/call.h"
@@ -26,7 +27,8 @@ enum class Decoder : int32_t {
 enum class ScaleType : int32_t { kNone, kE4m3, kE8m0, kBf16, kFp16, kFp32 };
 
 struct Operands {
-  Array x, x_scale, planes[3], scale, zero, column_scale, table, positions, values, starts, out;
+  Array x, x_scale, planes[3], scale, zero, column_scale, table, positions, values, starts, norms,
+      out;
 };
 
 struct Settings {
@@ -42,6 +44,13 @@ struct Product : Operands, Settings {
   int group_steps;  // a group shares a weight's scale and an activation's
 };
 
+// Throws BadOperand unless each array has the type and the size that the settings call for.
+void CheckOperands(const Product&);
+
+inline bool HasIntegerWeights(const Settings& s) { return s.decoder <= Decoder::kByteTable; }
+
+constexpr int kTiers = 5, kTierUnitBytes = 16, kTierUnitFields = 64;  // see numfmt/native/tiers.py
+
 struct Panel {
   const uint8_t* planes[3];
   int64_t strides[3];  // between a plane's streams
@@ -49,9 +58,15 @@ struct Panel {
   mutable const uint8_t* later;  // the next of the ranks that go on past the first tier
 };
 
-// Activations are `scale` times integers, which add up to `sum`.
+// A zero point times a sum of activations must come off in integers: both sides are large, and in
+// float32 their difference would lose the small inputs. These two pairs have that as their dot.
+INLINE uint32_t SumPair(int32_t sum) { return (sum & 127) | uint32_t(sum >> 7) << 16; }
+INLINE I16 MinusZeroPair(I32 zero) { return I16(U32(-zero & 0xFFFF) | U32(-zero) << 23); }
+
+// Activations are `scale` times integers, whose SumPair is `sum`.
 struct Terms {
-  float scale, sum;
+  float scale;
+  uint32_t sum;
 };
 
 // Up to kMostRows rows of packed activations: `[steps][rows][words]` and `[groups][rows]`.
@@ -60,7 +75,7 @@ struct Tile {
   const Terms* terms;
 };
 
-// What 16 bits left out of a group that holds an outlier.
+// What 16 bits left out of a group, as 16 bits more.
 struct Remainder {
   int step;
   Terms terms;
@@ -71,7 +86,8 @@ struct Remainder {
 struct Slab {
   static constexpr int kVectors = 16384 / kVectorBytes;  // half of the smallest L1 cache
   U32 words[kVectors];
-  F32 scale[kVectors / 8][2], zero[kVectors / 8][2];
+  F32 scale[kVectors / 8][2];
+  I16 minus_zero[kVectors / 8][2];
   int steps, group_steps;
 };
 
@@ -92,9 +108,23 @@ struct Kernels {
 Kernels FloatKernels(const Settings&, Form);
 Kernels IntegerKernels(const Settings&, Form);
 
+// What a row's 16-bit integers leave out.
+struct Rounding {
+  std::vector<Remainder> of_outliers;  // every output adds these
+  float noise = 0;                     // the root mean square of what is still left out
+
+  // Enough more for each input to keep 16 bits of its own. Few rows need them, so they are made
+  // on first use, by whichever thread comes first.
+  const std::vector<Remainder>& Rest(const Product&, int64_t row) const;
+
+ private:
+  mutable std::once_flag once_;
+  mutable std::vector<Remainder> rest_;
+};
+
 // Writes row `row` of x into a tile of `height` rows. `scratch` has room for a row of floats.
 void PackRow(const Product&, Form, int64_t row, int height, uint32_t* words, Terms* terms,
-             std::vector<Remainder>& remainders, float* scratch);
+             Rounding& rounding, float* scratch);
 
 // Fields `first` and on of a tier, one to a byte. See numfmt/native/tiers.py.
 INLINE U8 TierFields(const uint8_t* tier, int first) {

@@ -30,6 +30,31 @@ struct Operands {
   Array x, bounds, codes, scales, zeros;
 };
 
+void CheckOperands(const Operands& a, const Encoding& e) {
+  Require(a.x.IsFloat32OrBf16() && a.x.size(), "the values to quantize");
+  Require(e.block > 0 && (e.block % 16 == 0 || e.block >= a.x.columns()), "a scheme's block");
+  Require(e.bits >= 1 && e.bits <= 8, "a scheme's elements");
+  const int64_t rows = a.x.rows(), blocks = Ceil(a.x.columns(), e.block);
+  const int64_t tensors = a.bounds.rows();
+  Require(a.bounds.type == Type::kU32 && a.bounds.row_bytes() == sizeof(Bounds) && tensors &&
+              rows % tensors == 0,
+          "the bounds of the scales");
+  Require(a.codes.Holds(Type::kU8, rows * a.codes.columns()) &&
+              a.codes.columns() == Ceil(a.x.columns(), e.bits == 4 ? 2 : 1),
+          "the codes");
+  const int64_t scale_bytes = e.scale_mantissa_bits <= 3 ? 1 : e.scale_mantissa_bits <= 10 ? 2 : 4;
+  Require(
+      a.scales.item_bytes == scale_bytes && a.scales.rows() == rows && a.scales.columns() == blocks,
+      "the scales");
+  Require(
+      !a.zeros.size() || (a.zeros.Holds(Type::kU8, rows * blocks) && a.zeros.columns() == blocks),
+      "the zero points");
+}
+
+struct AmaxOperands {
+  Array x, out;
+};
+
 // Each has an entry for each block. Before encoding, the last three get one for each 16 values.
 struct Blocks {
   int32_t *above, *below, *code, *zero;
@@ -231,8 +256,12 @@ int32_t LargestMagnitude(uint8_t* data, int64_t count, int64_t bytes) {
 
 // For each of a stack of tensors, the largest magnitude in any block that is finite throughout.
 void kernels::amax(const Call& call) {
-  const Array x = call.arrays[0], out = call.arrays[1];
-  const int64_t block = call.Settings<int32_t>(), rows = x.rows() / out.size();
+  const AmaxOperands a = call.Arrays<AmaxOperands>();
+  const Array &x = a.x, &out = a.out;
+  const int64_t block = call.Settings<int32_t>();
+  Require(x.IsFloat32OrBf16() && x.size() && block > 0, "the values to quantize");
+  Require(out.type == Type::kF32 && out.size() && x.rows() % out.size() == 0, "the maxima");
+  const int64_t rows = x.rows() / out.size();
   const int64_t height = Ceil(4 * kTaskValues, x.columns()), tasks = Ceil(rows, height);
   const Scratch<int32_t> found(out.size() * tasks);
   ForEach(call.pool, Workers(call.pool, x.size() / 4), out.size() * tasks, [&](int64_t index, int) {
@@ -259,6 +288,7 @@ void kernels::amax(const Call& call) {
 void kernels::quantize(const Call& call) {
   const Operands a = call.Arrays<Operands>();
   const Encoding e = call.Settings<Encoding>();
+  CheckOperands(a, e);
   const int64_t blocks = a.scales.columns(),
                 together = std::clamp<int64_t>(kBatch / e.block, 1, blocks);
   const int64_t across = Ceil(blocks, together), batches = a.x.rows() * across;

@@ -2,8 +2,20 @@
 #include "rows.h"
 #include "runtime/threads.h"
 
+namespace {
+
+struct Operands {
+  Array x, scales, out;
+};
+
+}  // namespace
+
 void kernels::rms_norm(const Call& call) {
-  const Array x = call.arrays[0], scales = call.arrays[1], out = call.arrays[2];
+  const Operands a = call.Arrays<Operands>();
+  const Array &x = a.x, &scales = a.scales, &out = a.out;
+  Require(x.type == Type::kF32, "a norm's input");
+  Require(scales.IsFloat32OrBf16() && scales.HasShape(1, 1, 1, x.columns()), "a norm's scale");
+  Require(out.Holds(Type::kF32, x.size()) && out.columns() == x.columns(), "a norm's result");
   const float epsilon = call.Settings<float>();
   ForEach(call.pool, Workers(call.pool, x.size() / 4), x.rows(), [&](int64_t row, int) {
     const Row from(x, row), scale(scales, 0), to(out, row);

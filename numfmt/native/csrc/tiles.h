@@ -11,7 +11,6 @@ struct Arithmetic<Form::kFloats> {
   typedef F32 Sum;
   static constexpr int kChains = 4;
   static INLINE Sum Dot(Sum sum, U32 w, U32 x) { return sum + F32(w) * F32(x); }
-  static INLINE F32 Value(Sum sum) { return sum; }
 };
 
 #if defined(NUMFMT_AVX512) && defined(__AVX512BF16__)
@@ -26,7 +25,7 @@ struct Arithmetic<Form::kPairs> {
   typedef I32 Sum;
   static constexpr int kChains = kDotChains;
   static INLINE Sum Dot(Sum sum, U32 w, U32 x) { return DotPairs(sum, I16(w), I16(x)); }
-  static INLINE F32 Value(Sum sum) { return ToFloat(sum); }
+  static INLINE I32 Whole(Sum sum) { return sum; }
 };
 
 template <>
@@ -34,7 +33,7 @@ struct Arithmetic<Form::kQuads> {
   typedef QuadSum Sum;
   static constexpr int kChains = std::min(kDotChains, 2);
   static INLINE Sum Dot(Sum sum, U32 w, U32 x) { return DotQuads(sum, U8(w), U8(x)); }
-  static INLINE F32 Value(Sum sum) { return ToFloat(Total(sum)); }
+  static INLINE I32 Whole(Sum sum) { return Total(sum); }
 };
 
 constexpr bool IsInteger(Form form) { return form == Form::kPairs || form == Form::kQuads; }
@@ -76,10 +75,15 @@ INLINE void Accumulate(Words word, Scales blocks, Tile x, int64_t step, int64_t 
     UNROLLED for (int r = 0; r < Rows; ++r) {
       UNROLLED for (int c = 0; c < 2; ++c) {
         UNROLLED for (int i = 1; i < kChains; ++i) sums[0][r][c] += sums[i][r][c];
-        F32 sum = A::Value(sums[0][r][c]);
-        if constexpr (kZeroPoints) sum -= blocks.zero[c] * x.terms[r].sum;
-        if constexpr (IsInteger(form)) sum *= x.terms[r].scale;
-        total[2 * r + c] += sum * blocks.scale[c];
+        if constexpr (IsInteger(form)) {
+          I32 sum = A::Whole(sums[0][r][c]);
+          if constexpr (kZeroPoints) {
+            sum = DotPairs(sum, blocks.minus_zero[c], I16(Splat<U32>(x.terms[r].sum)));
+          }
+          total[2 * r + c] += ToFloat(sum) * x.terms[r].scale * blocks.scale[c];
+        } else {
+          total[2 * r + c] += sums[0][r][c] * blocks.scale[c];
+        }
       }
     }
     if constexpr (IsInteger(form)) x.terms += Rows;
@@ -103,8 +107,9 @@ void Fused(const Product& p, const Panel& panel, Tile x, int first, int last, F3
 struct SlabBlocks {
   const Slab& slab;
   int group = 0;
-  const F32 *scale = nullptr, *zero = nullptr;
-  INLINE void Next() { scale = slab.scale[group], zero = slab.zero[group], ++group; }
+  const F32* scale = nullptr;
+  const I16* minus_zero = nullptr;
+  INLINE void Next() { scale = slab.scale[group], minus_zero = slab.minus_zero[group], ++group; }
 };
 
 template <Form form, int Rows>
@@ -136,9 +141,9 @@ void Unpack(const Product& p, const Panel& panel, int first, Slab& slab) {
     I16 zero[2];
     UNROLLED for (int c = 0; c < 2; ++c) {
       scale[c] = fold ? blocks.scale[c] : Splat<F32>(1.f);
-      zero[c] = I16(Round(blocks.zero[c]) * 0x10001);
+      zero[c] = I16(blocks.zero[c] * 0x10001);
       slab.scale[group][c] = fold ? Splat<F32>(1.f) : blocks.scale[c];
-      slab.zero[group][c] = blocks.zero[c];
+      slab.minus_zero[group][c] = blocks.minus_zero[c];
     }
     const auto word = [&](int i, int c) __attribute__((always_inline)) {
       const U32 bits = Word<source>(w, step, i, c);

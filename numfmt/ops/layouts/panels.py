@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from typing import Any
 
 import jax
@@ -20,6 +21,8 @@ from numfmt.quant import Scheme
 from numfmt.quant.qarray import static
 
 _WIDE = {BF16: Decoder.BF16, FP16: Decoder.FP16}
+_INTEGER_DECODERS = Decoder.INTEGERS, Decoder.BYTE_TABLE
+_SPARSE = 1 / 8  # a column is sparse if under this share of its weights are not zero
 _SCALES = {
     E4M3: ScaleType.E4M3,
     E8M0: ScaleType.E8M0,
@@ -126,8 +129,25 @@ def of(w: Unpacked, lanes: int) -> Panels:
         zero = by_block(w.zero ^ _sign_bit(element))
     if fmt is not None or decoder == Decoder.FLOATS:
         column_scale = packing.by_panel(w.column_scale[:, None], lanes)
-    weight = Weight(tuple(planes), scale, zero, column_scale)
+    norms = _panel_norms(w, lanes) if decoder in _INTEGER_DECODERS else None
+    weight = Weight(tuple(planes), scale, zero, column_scale, norms=norms)
     return Panels(weight, w.scheme, w.block, inputs, outputs, lanes)
+
+
+def _panel_norms(w: Unpacked, lanes: int) -> jax.Array:
+    """For each panel, the size of its outputs when each input is off by one.
+
+    The kernel compares that with the outputs, to find where 16-bit activations were too coarse.
+    Infinity makes it always use more bits. A sparse column needs that, since its output may
+    depend on one small input, while the outputs beside it are large.
+    """
+    values = w.values(w.column_scale[:, None])
+    # Errors of random signs add as squares, but those of equal inputs add as they are.
+    squares = jnp.maximum(jnp.square(values).sum(1), jnp.square(values.sum(1)))
+    used = (values != 0).sum(1, dtype=jnp.int32)
+    sparse = used < math.ceil(_SPARSE * values.shape[1])
+    squares = jnp.where((used > 0) & (sparse | (squares == 0)), jnp.inf, squares)
+    return jnp.sqrt(packing.by_panel(squares[:, None], lanes).sum(1, keepdims=True))
 
 
 def _spare(block: int, inputs: int) -> int:

@@ -6,9 +6,22 @@
 #include <memory>
 #include <new>
 
+// An array's element type, numbered as XLA numbers them.
+enum class Type : int64_t { kS8 = 2, kS32 = 4, kU8 = 6, kU16 = 7, kU32 = 8, kF32 = 11, kBf16 = 16 };
+
+// A kernel throws this, before it reads an element, if its arrays do not fit its settings.
+struct BadOperand {
+  const char* what;
+};
+
+inline void Require(bool holds, const char* what) {
+  if (!holds) throw BadOperand{what};
+}
+
 // A row-major array. Missing leading axes have length 1, and extra ones are merged into the first.
 struct Array {
   void* data;
+  Type type;
   int64_t item_bytes, shape[4];
 
   int64_t size() const { return shape[0] * shape[1] * shape[2] * shape[3]; }
@@ -16,6 +29,15 @@ struct Array {
   int64_t columns() const { return shape[3]; }
   int64_t row_bytes() const { return shape[3] * item_bytes; }
   uint8_t* row(int64_t index) const { return as<uint8_t>() + index * row_bytes(); }
+
+  // An operand that Python leaves out is empty, and then its type does not matter.
+  bool Holds(Type wanted, int64_t count) const {
+    return size() == count && (type == wanted || !count);
+  }
+  bool HasShape(int64_t a, int64_t b, int64_t c, int64_t d) const {
+    return shape[0] == a && shape[1] == b && shape[2] == c && shape[3] == d;
+  }
+  bool IsFloat32OrBf16() const { return type == Type::kF32 || type == Type::kBf16; }
 
   template <class T>
   T* as() const {
@@ -40,17 +62,21 @@ class NoPool final : public Pool {
 
 struct Call {
   const Array* arrays;  // operands, then results
+  size_t array_count;
   const void* settings;
+  size_t settings_bytes;
   Pool& pool;
 
   // `T` lists the arrays, or the settings, in the order that Python gives them.
   template <class T>
   T Arrays() const {
+    Require(sizeof(T) == array_count * sizeof(Array), "the number of arrays");
     return Read<T>(arrays);
   }
 
   template <class T>
   T Settings() const {
+    Require(sizeof(T) == settings_bytes, "the number of settings");
     return Read<T>(settings);
   }
 

@@ -23,24 +23,34 @@ class XlaPool final : public Pool {
 };
 
 Array Described(const ffi::AnyBuffer& buffer) {
-  Array array{buffer.untyped_data(), int64_t(ffi::ByteWidth(buffer.element_type())), {1, 1, 1, 1}};
+  const ffi::DataType type = buffer.element_type();
+  Array array{buffer.untyped_data(), Type(type), int64_t(ffi::ByteWidth(type)), {1, 1, 1, 1}};
   const auto shape = buffer.dimensions();
   const int rank = shape.size();
   for (int axis = 0; axis < rank; ++axis) array.shape[std::max(axis + 4 - rank, 0)] *= shape[axis];
   return array;
 }
 
+ffi::Error Refusal(const std::string& what) {
+  return ffi::Error::InvalidArgument("a numfmt kernel was given the wrong type or size for " +
+                                     what);
+}
+
 using Kernel = void (*)(const Call&);
 
 ffi::Error Run(Kernel kernel, ffi::ThreadPool threads, ffi::Span<const int32_t> settings,
                ffi::RemainingArgs operands, ffi::RemainingRets results) {
+  const size_t count = operands.size() + results.size();
+  if (count > kMostArrays) return Refusal("the number of arrays");
   Array arrays[kMostArrays], *next = arrays;
   for (size_t i = 0; i < operands.size(); ++i)
     *next++ = Described(*operands.get<ffi::AnyBuffer>(i));
   for (size_t i = 0; i < results.size(); ++i) *next++ = Described(**results.get<ffi::AnyBuffer>(i));
   XlaPool pool(threads);
   try {
-    kernel({arrays, settings.begin(), pool});
+    kernel({arrays, count, settings.begin(), settings.size() * sizeof(int32_t), pool});
+  } catch (const BadOperand& bad) {
+    return Refusal(bad.what);
   } catch (const std::bad_alloc&) {
     return {ffi::ErrorCode::kResourceExhausted, "a numfmt kernel ran out of memory"};
   }
@@ -69,9 +79,16 @@ auto* Handler(Kernel kernel) {
 NUMFMT_KERNELS(NUMFMT_HANDLER)
 
 // Files are decoded outside XLA, which would compile for each shape and copy each array.
-EXPORTED void numfmt_unarchive_on_host(const Array* arrays, const int32_t* settings) {
+// The result names the operand that was refused, or is null.
+EXPORTED const char* numfmt_unarchive_on_host(const Array* arrays, int array_count,
+                                              const int32_t* settings, int settings_bytes) {
   NoPool pool;
-  kernels::unarchive({arrays, settings, pool});
+  try {
+    kernels::unarchive({arrays, size_t(array_count), settings, size_t(settings_bytes), pool});
+  } catch (const BadOperand& bad) {
+    return bad.what;
+  }
+  return nullptr;
 }
 
 EXPORTED int numfmt_lanes() { return kLanes; }

@@ -1,0 +1,111 @@
+// Checks a product's arrays against its settings, so that no kernel reads past one or misreads it.
+#include "product.h"
+
+namespace {
+
+bool IsLossless(const Product& p) {
+  return p.decoder == Decoder::kFixed || p.decoder == Decoder::kTiered;
+}
+
+bool DecodesItsWidth(const Product& p) {
+  switch (p.decoder) {
+    case Decoder::kIntegers:
+    case Decoder::kFloats:
+    case Decoder::kTable:
+      return p.bits >= 1 && p.bits <= 8;
+    case Decoder::kByteTable:
+    case Decoder::kFloatTable:
+      return p.bits == 4;
+    default:
+      return p.decoder >= Decoder::kBf16 && p.decoder <= Decoder::kTiered;
+  }
+}
+
+void CheckSettings(const Product& p) {
+  Require(DecodesItsWidth(p) && (!HasIntegerWeights(p) || p.largest > 0), "the weight's decoder");
+  Require(p.steps > 0 && p.steps % 2 == 0 && p.block_steps > 0 && p.x_block_steps > 0,
+          "the weight's blocks");
+}
+
+void CheckActivations(const Product& p) {
+  const bool quantized = p.x.type == Type::kS8 || p.x.type == Type::kU8;
+  Require((quantized || p.x.IsFloat32OrBf16()) && p.x.size(), "the activations");
+  Require(p.x.columns() <= int64_t(p.steps) * kStep, "the activations");
+  Require(quantized
+              ? p.x_scale.type == Type::kF32 && p.x_scale.size() && p.x_scale.rows() == p.x.rows()
+              : !p.x_scale.size(),
+          "the activations' scales");
+  Require(p.out.IsFloat32OrBf16() && p.out.size() && p.out.rows() == p.x.rows(), "the product");
+}
+
+// A plane is `[streams, panels, bytes]`, with `width` bits for each weight.
+void CheckPlane(const Product& p, const Array& plane, int width, int64_t panels) {
+  const Type type = width <= 8 ? Type::kU8 : width == 16 ? Type::kU16 : Type::kU32;
+  const int64_t streams = width >= 4 ? 4 : 2, bytes = int64_t(p.steps) * kStep * kPanel * width / 8;
+  Require(plane.type == type && plane.HasShape(1, streams, panels, plane.columns()) &&
+              plane.row_bytes() * streams == bytes,
+          "the weight's codes");
+}
+
+void CheckLossless(const Product& p, int64_t panels) {
+  CheckPlane(p, p.planes[0], 8, panels);
+  if (p.decoder == Decoder::kFixed) {
+    CheckPlane(p, p.planes[1], 4, panels);
+  } else {
+    const int64_t first_tier = int64_t(p.steps) * kStep * kPanel / kTierUnitFields * kTierUnitBytes;
+    Require(p.planes[1].type == Type::kU8 && p.planes[1].size() >= first_tier,
+            "the weight's tiers");
+    Require(p.starts.Holds(Type::kU32, panels * (kTiers + 1)), "the starts of the weight's tiers");
+  }
+  Require(!p.planes[2].size(), "the weight's codes");
+}
+
+void CheckCodes(const Product& p, int64_t panels) {
+  int planes = 0;
+  if (p.decoder >= Decoder::kBf16) {
+    CheckPlane(p, p.planes[planes++], p.decoder == Decoder::kFp32 ? 32 : 16, panels);
+  } else {
+    for (const int width : {8, 4, 2, 1}) {
+      if (p.bits & width) CheckPlane(p, p.planes[planes++], width, panels);
+    }
+  }
+  for (; planes < 3; ++planes) Require(!p.planes[planes].size(), "the weight's codes");
+}
+
+void CheckScales(const Product& p, int64_t panels) {
+  const int64_t columns = Ceil(p.steps, p.block_steps) * kPanel;
+  const auto has_each_block = [&](const Array& terms, Type type) {
+    return terms.type == type && terms.HasShape(1, 1, panels, columns);
+  };
+  // Scales come as their codes.
+  const Type codes = p.scale_type <= ScaleType::kE8m0  ? Type::kU8
+                     : p.scale_type < ScaleType::kFp32 ? Type::kU16
+                                                       : Type::kU32;
+  Require(p.scale_type == ScaleType::kNone ? !p.scale.size() : has_each_block(p.scale, codes),
+          "the weight's block scales");
+  Require(!p.zero.size() || has_each_block(p.zero, Type::kU8), "the weight's zero points");
+  Require(!p.column_scale.size() || p.column_scale.Holds(Type::kF32, panels * kPanel),
+          "the weight's column scales");
+  Require(p.norms.Holds(Type::kF32, HasIntegerWeights(p) ? panels : 0), "the weight's norms");
+}
+
+bool HasItsTable(const Product& p) {
+  if (p.decoder == Decoder::kByteTable) return p.table.Holds(Type::kU8, 16);
+  if (p.decoder == Decoder::kFloatTable) return p.table.Holds(Type::kU8, 128);
+  if (p.decoder == Decoder::kTable) return p.table.Holds(Type::kF32, 1 << p.bits);
+  return p.table.Holds(Type::kU8, IsLossless(p) ? 32 : 0);
+}
+
+}  // namespace
+
+void CheckOperands(const Product& p) {
+  CheckSettings(p);
+  CheckActivations(p);
+  const int64_t panels = Ceil(p.out.columns(), kPanel);
+  IsLossless(p) ? CheckLossless(p, panels) : CheckCodes(p, panels);
+  CheckScales(p, panels);
+  Require(HasItsTable(p), "the weight's table");
+  const int64_t listed = IsLossless(p) ? p.positions.size() : 0;
+  Require(p.positions.Holds(Type::kU32, listed) && p.values.Holds(Type::kU16, listed),
+          "the weight's side list");
+}

@@ -1,0 +1,104 @@
+"""Each native entry point refuses an array of the wrong type or size, whatever Python checked."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import numfmt as nf
+from numfmt.llm.layers import attention, kernels
+from numfmt.lossless import archive
+from numfmt.native import library
+from tests.lossless.samples import weights
+from tests.support import forget_traces, normal
+
+pytestmark = pytest.mark.usefixtures("native")
+
+
+def product(storage, x=None):
+    w = weights(40, 256)
+    stored = nf.lossless.compress(w, storage) if storage in ("fixed", "tiered") else None
+    prepared = nf.prepare((stored or nf.quantize(w, storage)).T, "native")
+    x = jnp.ones((1, 256)) if x is None else x
+    return lambda: nf.matmul(x, prepared, "native")
+
+
+def attend():
+    past = (jnp.zeros((1, 1, 8, 16)),) * 2
+    operands = jnp.ones((1, 2, 4, 16)), (jnp.ones((2, 8)),) * 2, past, jnp.int32(0)
+    return lambda: attention._native(*operands, groups=1, window=None)
+
+
+def normalize():
+    norm = kernels.RMSNorm(48, dtype=jnp.float32, rngs=nnx.Rngs(0))
+    return lambda: norm(jnp.ones((2, 48)))
+
+
+CALLS = {
+    "int4": lambda: product("int4"),
+    "nvfp4 by int8": lambda: product("nvfp4", nf.quantize(normal(2, 256), "int8")),
+    "nf4": lambda: product("nf4"),
+    "mxfp6": lambda: product("mxfp6"),
+    "bf16": lambda: product("bf16"),
+    "fixed": lambda: product("fixed"),
+    "tiered": lambda: product("tiered"),
+    "quantize": lambda: lambda: nf.quantize(normal(4, 64), "nvfp4", implementation="native"),
+    "attention": attend,
+    "rms_norm": normalize,
+}
+
+
+def calls_made_by(function, monkeypatch):
+    """The arguments of each `library.call`, with zeros for its operands."""
+    made, call = [], library.call
+
+    def record(kernel, results, operands, settings, **options):
+        zeros = jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), [*operands])
+        made.append((kernel, results, zeros, settings))
+        return call(kernel, results, operands, settings, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(library, "call", record)
+        forget_traces()
+        function()
+    return made
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_cast_or_a_shortened_operand_is_refused(name, monkeypatch):
+    made = calls_made_by(CALLS[name](), monkeypatch)
+    assert made
+    for kernel, results, operands, settings in made:
+        jax.block_until_ready(library.call(kernel, results, operands, settings))
+        for index, operand in enumerate(operands):
+            if operand is None or (kernel == "attention" and index > 3):
+                continue  # the old cache is never read, as the new one takes its place
+            faults = [operand.astype(np.float16)]
+            # Maxima take any number of values, and activations and their scales are extended.
+            if operand.ndim and kernel != "amax" and not (kernel == "matmul" and index < 2):
+                faults.append(operand[..., : operand.shape[-1] // 8])
+            for fault in faults:
+                changed = [*operands[:index], fault, *operands[index + 1 :]]
+                if fault.size or operand.size > 8:  # an empty array stands for none
+                    with pytest.raises(Exception, match="wrong type or size for"):
+                        jax.block_until_ready(library.call(kernel, results, changed, settings))
+
+
+def test_an_archive_with_parts_of_the_wrong_size_is_refused(monkeypatch):
+    made = []
+    monkeypatch.setattr(archive, "_WORTH_THE_SPEED", 1.1)
+    code, parts = archive.encode(w := normal(45, 403).astype(jnp.bfloat16))
+    with monkeypatch.context() as patch:
+        patch.setattr(library, "call_on_host", lambda *call: made.append(call))
+        archive.decode(code, parts, w.shape, w.dtype)
+    ((kernel, (coded, raw, offsets, out), settings),) = made
+    for arrays in [
+        (coded[:100], raw, offsets, out),
+        (b"\1" * len(coded), raw, offsets, out),
+        (coded, raw[:-7], offsets, out),
+        (coded, raw, offsets[:1], out),
+        (coded, raw, offsets, out.astype(np.uint8)),
+    ]:
+        with pytest.raises(ValueError, match="wrong type or size for"):
+            library.call_on_host(kernel, arrays, settings)
