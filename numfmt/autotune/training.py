@@ -100,10 +100,10 @@ def step(kind: str, choice: Choice, given: tuple, w: jax.Array) -> Any:
 
 
 def _candidates(kind: str, workload: Workload) -> list[Config]:
-    fused = [Config(fused=True)] * (kind in ("fp8_forward", "fp8_training"))
+    """The fused kernel is not among them: it does not promote its sums, so long ones drift."""
     if workload.interpret or not kind.startswith("fp8"):
-        return [Config(), *fused]
-    return [Config(), Config(wide=False), Config(band=2), *fused]
+        return [Config()]
+    return [Config(), Config(wide=False), Config(band=2)]
 
 
 def _passes(kind: str, product: Callable[..., jax.Array], given: tuple, w: jax.Array) -> Any:
