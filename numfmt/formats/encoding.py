@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 from numfmt.formats.bits import INFINITY, MAGNITUDE, SIGN, ordered, to_bits
 from numfmt.formats.decoding import codes_of, decode
+from numfmt.formats.narrowing import within_both
 from numfmt.formats.registry import FP16, FormatLike, get_format, native_dtype
 from numfmt.formats.rounding import (
     Rounding,
@@ -61,7 +62,8 @@ def round_to(
 ) -> jax.Array:
     """The values that `encode` picks, in `x`'s dtype, with a straight-through gradient.
 
-    NaN stays NaN in every format. Integer input gives float32.
+    NaN stays NaN in every format. Integer input gives float32. Where `x`'s dtype cannot hold an end
+    of the format's range, or the reverse, the range ends at the last value that both hold.
 
     Returns:
       An array like `x`.
@@ -75,7 +77,7 @@ def round_to(
     """
     fmt, x = get_format(fmt), as_real(x)
     _check(x, fmt, rounding, key)
-    rounded = _round_to(to_device(x), fmt, rounding, saturate, key)
+    rounded = _round_to(to_device(x), fmt, rounding, saturate, float_dtype(x), key)
     return from_float32(rounded, float_dtype(x)) if isinstance(x, np.ndarray) else rounded
 
 
@@ -112,12 +114,18 @@ def _check(x: jax.Array | np.ndarray, fmt: Format, rounding: str, key: jax.Array
             )
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
 def _round_to(
-    x: jax.Array, fmt: Format, rounding: Rounding, saturate: bool, key: jax.Array | None
+    x: jax.Array,
+    fmt: Format,
+    rounding: Rounding,
+    saturate: bool,
+    dtype: np.dtype,
+    key: jax.Array | None,
 ) -> jax.Array:
     def rounded(x: jax.Array, key: jax.Array | None) -> jax.Array:
         values = decode(_encode(x, fmt, rounding, saturate, key), fmt)
+        values = within_both(values, fmt, dtype)
         return values if fmt.has_nan else jnp.where(jnp.isnan(x), jnp.nan, values)
 
     return straight_through(rounded, x, key)

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from numfmt.lossless.array import UNUSED
+from numfmt.quant.leaves import check_dtype, check_shape
 from numfmt.quant.qarray import leaf_bytes
 from numfmt.quant.serialization import serializable
 
@@ -81,7 +82,25 @@ def appended(stored: Appendable, new: jax.Array, start: jax.Array, fits: jax.Arr
     )
 
 
+def check_leaves(stored: Appendable) -> None:
+    """Refuse a cache whose leaves were cast, cut or reshaped."""
+    *vectors, width = stored.shape
+    entries = stored.positions.shape[-1:]
+    types = {
+        "plain": (jnp.uint8, stored.shape),
+        "codes": (jnp.uint8, (*vectors, width // 2)),
+        "bases": (jnp.uint8, (*vectors, 1)),
+        "positions": (jnp.int32, entries),
+        "values": (jnp.uint16, entries),
+        "used": (jnp.int32, ()),
+    }
+    for name, (dtype, shape) in types.items():
+        check_dtype("this lossless cache", name, getattr(stored, name), dtype)
+        check_shape("this lossless cache", name, getattr(stored, name), shape)
+
+
 def decoded_bits(stored: Appendable) -> jax.Array:
+    check_leaves(stored)
     plain, packed = stored.plain.astype(jnp.uint16), stored.codes.astype(jnp.uint16)
     codes = jnp.concatenate([packed & 15, packed >> 4], -1)
     exponents = jnp.where(codes == 0, 0, codes + stored.bases.astype(jnp.uint16))

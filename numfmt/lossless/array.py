@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from numfmt.formats.printing import has_shapes
+from numfmt.quant.leaves import check_dtype, check_shape
 from numfmt.quant.operators import Operand
 from numfmt.quant.qarray import decoded_array, leaf_bytes, size_text, static
 from numfmt.quant.serialization import serializable
@@ -130,6 +131,8 @@ def stack(tensors: Sequence[Compressed]) -> Compressed:
     """
     if len({jax.tree.structure(each) for each in tensors}) != 1:
         raise ValueError(f"only tensors of one shape and layout stack, not {list(tensors)}")
+    for each in tensors:
+        check_leaves(each)
     return jax.tree.map(lambda *leaves: jnp.stack(leaves), *padded_alike(tensors))
 
 
@@ -165,3 +168,20 @@ def leaf_types(layout: Layout, shape: tuple[int, ...]) -> dict[str, tuple[str, t
         exponents["_stream"] = "<u4", (-1,)
     side = {"_positions": ("<i4", (-1,)), "_values": ("<u2", (-1,))}
     return {"_base": ("<i4", ()), "_plain": ("<u4", (width // 4, rows)), **exponents, **side}
+
+
+def check_leaves(c: Compressed) -> None:
+    """Refuse a tensor whose leaves were cast, cut or reshaped since `compress` made them."""
+    owner = f"this {c.layout} lossless tensor"
+    types = leaf_types(c.layout, c._shape) if c.layout != "raw" else _raw_types(c._shape)
+    for name, (dtype, _) in types.items():
+        check_dtype(owner, name, getattr(c, name), dtype)
+    for name, (_, shape) in types.items():
+        leaf = getattr(c, name)
+        if name in _GROWABLE:
+            shape = leaf.shape[-1:] if name == "_stream" else (c.capacity,)
+        check_shape(owner, name, leaf, (*c._base.shape, *shape))
+
+
+def _raw_types(shape: tuple[int, ...]) -> dict[str, tuple[str, tuple[int, ...]]]:
+    return {"_base": ("<i4", ()), "_plain": ("<u2", matrix_shape(shape))}

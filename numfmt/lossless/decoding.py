@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from numfmt.lossless.array import Compressed, lanes_and_runs, matrix_shape
+from numfmt.lossless.array import Compressed, check_leaves, lanes_and_runs, matrix_shape
 from pallas_kernels.lossless import runs
 from pallas_kernels.lossless.runs import RUN
 
@@ -29,6 +29,7 @@ def decompress(c: Compressed) -> jax.Array:
 
 @jax.jit
 def _decompress(c: Compressed) -> jax.Array:
+    check_leaves(c)
     if c._base.shape:
         return lax.map(_decompress, c)
     rows, columns = matrix_shape(c._shape)
@@ -42,6 +43,7 @@ def _decompress(c: Compressed) -> jax.Array:
 
 def decompress_on_host(c: Compressed) -> np.ndarray:
     """One coded tensor, a few rows at a time, as `decompress` takes several times its size."""
+    check_leaves(c)
     rows, columns = matrix_shape(c._shape)
     bits, count = np.empty((rows, columns), np.uint16), min(max(2**21 // columns, 1), rows)
     for start in (min(start, rows - count) for start in range(0, rows, count)):

@@ -17,7 +17,6 @@ from numfmt.quant.platforms import likely_device
 from pallas_kernels.lossless import runs
 from pallas_kernels.lossless.runs import RUN
 
-_FAST_MEMORY = "A100", "H100", "H200", "H800", "B200"
 MOST_VALUES = 2**31 - 2
 _AT_ONCE = 2**18
 _NIBBLES = np.arange(0, 32, 4)
@@ -35,8 +34,8 @@ def compress(
 
     Args:
       w: the array. For `matmul`, give it as `[out, in]` and pass the result's `.T`.
-      layout: `"fixed"` (12 bits), `"tiered"` (under 11), or `"auto"` for fixed where memory is
-        fast and tiered elsewhere.
+      layout: `"fixed"` (12 bits), `"tiered"` (under 11), or `"auto"` for tiered on a CPU and
+        fixed on an accelerator.
       capacity: the side list's length. By default it is rounded up to one of a few sizes.
 
     Returns:
@@ -52,8 +51,8 @@ def compress(
     """
     bits = _checked_bits(w, layout)
     if layout == "auto":
-        fast = any(name in likely_device(w).device_kind for name in _FAST_MEMORY)
-        layout = "fixed" if fast else "tiered"
+        # Of the accelerators only Hopper has a kernel for `tiered`, and it is slower than memory.
+        layout = "tiered" if likely_device(w).platform == "cpu" else "fixed"
     form = outline(bits.view(jnp.bfloat16), layout, capacity)
     matrix = bits.reshape(matrix_shape(bits.shape))
     return jax.device_put(_filled(form, matrix), may_alias=form.layout != "raw")

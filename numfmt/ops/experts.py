@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from numfmt.ops.layouts.tiles import Routed, Tiles
-from numfmt.ops.prepared import Prepared
+from numfmt.ops.prepared import Prepared, check_leaves, with_layout
 from numfmt.tracing.matrices import in_tiles
 from pallas_kernels.weight_only.config import BLOCK_ROWS
 
@@ -23,8 +23,9 @@ def expert(stacks: Any, owner: jax.Array) -> Any:
     def entry(stack: Any) -> Any:
         if not has_grouped_kernel(stack):
             return jax.tree.map(lambda leaf: leaf[owner] if leaf.ndim else leaf, stack)
+        check_leaves(stack)
         rest = jax.tree.map(lambda leaf: leaf[owner], dataclasses.replace(stack, _layout=None))
-        return dataclasses.replace(rest, _layout=Routed(owner, stack._layout), _leaf_rank=0)
+        return with_layout(rest, Routed(owner, stack._layout), stack_axes=0)
 
     return jax.tree.map(entry, stacks, is_leaf=has_grouped_kernel)
 

@@ -3,18 +3,20 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from numfmt.formats.hadamard import hadamard
 from numfmt.lossless import Compressed
+from numfmt.lossless import array as lossless_array
 from numfmt.ops import backends
 from numfmt.ops.choice import Choice, Implementation, Problem
 from numfmt.ops.layouts import unpacked
 from numfmt.ops.layouts.unpacked import LOSSLESS, interchanged
-from numfmt.quant import QArray, Scheme, platforms, qarray
+from numfmt.quant import QArray, Scheme, leaves, platforms, qarray
 from numfmt.quant.operators import Operand
 from numfmt.quant.qarray import leaf_bytes, static
 from numfmt.quant.scheme import difference, without_rule
@@ -22,6 +24,13 @@ from numfmt.quant.serialization import serializable
 from numfmt.quant.sharding import is_sharded, partitioned, spec_of
 
 Weight = QArray | Compressed
+
+
+class LeafType(NamedTuple):
+    """The type and the shape that a leaf of one matrix had when it was laid out."""
+
+    dtype: np.dtype
+    shape: tuple[int, ...]
 
 
 @serializable
@@ -34,7 +43,8 @@ class Prepared(Operand):
     _permutation: jax.Array | None
     scheme: Scheme = static()
     _matrix_shape: tuple[int, ...] = static()
-    _leaf_rank: int = static()  # of one matrix's first leaf; any axes before those are a stack's
+    # One for each leaf of the layout. Any axes that a leaf has before these are a stack's.
+    _leaf_types: tuple[LeafType, ...] = static()
     _lossless: bool = static(default=False)
     # For a scheme with offsets: `[blocks, N]`, which multiplies the sums of each block of inputs.
     _offsets: "Prepared | None" = None
@@ -42,8 +52,12 @@ class Prepared(Operand):
 
     @property
     def shape(self) -> tuple[int, ...]:
+        return (*self._stack_shape, *self._matrix_shape)
+
+    @property
+    def _stack_shape(self) -> tuple[int, ...]:
         leaf = jax.tree.leaves(self._layout)[0]
-        return (*leaf.shape[: leaf.ndim - self._leaf_rank], *self._matrix_shape)
+        return leaf.shape[: leaf.ndim - len(self._leaf_types[0].shape)]
 
     @property
     def nbytes(self) -> int:
@@ -93,15 +107,27 @@ def prepare(
     prepared = partitioned(lambda w: _prepare(w, choice), spec, w)
     layout = backends.named(choice.implementation).shrink(prepared._layout, w)
     scheme = without_rule(w.scheme) if isinstance(w, QArray) else prepared.scheme
-    return dataclasses.replace(prepared, _layout=layout, scheme=scheme)
+    return dataclasses.replace(with_layout(prepared, layout), scheme=scheme)
+
+
+def with_layout(w: Prepared, layout: Any, stack_axes: int | None = None) -> Prepared:
+    """`w` in another layout, which has as many axes of a stack unless `stack_axes` is given."""
+    stack_axes = len(w._stack_shape) if stack_axes is None else stack_axes
+    return dataclasses.replace(w, _layout=layout, _leaf_types=_leaf_types(layout, stack_axes))
+
+
+def _leaf_types(layout: Any, stack_axes: int) -> tuple[LeafType, ...]:
+    return tuple(LeafType(leaf.dtype, leaf.shape[stack_axes:]) for leaf in jax.tree.leaves(layout))
 
 
 def as_prepared(w: Weight | Prepared) -> Prepared:
     """In the form that every back end lays out from, if `w` is not prepared."""
+    check_leaves(w)
     if isinstance(w, Prepared):
         return w
     if isinstance(w, Compressed):
-        return Prepared(w, None, LOSSLESS, w.shape[w._base.ndim :], 0, True)
+        stack_axes = w._base.ndim
+        return Prepared(w, None, LOSSLESS, w.shape[stack_axes:], _leaf_types(w, stack_axes), True)
     main, added = qarray.in_one_level(w)
     q = qarray.as_matrices(main)
     layout = _each_matrix(unpacked.from_qarray, len(w.shape[:-2]))(q)
@@ -112,7 +138,7 @@ def as_prepared(w: Weight | Prepared) -> Prepared:
         q.permutation,
         without_rule(w.scheme),
         w.shape[-2:],
-        2,
+        _leaf_types(layout, len(w.shape[:-2])),
         False,
         None if added is None else as_prepared(added),
         w.rotation,
@@ -132,6 +158,7 @@ def stored(w: Weight | Prepared) -> Any:
 
 def columns(w: Prepared, index: jax.Array) -> jax.Array:
     """`dequantize(w).T[index]` for one matrix, decoding little else. A bad index gives NaN."""
+    check_leaves(w)
     layout, (inputs, outputs) = w._layout, matrix_shape(w)
 
     def one(index: jax.Array) -> jax.Array:
@@ -192,6 +219,33 @@ def check_weight(w: Any) -> None:
         )
 
 
+def check_leaves(w: Weight | Prepared) -> None:
+    """Refuse a packed tensor whose leaves were cast, cut or reshaped after it was made."""
+    if isinstance(w, QArray):
+        leaves.check_leaves(w)
+    elif isinstance(w, Compressed):
+        lossless_array.check_leaves(w)
+    else:
+        _check_prepared(w)
+
+
+def _check_prepared(w: Prepared) -> None:
+    owner = f"this prepared {w.scheme.name} weight"
+    found = jax.tree.leaves_with_path(w._layout)
+    if len(found) != len(w._leaf_types):
+        raise TypeError(f"{owner} has {len(found)} of its {len(w._leaf_types)} leaves")
+    for (path, leaf), laid_out in zip(found, w._leaf_types, strict=True):
+        name = jax.tree_util.keystr(path, simple=True, separator=".")
+        leaves.check_dtype(owner, name, leaf, laid_out.dtype)
+        leaves.check_shape(owner, name, leaf, (*w._stack_shape, *laid_out.shape))
+    if w._permutation is not None:
+        inputs = w._matrix_shape[0]
+        leaves.check_dtype(owner, "permutation", w._permutation, np.int32)
+        leaves.check_shape(owner, "permutation", w._permutation, (*w._stack_shape, inputs))
+    if w._offsets is not None:
+        check_leaves(w._offsets)
+
+
 def has_offsets(w: Weight | Prepared) -> bool:
     return not isinstance(w, Compressed) and w.scheme.offsets
 
@@ -213,13 +267,10 @@ def _each_matrix(function: Any, stack_axes: int) -> Any:
 @functools.partial(jax.jit, static_argnums=1)
 def _prepare(w: Weight | Prepared, choice: Choice) -> Prepared:
     plain, outputs = as_prepared(w), matrix_shape(w)[1]
-    stack_axes = len(plain.shape) - len(plain._matrix_shape)
-    layout = _each_matrix(lambda w: backends.own_layout(w, choice, outputs), stack_axes)(
-        plain._layout
-    )
-    rank = jax.tree.leaves(layout)[0].ndim - stack_axes
+    lay_out = functools.partial(backends.own_layout, choice=choice, outputs=outputs)
+    layout = _each_matrix(lay_out, len(plain._stack_shape))(plain._layout)
     offsets = plain._offsets and _prepare(plain._offsets, choice)
-    return dataclasses.replace(plain, _layout=layout, _leaf_rank=rank, _offsets=offsets)
+    return dataclasses.replace(with_layout(plain, layout), _offsets=offsets)
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -229,6 +280,6 @@ def _side_by_side(parts: Sequence[QArray | Prepared], choice: Choice) -> Prepare
     offsets = plain[0]._offsets and _side_by_side([w._offsets for w in plain], choice)
     joined = unpacked.side_by_side(each)
     layout = backends.named(choice.implementation).lay_out(joined, choice._config)
-    rank = jax.tree.leaves(layout)[0].ndim
+    types = _leaf_types(layout, 0)
     first, shape = plain[0], joined.codes.shape[::-1]
-    return Prepared(layout, None, first.scheme, shape, rank, False, offsets, first.rotation)
+    return Prepared(layout, None, first.scheme, shape, types, False, offsets, first.rotation)

@@ -21,6 +21,7 @@ from numfmt.ops.prepared import (
     Prepared,
     Weight,
     as_prepared,
+    check_leaves,
     check_weight,
     has_offsets,
     matrix_shape,
@@ -55,7 +56,7 @@ def matmul(
 
     Raises:
       ValueError: if the shapes or the blocks' axis do not fit, or a named back end cannot run.
-      TypeError: if `w` is dense.
+      TypeError: if `w` is dense, or one of its leaves was cast.
 
     Examples:
       >>> import numfmt as nf
@@ -154,6 +155,8 @@ def _matmul(
 ) -> jax.Array:
     if not isinstance(x, QArray):
         return _stacked(x, as_prepared(w), choices)
+    check_leaves(x)
+    check_leaves(w)
 
     def decoded(x: QArray, w: Weight | Prepared) -> jax.Array:
         rest = tuple((p, choice) for p, choice in choices if p not in undecoded)

@@ -9,9 +9,10 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 from numpy.lib.array_utils import normalize_axis_index
 
-from numfmt.formats import decode, encode
+from numfmt.formats import FloatFormat, decode, encode
 from numfmt.formats.encoding import straight_through
 from numfmt.formats.hadamard import hadamard
+from numfmt.formats.narrowing import is_narrower, within_both
 from numfmt.formats.registry import native_dtype
 from numfmt.formats.rounding import Rounding, check_rounding
 from numfmt.formats.widening import as_real, to_device, widen
@@ -66,11 +67,13 @@ def quantize(
 def dequantize(q: QArray, dtype: DTypeLike = jnp.float32) -> jax.Array:
     """The values of `q`, computed in float32 and then converted to `dtype`.
 
+    A value that only its rounding took past the end of `dtype`'s range becomes that end.
+
     Returns:
       A dense array of `q.shape`.
 
     Raises:
-      TypeError: unless `q` is a `QArray`.
+      TypeError: unless `q` is a `QArray` whose leaves have their stored types.
     """
     if not isinstance(q, QArray):
         raise TypeError(f"dequantize takes a QArray, not {type(q).__name__}")
@@ -97,7 +100,8 @@ def fake_quantize(
     """
 
     def round_trip(w: jax.Array, key: jax.Array | None) -> jax.Array:
-        return dequantize(quantize(w, scheme, axis, rounding=rounding, key=key))
+        q = quantize(w, scheme, axis, rounding=rounding, key=key)
+        return dequantize(q, w.dtype if is_narrower(w.dtype) else jnp.float32)
 
     return straight_through(round_trip, to_device(as_real(w)), key)
 
@@ -203,7 +207,19 @@ def with_scales(
 
 @functools.partial(jax.jit, static_argnums=1)
 def _dequantize(q: QArray, dtype: DTypeLike) -> jax.Array:
-    return in_place(q, stored_values(q)).astype(dtype)
+    values, element = in_place(q, stored_values(q)), q.scheme.element
+    if not is_narrower(dtype):
+        return values.astype(dtype)
+    top_step = 2.0 ** (
+        -element.mantissa_bits if isinstance(element, FloatFormat) else 2 - element.bits
+    )
+    largest = float(jnp.finfo(dtype).max)
+    # Anything further out was never in this type's range, and overflows as in any cast.
+    rounded_out = (jnp.abs(values) > largest) & (jnp.abs(values) / (1 + top_step) <= largest)
+    if q.scheme.scale_format is None and q.rotation == 1:
+        fits = rounded_out | (jnp.abs(values) <= largest)
+        return jnp.where(fits, within_both(values, element, dtype), values).astype(dtype)
+    return jnp.where(rounded_out, jnp.copysign(largest, values), values).astype(dtype)
 
 
 def stored_values(q: QArray) -> jax.Array:

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from numfmt.quant import qarray, shaping
+from numfmt.quant.leaves import check_leaves
 from numfmt.quant.platforms import is_traced
 from numfmt.quant.qarray import QArray
 from numfmt.quant.scheme import difference
@@ -123,6 +124,7 @@ def _alike(given: Sequence[QArray], free: int | None) -> list[QArray]:
     first = tensors[0]
     skipped = None if free is None else normalize_axis_index(free, first.ndim)
     for q in tensors:
+        check_leaves(q)  # joining would promote a cast leaf, and so hide the cast
         if fault := difference(first.scheme, q.scheme):
             raise ValueError(f"the tensors must be stored alike, but {fault}")
         if q.rotation != first.rotation:

@@ -9,6 +9,8 @@ from numfmt.tracing.program import Packed
 
 
 class Operand(Packed):
+    __array_priority__ = 100  # so that NumPy leaves `x @ q` to `__rmatmul__`
+
     def __rmatmul__(self, x: Any) -> jax.Array:
         from numfmt.ops import matmul
 

@@ -18,6 +18,7 @@ from numfmt.formats.packing import packed_length
 from numfmt.formats.printing import has_shapes
 from numfmt.quant.blocks import scale_shape
 from numfmt.quant.checks import checked_codes, checked_permutation, checked_scale
+from numfmt.quant.leaves import check_leaves
 from numfmt.quant.operators import Operand
 from numfmt.quant.scheme import Scheme, SchemeLike, get_scheme, without_rule
 from numfmt.quant.serialization import serializable
@@ -224,11 +225,13 @@ class QArray(Operand):
     @property
     def scale(self) -> jax.Array | None:
         """One entry a block, in the stored scale type and with this tensor's rank."""
+        check_leaves(self)
         return None if self._scale is None else from_stored(self, _decoded(self._scale))
 
     @property
     def offset(self) -> jax.Array | None:
         """Like `scale`, or None unless the scheme has offsets. Nested ones come decoded."""
+        check_leaves(self)
         return None if self._offset is None else from_stored(self, _decoded(self._offset))
 
     @property
@@ -394,6 +397,7 @@ def as_matrices(q: QArray) -> QArray:
 
 
 def stored_codes(q: QArray) -> jax.Array:
+    check_leaves(q)
     return _unpacked(q.data, q.scheme, q._spare[0])
 
 
@@ -429,6 +433,7 @@ def in_one_level(q: QArray) -> tuple[QArray, QArray | None]:
 
 
 def stored_zero_codes(q: QArray) -> jax.Array:
+    check_leaves(q)
     assert q._zero_point is not None
     return _unpacked(q._zero_point, q.scheme, q._spare[1])
 

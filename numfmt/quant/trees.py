@@ -16,11 +16,13 @@ from numfmt.quant.where import Where, predicate
 from numfmt.tracing.axes import Axes, contracted_axes
 from numfmt.tracing.program import Program, is_packed, traced
 
+_FEWEST_INPUTS = 16
+
 
 def quantize_tree(
     params: Any,
     scheme: SchemeLike,
-    axis: int = 0,
+    axis: int | None = None,
     where: Where | None = None,
     *,
     like: tuple[Any, ...] | None = None,
@@ -30,7 +32,8 @@ def quantize_tree(
     Args:
       params: the tree. Leaves that are not float arrays, and `QArray`s, pass through.
       scheme: a `Scheme` or its name.
-      axis: the axis along which blocks run. The default suits Flax's `[in, out]` kernels.
+      axis: the axis along which blocks run. The default is the first, which suits Flax's
+        `[in, out]` and `[in, heads, width]` kernels.
       where: `where(name)` gets a float leaf's path, such as `"layers/0/kernel"`, and says whether
         to quantize it. By default, every float leaf with two or more axes is.
       like: `(apply, *args)`. The leaves are then those that `apply(params, *args)` multiplies by
@@ -41,11 +44,12 @@ def quantize_tree(
       A tree of the same structure, with a `QArray` for each chosen leaf.
 
     Raises:
-      ValueError: if `like` comes with an `axis`, or its function has no weight to quantize.
+      ValueError: if `like` comes with an `axis`, or its function has no weight to quantize; or if
+        neither is given, and a leaf looks like a convolution's kernel or a stack of layers.
     """
     scheme = get_scheme(scheme)
     if like is not None:
-        if axis != 0:
+        if axis:
             raise ValueError("like= finds each leaf's axes, so it takes no axis")
         program = traced_like(params, like)
         chosen = weights_of(program, where).items()
@@ -59,9 +63,24 @@ def quantize_tree(
             return leaf
         name = jax.tree_util.keystr(path, simple=True, separator="/")
         chosen = jnp.issubdtype(leaf.dtype, jnp.floating) and takes(name, leaf)
-        return quantize(leaf, scheme, axis) if chosen else leaf
+        if not chosen:
+            return leaf
+        if axis is None:
+            _check_first_axis(name, leaf.shape, scheme)
+        return quantize(leaf, scheme, axis or 0)
 
     return jax.tree.map_with_path(convert, params, is_leaf=is_packed)
+
+
+def _check_first_axis(name: str, shape: tuple[int, ...], scheme: Scheme) -> None:
+    """Refuse a leaf whose first axis is a window or a stack: blocks along it would be tiny."""
+    if len(shape) < 3 or scheme.scale_format is None or scheme.block == "tensor":
+        return
+    if shape[0] < _FEWEST_INPUTS or shape[0] <= max(shape[1:-1]):
+        raise ValueError(
+            f"the first axis of {name}, of shape {shape}, is too short to be its inputs; pass "
+            "like=(apply, *args) to find each leaf's axes, or axis= to name one"
+        )
 
 
 def traced_like(params: Any, like: Any) -> Program:

@@ -168,3 +168,22 @@ def test_strict_promotion_and_vmapped_keys():
             )
             first, second = draw(keys)
             assert (first != second).any()
+
+
+@pytest.mark.parametrize(
+    ("value", "dtype", "name", "expected"),
+    [
+        (65504, jnp.float16, "bf16", 65280),
+        (-1e5, jnp.bfloat16, "fp16", -65280),
+        (np.inf, jnp.float16, "bf16", 65280),
+        (65504, jnp.float16, "e8m0", 32768),
+        (0, jnp.float16, "e8m0", 2.0**-24),
+        (3.38e38, jnp.bfloat16, "e8m2", 1.75 * 2.0**127),
+        (448, jnp.float8_e4m3fn, "e5m1", 384),
+        (448, jnp.float8_e4m3fn, "int8", 120),
+    ],
+)
+def test_the_range_ends_at_a_value_that_the_dtype_holds_too(value, dtype, name, expected):
+    for x in np.array(value, dtype), jnp.array(value, dtype):
+        rounded = nf.round_to(x, name)
+        assert (rounded.dtype, float(rounded)) == (dtype, expected)

@@ -1,4 +1,5 @@
 import functools
+import types
 
 import jax
 import jax.numpy as jnp
@@ -123,3 +124,9 @@ def test_entropy_by_field():
         2.55, abs=0.02
     )
     assert 3.7 < nf.lossless.entropy(nf.quantize(normal(64, 64), "nf4")).whole < 4
+
+
+def test_auto_picks_the_layout_that_every_gpu_has_a_kernel_for(monkeypatch):
+    card = types.SimpleNamespace(platform="gpu", device_kind="NVIDIA GeForce RTX 4090")
+    monkeypatch.setattr("numfmt.lossless.encoding.likely_device", lambda _: card)
+    assert compress(weights(64, 512), "auto").layout == "fixed"

@@ -1,5 +1,6 @@
 """Inputs at the edges of the scales' range, checked against the input itself."""
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -92,3 +93,20 @@ def test_grids_that_lack_zero_or_reach_past_float32(scheme, w):
     values = nf.fake_quantize(w, scheme)
     nf.testing.assert_within_scheme_bound(values, w, scheme)
     np.testing.assert_allclose(values[0], w[0], rtol=0.5, atol=1e-37)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
+@pytest.mark.parametrize(
+    "scheme", ["int4", "bf16", "e2m2", nf.get_scheme("mxfp4", scale="ceil")], ids=str
+)
+def test_the_largest_16_bit_values_stay_finite(scheme, dtype):
+    w = (float(jnp.finfo(dtype).max) * np.linspace(-1, 1, 256)).astype(dtype)
+    for rounded in nf.fake_quantize(w, scheme), nf.dequantize(nf.quantize(w, scheme), dtype):
+        assert rounded.dtype == dtype
+        np.testing.assert_allclose(np.float64(rounded)[[0, -1]], np.float64(w)[[0, -1]], 0.26)
+
+
+def test_values_that_a_type_never_held_still_overflow_it():
+    assert float(nf.fake_quantize(jnp.bfloat16(1e5), "fp16")) == 65280
+    for scheme in "int8", "bf16":
+        assert np.isinf(nf.dequantize(nf.quantize(jnp.full(4, 7e4), scheme), jnp.float16)).all()

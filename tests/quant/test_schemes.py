@@ -217,3 +217,14 @@ def test_error_report_counts_what_happened():
 def test_mistakes_name_their_cause(call, cause):
     with pytest.raises(ValueError, match=cause):
         call()
+
+
+@pytest.mark.parametrize("shape", [(3, 3, 16, 32), (7, 7, 3, 64), (5, 3, 32), (24, 128, 8)])
+def test_quantize_tree_does_not_take_a_window_or_a_stack_for_inputs(shape):
+    with pytest.raises(ValueError, match=r"first axis of kernel.*like="):
+        nf.quantize_tree({"kernel": np.ones(shape, np.float32)}, "int4")
+
+
+def test_quantize_tree_takes_the_first_axis_of_an_attention_kernel_or_when_told():
+    assert nf.quantize_tree(normal(128, 2, 8), "int4").bits_per_weight < 4.3
+    assert nf.quantize_tree(normal(3, 3, 16, 8), "int4", axis=0).axis == -4

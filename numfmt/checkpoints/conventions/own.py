@@ -23,6 +23,7 @@ from numfmt.checkpoints.conventions import roles
 from numfmt.checkpoints.conventions.tool import Declared, Json, Module, Tool
 from numfmt.formats import FloatFormat, IntFormat, TableFormat
 from numfmt.lossless import Compressed, decompress
+from numfmt.ops.prepared import check_leaves
 from numfmt.quant import QArray, Scheme, dequantize, qarray
 from numfmt.quant.blocks import scale_shape
 from numfmt.quant.scheme import is_fitted
@@ -97,6 +98,7 @@ def flattened(tensors: Mapping[str, Tensor]) -> tuple[dict[str, np.ndarray], dic
 
     def entry_for(name: str, value: Any) -> dict[str, Any]:
         """Nested scales have entries of their own, and their parts are among the tensor's."""
+        check_leaves(value)
         kind = next(kind for kind, cls in _KINDS.items() if isinstance(value, cls))
         entry: dict[str, Any] = {"kind": kind, "parts": {}}
         for part, field in _LEAVES[kind].items():

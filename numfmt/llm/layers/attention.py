@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from numfmt.llm.layers.cache import KeysValues, joined
+from numfmt.llm.layers.cache import Channels, KeysValues, check_fits, joined
 from numfmt.llm.layers.kernels import natively_on_cpu
 from numfmt.llm.layers.rope import rotate
 from numfmt.native import library
 
 Rotations = tuple[jax.Array, jax.Array] | None
+_PLAIN_CHANNELS = Channels(), Channels()
 _NO_WINDOW = 2**31 - 1
 
 
@@ -25,6 +26,7 @@ def attend(
     groups: int,
     window: int | None,
     cap: float | None = None,
+    channels: tuple[Channels, Channels] = _PLAIN_CHANNELS,
 ) -> tuple[jax.Array, KeysValues | None]:
     """`[batch, length, heads, head_dim]`, or NaN if the cache is too short; and the longer cache.
 
@@ -36,9 +38,12 @@ def attend(
       groups: the heads that keys and values have.
       window: how many positions a query sees, its own included; None for all before it.
       cap: the size of a tanh that the scores go through, or None.
+      channels: what a quantized cache takes out of the keys and of the values.
     """
+    for stored in past or ():
+        check_fits(stored, (qkv.shape[0], groups, qkv.shape[3]), qkv.dtype)
     operands = qkv, rotations, past, start
-    reference = functools.partial(in_jax, groups=groups, window=window, cap=cap)
+    reference = functools.partial(in_jax, groups=groups, window=window, cap=cap, channels=channels)
     plain = all(isinstance(a, jax.Array) and a.dtype == jnp.float32 for a in (qkv, *(past or ())))
     if cap or not plain or library.why_not() or qkv.shape[-1] % library.library().lanes:
         return reference(*operands)
@@ -56,6 +61,7 @@ def in_jax(
     groups: int,
     window: int | None,
     cap: float | None = None,
+    channels: tuple[Channels, Channels] = _PLAIN_CHANNELS,
 ) -> tuple[jax.Array, KeysValues | None]:
     batch, length, width, head_dim = qkv.shape
     q, k, v = lax.split(qkv, (width - 2 * groups, groups, groups), 2)
@@ -63,7 +69,8 @@ def in_jax(
         q, k = rotate(q, *rotations), rotate(k, *rotations)
     k, v = k.swapaxes(1, 2), v.swapaxes(1, 2)
     if past is not None:
-        (k, keys), (v, values) = joined(past[0], k, start), joined(past[1], v, start)
+        k, keys = joined(past[0], k, start, channels[0])
+        v, values = joined(past[1], v, start, channels[1])
         past = keys, values
 
     positions = start + jnp.arange(length, dtype=start.dtype)

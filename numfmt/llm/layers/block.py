@@ -14,9 +14,11 @@ from jax.typing import ArrayLike
 from numfmt.formats import Format, round_to
 from numfmt.llm.config import Config, Experts
 from numfmt.llm.layers.attention import Rotations, attend, einsum
-from numfmt.llm.layers.cache import KeysValues
+from numfmt.llm.layers.cache import Channels, KeysValues
+from numfmt.llm.layers.kernels import OnePlusRMSNorm
 from numfmt.llm.layers.rope import rotate
 from numfmt.ops.experts import by_group, expert, has_grouped_kernel
+from numfmt.quant import QArray
 from numfmt.quant.division import divide
 from numfmt.tracing.matrices import in_tiles
 
@@ -92,10 +94,7 @@ class Attention(Projections):
         self, x: jax.Array, start: jax.Array, past: KeysValues | None
     ) -> tuple[jax.Array, KeysValues | None]:
         batch, length, _ = x.shape
-        qkv = self.joined(x)
-        if self.by_head:
-            qkv = qkv.reshape(batch, length, -1, 3, self.head_dim).swapaxes(2, 3)
-        qkv = qkv.reshape(batch, length, -1, self.head_dim)
+        qkv = self._heads(self.joined(x))
         positions = start + jnp.arange(length, dtype=start.dtype)
         rotations = self.rope.rotations(positions, self.head_dim) if self.rope else None
         partial = rotations is not None and 2 * rotations[0].shape[1] < self.head_dim
@@ -109,8 +108,44 @@ class Attention(Projections):
         if self.cache_rounding is not None:
             qkv, rotations = self.cache_rounding(qkv, rotations), None
         options: Any = {"groups": self.groups, "window": self.window, "cap": self.cap}
+        if past is not None and isinstance(past[0], QArray):
+            options["channels"] = self._channels(past[0].shape[2])
         mixed, past = attend(qkv, rotations, past, start, **options)
         return self.o_proj(mixed.reshape(batch, length, -1)), past
+
+    def _heads(self, qkv: jax.Array) -> jax.Array:
+        """`[batch, length, heads, head_dim]`: the queries' heads, the keys' and the values'."""
+        batch, length, _ = qkv.shape
+        if self.by_head:
+            qkv = qkv.reshape(batch, length, -1, 3, self.head_dim).swapaxes(2, 3)
+        return qkv.reshape(batch, length, -1, self.head_dim)
+
+    def _channels(self, capacity: int) -> tuple[Channels, Channels]:
+        """For the keys and the values in a quantized cache."""
+        layers = [self.paired] if self.paired is not None else []
+        layers = layers or [getattr(self, name) for name in self.sharing_an_input]
+        biases = [getattr(layer, "bias", None) for layer in layers]
+        keys = values = Channels()
+        if all(bias is not None for bias in biases):
+            joined = jnp.concatenate([bias[...].astype(jnp.float32) for bias in biases])  # type: ignore[index]
+            heads = self._heads(joined[None, None])[:, :, -2 * self.groups :]
+            k, v = jnp.split(heads.repeat(capacity, 1), 2, 2)
+            if self.rope is not None:
+                k = rotate(k, *self.rope.rotations(jnp.arange(capacity), self.head_dim))
+            keys, values = (Channels(each[0].swapaxes(0, 1)) for each in (k, v))
+        if self.k_norm is not None:  # it comes after the bias, which is then no longer added
+            keys = Channels(gain=self._key_gain())
+        return keys, values
+
+    def _key_gain(self) -> jax.Array:
+        """The size that the keys' norm gives each channel, once RoPE has mixed its pairs."""
+        weight = self.k_norm.scale[...].astype(jnp.float32)  # type: ignore[union-attr]
+        gain = jnp.abs(1 + weight if isinstance(self.k_norm, OnePlusRMSNorm) else weight)
+        if self.rope is not None:
+            half = int(self.head_dim * self.rope.partial_rotary_factor) // 2
+            first, second, rest = jnp.split(gain, (half, 2 * half))
+            gain = jnp.concatenate([*[jnp.maximum(first, second)] * 2, rest])
+        return jnp.where(gain > 0, gain, 1)
 
 
 class Mlp(Projections):

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from numfmt.formats.printing import has_shapes, shown
 from numfmt.lossless import appending
 from numfmt.lossless.appending import Appendable
-from numfmt.quant import QArray, Scheme, dequantize, get_scheme, quantize
+from numfmt.quant import QArray, Scheme, dequantize, get_scheme, leaves, quantize
 from numfmt.quant.qarray import leaf_bytes
 from numfmt.quant.scheme import SchemeLike
 from numfmt.quant.serialization import serializable
@@ -95,14 +95,72 @@ def empty(shape: tuple[int, ...], dtype: DTypeLike, scheme: SchemeLike | None) -
     return zeros if scheme is None else _quantized(zeros, cache_scheme(scheme))
 
 
-def joined(stored: Stored, new: jax.Array, start: jax.Array) -> tuple[jax.Array, Any]:
+class Channels(NamedTuple):
+    """What the model's own parameters put in each channel of its keys, or of its values.
+
+    A position's channels share one scale, so a large bias or gain in a few would drown the others.
+    A quantized cache therefore holds `(x - centre) / gain`.
+
+    Attributes:
+      centre: `[heads, capacity, head_dim]`, or None for zero.
+      gain: positive, `[head_dim]`, or None for one.
+    """
+
+    centre: jax.Array | None = None
+    gain: jax.Array | None = None
+
+
+def joined(
+    stored: Stored, new: jax.Array, start: jax.Array, channels: Channels
+) -> tuple[jax.Array, Any]:
     """All the values with `new` at `start`, and what `extended` needs to keep them."""
+    if isinstance(stored, QArray):
+        return _joined_quantized(stored, new, start, channels)
     if isinstance(stored, Appendable):
         old, bits = appending.decoded_bits(stored), new.view(jnp.uint16)
         return lax.dynamic_update_slice_in_dim(old, bits, start, 2).view(jnp.bfloat16), new
-    part = _quantized(new, stored.scheme) if isinstance(stored, QArray) else new
+    whole = lax.dynamic_update_slice_in_dim(stored, new, start, 2)
+    return whole, whole
+
+
+def _joined_quantized(
+    stored: QArray, new: jax.Array, start: jax.Array, channels: Channels
+) -> tuple[jax.Array, QArray]:
+    centre, gain = channels
+    x = new.astype(jnp.float32)
+    if centre is not None:
+        x -= lax.dynamic_slice_in_dim(centre, start, new.shape[2], 1)[None]
+    if gain is not None:
+        x /= gain[None, None, None]
+    part = _quantized(x, stored.scheme)
     whole = jax.tree.map(lambda a, b: lax.dynamic_update_slice_in_dim(a, b, start, 2), stored, part)
-    return dequantize(whole, new.dtype) if isinstance(whole, QArray) else whole, whole
+    if centre is None and gain is None:
+        return dequantize(whole, new.dtype), whole
+    values = dequantize(whole)
+    if gain is not None:
+        values *= gain[None, None, None]
+    if centre is not None:
+        values += centre[None]
+    return values.astype(new.dtype), whole
+
+
+def check_fits(stored: Stored, shape: tuple[int, int, int], dtype: DTypeLike) -> None:
+    """Refuse keys or values that were cast, or made for another batch, heads or head width."""
+    if isinstance(stored, QArray):
+        leaves.check_leaves(stored)
+    elif isinstance(stored, Appendable):
+        appending.check_leaves(stored)
+    elif stored.dtype != dtype:
+        raise TypeError(
+            f"the cache was cast to {stored.dtype}, but the model computes in {jnp.dtype(dtype)}; "
+            "init_cache(..., kv=) makes a smaller one"
+        )
+    if len(stored.shape) != 4 or (*stored.shape[:2], stored.shape[3]) != shape:
+        batch, heads, width = shape
+        raise ValueError(
+            f"the cache has shape {stored.shape}, but these tokens need "
+            f"({batch}, {heads}, capacity, {width})"
+        )
 
 
 def extended(cache: Cache, kept: Sequence[Any], count: int) -> Cache:
