@@ -82,9 +82,21 @@ def matmul(
 ) -> jax.Array:
     """For `[rows, K]` of float32 or bf16, or of int8 codes with float32 scales `[rows, blocks]`."""
     result = jax.ShapeDtypeStruct((len(x), outputs), x.dtype if x_scale is None else jnp.float32)
-    return library.call(
-        "matmul", result, [x, x_scale, *(*w.planes, None, None)[:3], *w[1:]], settings
-    )
+    return library.call("matmul", result, [x, x_scale, *_arrays(w)], settings)
+
+
+def column_sums(real: jax.Array, w: Weight, settings: Settings, outputs: int) -> jax.Array:
+    """`[3, outputs]`: each column's sum of squares, its sum, and its count of nonzero weights.
+
+    The weight is one of integers. `real` is float32 `[1, K]`, and is zero where K is padded.
+    """
+    result = jax.ShapeDtypeStruct((3, outputs), jnp.float32)
+    return library.call("column_sums", result, [real, None, *_arrays(w)], settings)
+
+
+def _arrays(w: Weight) -> list[Any]:
+    """In the order of `Operands` in csrc/product.h, which has room for three planes."""
+    return [*(*w.planes, None, None)[:3], *w[1:]]
 
 
 def by_panel(array: jax.Array, lanes: int) -> jax.Array:

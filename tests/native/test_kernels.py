@@ -124,6 +124,15 @@ def test_an_identity_gives_back_each_input(name):
         np.testing.assert_allclose(y, expected[: len(y)], rtol=4e-5)
 
 
+@pytest.mark.parametrize("name", ["int4", "nvfp4", "int7"])
+def test_a_panels_norm_is_that_of_its_weights(name):
+    w, exact = stored(name)
+    layout = nf.prepare(w, "native")._layout
+    panels = np.split(exact, range(layout.granule, OUTPUTS, layout.granule), 1)
+    expected = [max(np.linalg.norm(each), np.linalg.norm(each.sum(0))) for each in panels]
+    np.testing.assert_allclose(layout.weight.norms[:, 0], expected, rtol=1e-4)
+
+
 def test_sums_that_cancel_or_whose_errors_agree():
     signs = np.float32(np.sign(normal(OUTPUTS, 256)))
     balanced, every_other = np.hstack([signs, -signs]), np.tile(np.float32([0, 1]), (OUTPUTS, 256))

@@ -8,7 +8,7 @@ namespace {
 constexpr int kTaskRows = 32 * kMostRows, kTaskColumns = 128;  // their sums stay in L2
 constexpr int kTaskWeights = 1 << 15;
 // The relative error that rounding a row to 16 bits may be expected to give a panel's outputs.
-constexpr float kFloat32Tolerance = 7e-5f, kBf16Tolerance = 0x1p-11f;
+constexpr float kFloat32Tolerance = 8e-5f, kBf16Tolerance = 0x1p-11f;
 
 // The most steps whose products of bytes cannot overflow a QuadSum.
 int64_t QuadSteps(const Product& p) { return kQuadSumLimit / (kStep * 128 * p.largest); }
@@ -22,8 +22,6 @@ Form FormOf(const Product& p) {
   const bool bytes = p.x.item_bytes == 1 && QuadSteps(p);
   return bytes ? Form::kQuads : Form::kPairs;
 }
-
-int SlabSteps(Form form) { return Slab::kVectors / 2 / WordsPerStep(form); }
 
 int GroupSteps(const Product& p, Form form) {
   int64_t most = SlabSteps(form);
@@ -108,20 +106,6 @@ class Multiplier {
         form_(form),
         kernels_(HasIntegerWeights(p) ? IntegerKernels(p, form) : FloatKernels(p, form)),
         x_(p, form, pool) {}
-
-  // `ranks` and `scratch` serve the tiered code.
-  Panel PanelAt(int64_t index, uint8_t* ranks, uint8_t* scratch) const {
-    const auto row = [&](const Array& array) { return array.size() ? array.row(index) : nullptr; };
-    Panel panel{{}, {}, row(p_.scale), row(p_.zero), p_.table.as<uint8_t>(), nullptr};
-    __builtin_prefetch(row(p_.column_scale));
-    const bool tiered = p_.decoder == Decoder::kTiered;
-    for (int i = 0; i < (tiered ? 1 : 3); ++i) {
-      panel.planes[i] = row(p_.planes[i]);
-      panel.strides[i] = p_.planes[i].shape[2] * p_.planes[i].row_bytes();
-    }
-    if (tiered) ExpandTiers(p_, index, panel, ranks, scratch);
-    return panel;
-  }
 
   void FewRows(int64_t index, const Panel& panel, int64_t row) const {
     const int rows = x_.TileRows(row);
@@ -238,7 +222,9 @@ void kernels::matmul(const Call& call) {
     const int count = std::min(span, panels - first);
     uint8_t* own = tiers + worker * (together + 1) * tier_bytes;
     const auto panel = [&](int i, int slot) {
-      return multiplier.PanelAt(first + i, own + (slot + 1) * tier_bytes, own);
+      Panel found = PanelAt(p, first + i);
+      if (tiered) ExpandTiers(p, first + i, found, own + (slot + 1) * tier_bytes, own);
+      return found;
     };
     if (fused) {
       for (int i = 0; i < count; ++i) {

@@ -44,8 +44,9 @@ struct Product : Operands, Settings {
   int group_steps;  // a group shares a weight's scale and an activation's
 };
 
-// Throws BadOperand unless each array has the type and the size that the settings call for.
+// These throw BadOperand unless each array has the type and the size that the settings call for.
 void CheckOperands(const Product&);
+void CheckWeight(const Product&);
 
 inline bool HasIntegerWeights(const Settings& s) { return s.decoder <= Decoder::kByteTable; }
 
@@ -57,6 +58,18 @@ struct Panel {
   const uint8_t *scale, *zero, *table;
   mutable const uint8_t* later;  // the next of the ranks that go on past the first tier
 };
+
+// The tiered code still needs ExpandTiers.
+inline Panel PanelAt(const Product& p, int64_t index) {
+  const auto row = [&](const Array& array) { return array.size() ? array.row(index) : nullptr; };
+  Panel panel{{}, {}, row(p.scale), row(p.zero), p.table.as<uint8_t>(), nullptr};
+  __builtin_prefetch(row(p.column_scale));
+  for (int i = 0; i < (p.decoder == Decoder::kTiered ? 1 : 3); ++i) {
+    panel.planes[i] = row(p.planes[i]);
+    panel.strides[i] = p.planes[i].shape[2] * p.planes[i].row_bytes();
+  }
+  return panel;
+}
 
 // A zero point times a sum of activations must come off in integers: both sides are large, and in
 // float32 their difference would lose the small inputs. These two pairs have that as their dot.
@@ -97,6 +110,8 @@ enum class Form { kFloats, kBf16, kPairs, kQuads };
 constexpr int WordsPerStep(Form form) {
   return form == Form::kFloats ? 16 : form == Form::kQuads ? 4 : 8;
 }
+
+constexpr int SlabSteps(Form form) { return Slab::kVectors / 2 / WordsPerStep(form); }
 
 // Tiles have 1, 2, 4 or kMostRows rows. Sums are added to `total`, which is `[rows][2]`.
 struct Kernels {

@@ -23,14 +23,13 @@ bool DecodesItsWidth(const Product& p) {
 
 void CheckSettings(const Product& p) {
   Require(DecodesItsWidth(p) && (!HasIntegerWeights(p) || p.largest > 0), "the weight's decoder");
-  Require(p.steps > 0 && p.steps % 2 == 0 && p.block_steps > 0 && p.x_block_steps > 0,
-          "the weight's blocks");
+  Require(p.steps > 0 && p.steps % 2 == 0 && p.block_steps > 0, "the weight's blocks");
 }
 
 void CheckActivations(const Product& p) {
   const bool quantized = p.x.type == Type::kS8 || p.x.type == Type::kU8;
   Require((quantized || p.x.IsFloat32OrBf16()) && p.x.size(), "the activations");
-  Require(p.x.columns() <= int64_t(p.steps) * kStep, "the activations");
+  Require(p.x.columns() <= int64_t(p.steps) * kStep && p.x_block_steps > 0, "the activations");
   Require(quantized
               ? p.x_scale.type == Type::kF32 && p.x_scale.size() && p.x_scale.rows() == p.x.rows()
               : !p.x_scale.size(),
@@ -86,7 +85,6 @@ void CheckScales(const Product& p, int64_t panels) {
   Require(!p.zero.size() || has_each_block(p.zero, Type::kU8), "the weight's zero points");
   Require(!p.column_scale.size() || p.column_scale.Holds(Type::kF32, panels * kPanel),
           "the weight's column scales");
-  Require(p.norms.Holds(Type::kF32, HasIntegerWeights(p) ? panels : 0), "the weight's norms");
 }
 
 bool HasItsTable(const Product& p) {
@@ -99,8 +97,14 @@ bool HasItsTable(const Product& p) {
 }  // namespace
 
 void CheckOperands(const Product& p) {
-  CheckSettings(p);
   CheckActivations(p);
+  CheckWeight(p);
+  const int64_t norms = HasIntegerWeights(p) ? Ceil(p.out.columns(), kPanel) : 0;
+  Require(p.norms.Holds(Type::kF32, norms), "the weight's norms");
+}
+
+void CheckWeight(const Product& p) {
+  CheckSettings(p);
   const int64_t panels = Ceil(p.out.columns(), kPanel);
   IsLossless(p) ? CheckLossless(p, panels) : CheckCodes(p, panels);
   CheckScales(p, panels);

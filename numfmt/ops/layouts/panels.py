@@ -2,12 +2,12 @@
 
 import dataclasses
 import functools
-import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from numfmt.formats import FloatFormat, Format, IntFormat, decode, encode
 from numfmt.formats.decoding import codes_of
@@ -17,7 +17,7 @@ from numfmt.native import panels as packing
 from numfmt.native.panels import RUN, STEP, Decoder, ScaleType, Settings, Weight
 from numfmt.ops.layouts.unpacked import Unpacked
 from numfmt.ops.layouts.words import fits_half, plane_widths
-from numfmt.quant import Scheme
+from numfmt.quant import Scheme, platforms
 from numfmt.quant.qarray import static
 
 _WIDE = {BF16: Decoder.BF16, FP16: Decoder.FP16}
@@ -129,25 +129,34 @@ def of(w: Unpacked, lanes: int) -> Panels:
         zero = by_block(w.zero ^ _sign_bit(element))
     if fmt is not None or decoder == Decoder.FLOATS:
         column_scale = packing.by_panel(w.column_scale[:, None], lanes)
-    norms = _panel_norms(w, lanes) if decoder in _INTEGER_DECODERS else None
-    weight = Weight(tuple(planes), scale, zero, column_scale, norms=norms)
-    return Panels(weight, w.scheme, w.block, inputs, outputs, lanes)
+    weight = Weight(tuple(planes), scale, zero, column_scale)
+    panels = Panels(weight, w.scheme, w.block, inputs, outputs, lanes)
+    if decoder not in _INTEGER_DECODERS:
+        return panels
+    norms = platforms.on_platforms(panels, cpu=_panel_norms, default=_unknown_norms)
+    return dataclasses.replace(panels, weight=weight._replace(norms=norms))
 
 
-def _panel_norms(w: Unpacked, lanes: int) -> jax.Array:
+def _panel_norms(w: Panels) -> jax.Array:
     """For each panel, the size of its outputs when each input is off by one.
 
     The kernel compares that with the outputs, to find where 16-bit activations were too coarse.
     Infinity makes it always use more bits. A sparse column needs that, since its output may
     depend on one small input, while the outputs beside it are large.
     """
-    values = w.values(w.column_scale[:, None])
+    operands = lax.stop_gradient(w).operands(jnp.ones((1, w.inputs), jnp.float32))
+    squares, sums, nonzero = packing.column_sums(*operands, w.outputs)
+    underflowed = squares == 0
+    always = (nonzero > 0) & ((nonzero < _SPARSE * w.inputs) | underflowed)
     # Errors of random signs add as squares, but those of equal inputs add as they are.
-    squares = jnp.maximum(jnp.square(values).sum(1), jnp.square(values.sum(1)))
-    used = (values != 0).sum(1, dtype=jnp.int32)
-    sparse = used < math.ceil(_SPARSE * values.shape[1])
-    squares = jnp.where((used > 0) & (sparse | (squares == 0)), jnp.inf, squares)
-    return jnp.sqrt(packing.by_panel(squares[:, None], lanes).sum(1, keepdims=True))
+    by_column = jnp.where(always, jnp.inf, squares), jnp.square(sums)
+    random, equal = (packing.by_panel(each[:, None], w.lanes).sum(1) for each in by_column)
+    return jnp.sqrt(jnp.maximum(random, equal))[:, None]
+
+
+def _unknown_norms(w: Panels) -> jax.Array:
+    """For a program that is lowered for another platform, where the kernels cannot run."""
+    return jnp.full((-(-w.outputs // w.granule), 1), jnp.inf, jnp.float32)
 
 
 def _spare(block: int, inputs: int) -> int:

@@ -89,8 +89,9 @@ struct Call {
   }
 };
 
-#define NUMFMT_KERNELS(each) \
-  each(matmul) each(amax) each(quantize) each(attention) each(rms_norm) each(unarchive)
+#define NUMFMT_KERNELS(each)                                                              \
+  each(matmul) each(column_sums) each(amax) each(quantize) each(attention) each(rms_norm) \
+      each(unarchive)
 
 #define NUMFMT_DECLARE(name) void name(const Call& call);
 namespace kernels {
