@@ -29,6 +29,7 @@ _KEYS = {
     "attention.layer_norm_epsilon": "rms_norm_eps",
     "attention.sliding_window": "sliding_window",
     "attention.sliding_window_pattern": "sliding_window_pattern",
+    "attention.rope_pattern": "no_rope_layers",  # despite its name, it marks those with RoPE
     "attention.causal": "is_causal",
     "rope.freq_base": "rope_theta",
     "rope.freq_base_swa": "rope_local_base_freq",
@@ -42,7 +43,7 @@ _KEYS = {
 # The keys that are read one by one, and then those that cannot change a token's logits.
 _OTHER_KEYS = """attention.value_length rope.dimension_count rope.scale_linear rope.scaling.type
     rope.scaling.factor rope.scaling.attn_factor rope.scaling.original_context_length
-    rope.scaling.yarn_beta_fast rope.scaling.yarn_beta_slow
+    rope.scaling.yarn_beta_fast rope.scaling.yarn_beta_slow rope.scaling.yarn_truncate
     rope.scaling.finetuned pooling_type tensor_data_layout classifier.output_labels"""
 # Divisors of RoPE's frequencies.
 FACTORS, SHORT, LONG = "rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight"
@@ -205,8 +206,10 @@ def _rope_scaling(own: Mapping[str, Any], factors: Mapping[str, Any]) -> dict[st
         raise ValueError("rope.scaling.attn_factor is supported only for LongRoPE")
     if not is_stretched:
         return {}
-    betas = {f"beta_{end}": own.get(f"rope.scaling.yarn_beta_{end}") for end in ("fast", "slow")}
-    return {"type": kind, "factor": factor} | betas
+    yarn = {
+        key: own.get(f"rope.scaling.yarn_{key}") for key in ("beta_fast", "beta_slow", "truncate")
+    }
+    return {"type": kind, "factor": factor} | yarn
 
 
 def _check_same(config: Config, found: Config) -> None:

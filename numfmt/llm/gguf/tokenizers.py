@@ -96,6 +96,8 @@ def _byte_level(own: Mapping[str, Any]) -> Json:
 def _sentencepiece(own: Mapping[str, Any], vocabulary: Json) -> Json:
     by_score = sorted(vocabulary, key=lambda token: -own["scores"][vocabulary[token]])
     pairs = ([token[:i], token[i:]] for token in by_score for i in range(1, len(token)))
+    kinds = own.get("token_type") or []
+    unknown = own["tokens"][kinds.index(TokenType.UNKNOWN)] if TokenType.UNKNOWN in kinds else None
     prefixed = own.get("add_space_prefix", True)
     to_text = [
         {"type": "Replace", "pattern": {"String": SPACE}, "content": " "},
@@ -111,6 +113,7 @@ def _sentencepiece(own: Mapping[str, Any], vocabulary: Json) -> Json:
         "model": {
             "merges": [pair for pair in pairs if {*pair} <= vocabulary.keys()],
             "byte_fallback": True,
+            "unk_token": unknown,
         },
         "normalizer": {"type": "Sequence", "normalizers": from_text},
         "decoder": {"type": "Sequence", "decoders": to_text},

@@ -37,7 +37,7 @@ def described(model: Source, config: Config) -> tuple[Json, list[str]]:
     roles = {"bos": "bos_token", "unknown": "unk_token", "padding": "pad_token"}
     fields: Json = {f"{KEY}bos_token_id": config.start_token}
     for role, name in roles.items():
-        if ids.get(named.get(name), config.vocab_size) < config.vocab_size:
+        if name in named and ids.get(named[name], config.vocab_size) < config.vocab_size:
             fields[f"{KEY}{role}_token_id"] = ids[named[name]]
     if template:
         fields["tokenizer.chat_template"] = template

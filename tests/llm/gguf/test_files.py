@@ -156,6 +156,7 @@ def test_keys_that_other_writers_use_are_applied(tmp_path):
     assert read("c", "phi3", attention__sliding_window=5).windows == (5, 5)
     assert read("d", "gemma2").windows == (4096, None)
     pattern = {"attention__sliding_window": 5, "attention__sliding_window_pattern": 2}
+    assert read("f", "smollm3", attention__rope_pattern=[False, True]).uses_rope == (False, True)
     assert read("e", "gemma3", **pattern).windows == (5, None)
 
 
