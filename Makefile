@@ -54,6 +54,7 @@ exhaustive: $(VENV)/.installed
 interop:
 	$(MAKE) .venv-interop/.installed VENV=.venv-interop EXTRAS=interop CONSTRAINTS=constraints/interop.txt
 	.venv-interop/bin/python -m research.scripts.interop $(ARGS)
+	.venv-interop/bin/python -m research.scripts.interop_gguf $(filter --quick,$(ARGS))
 
 # Installs nothing: $(PYTHON) must already have JAX with CUDA, Flax and pytest.
 gpu:
