@@ -1,0 +1,1 @@
+"""The notebooks and scripts behind the measurements."""
