@@ -86,7 +86,7 @@ def write_model(
         written.biased_modules,
         activations=inputs and inputs.scheme,
         static=bool(inputs and inputs.scales),
-        names_model="model_type" in config,
+        model_type=config.get("model_type"),
     )
     written.answers = loaders.answers(contents)
     config["quantization_config"] = _quantization_config(contents, written)

@@ -85,7 +85,8 @@ def test_the_report_says_who_loads_experts(scheme, activations, expected, tmp_pa
 
 def test_vllm_refuses_static_int8_experts_and_rotated_layers_with_a_bias():
     def vllm(module, **contents):
-        folder = loaders.Contents("compressed-tensors", {module: nf.get_scheme("int8")}, **contents)
+        schemes = {module: nf.get_scheme("int8")}
+        folder = loaders.Contents("compressed-tensors", schemes, model_type="llama", **contents)
         return loaders.answers(folder)["vLLM"].outcome
 
     static = {"activations": nf.get_scheme("int8", block="tensor"), "static": True}
@@ -132,6 +133,24 @@ def test_a_tower_is_left_alone_and_dense_layers_are_found_under_other_names(tmp_
     assert is_ignored("model.vision_tower.encoder.layers.0.mlp.fc1")
     assert is_ignored("model.language_model.0.down_proj")
     assert not is_ignored("model.language_model.0.up_proj")
+
+
+def test_the_report_states_the_conditions_of_loading(tmp_path):
+    source = named_model(tmp_path / "a", {"up_proj": (8, 32)})
+    remark = written(source, "mxfp4")[0].loaders["transformers"]["remark"]
+    assert "dtype=bfloat16" in remark and "not for other" in remark
+    (source / "config.json").unlink()
+    assert not loading(written(source, "mxfp4")[0])
+
+
+@pytest.mark.parametrize(
+    ("model_type", "scheme", "raises"),
+    [("hrm_text", "nvfp4", True), ("hrm_text", "fp8", False), ("zamba2", "fp8", True)],
+)
+def test_weights_that_transformers_splits_or_shares(model_type, scheme, raises, tmp_path):
+    source = named_model(tmp_path / "a", {"gate_up_proj": (8, 32)}, model_type)
+    report, config = written(source, scheme)
+    assert transformers_raises(config) == raises == ("transformers" not in loading(report))
 
 
 def test_a_model_that_is_only_a_tower_is_quantized(tmp_path):

@@ -23,6 +23,25 @@ from numfmt.quant.scheme import block_text
 
 TRANSFORMERS, VLLM = "transformers", "vLLM"
 VERSIONS = {TRANSFORMERS: "5.27", VLLM: "0.36"}
+# The model types in the matrix of `make interop`.
+CHECKED_TYPES = (
+    *("llama", "mistral", "qwen2", "qwen3", "smollm3", "gpt2", "gpt_neox", "phi3", "opt", "olmo2"),
+    *("gemma2", "gemma3_text", "gemma3", "llava", "hrm_text"),
+    *("mixtral", "qwen2_moe", "qwen3_moe", "phimoe", "olmoe", "gpt_oss"),
+)
+# Among transformers' language models, these have matrices that it cannot load quantized.
+_UNLOADABLE_TYPES = {
+    "zamba": "it would lose the scales of the layers that blocks share",
+    "zamba2": "it would lose the scales of the layers that blocks share",
+    "ibert": "it decodes only torch's Linear layers, and these are of another class",
+    "ergo": "it decodes only torch's Linear layers, and one matrix here is a norm's",
+}
+# For these, it splits, joins or reorders the rows of some weights as it loads them.
+_REARRANGED_TYPES = (
+    *("gte", "hrm_text", "jina_embeddings_v3", "nomic_bert", "lara_mini", "mistral_large4"),
+    *("inkling_mm_model", "minimax_m3_vl", "molmo2", "molmo3"),
+    *("nemo_speechlm", "qianfan_ocr", "step3p7", "unlimited_ocr"),
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +56,7 @@ class Contents:
       biased: the modules that have a bias.
       activations: the scheme of the quantized layers' inputs.
       static: whether those inputs have calibrated scales.
-      names_model: whether the config has a `model_type`.
+      model_type: the config's, if it has one.
     """
 
     tool: str
@@ -47,7 +66,7 @@ class Contents:
     biased: Collection[str] = ()
     activations: Scheme | None = None
     static: bool = False
-    names_model: bool = True
+    model_type: str | None = None
 
 
 class Answer(NamedTuple):
@@ -68,30 +87,56 @@ def answers(contents: Contents) -> dict[str, Answer]:
     """Gives each loader's answer to the folder, by the loader's name."""
     if contents.tool == own.NAME:
         return dict.fromkeys(VERSIONS, Answer("raises", "it is in numfmt's own convention"))
-    if not contents.names_model:
+    if contents.model_type is None:
         return dict.fromkeys(VERSIONS, Answer("raises", "its config has no model_type"))
     return {TRANSFORMERS: _transformers(contents), VLLM: _vllm(contents)}
 
 
 def _transformers(contents: Contents) -> Answer:
+    if cause := _misread_layers(contents) or _misread_experts(contents):
+        return Answer("misreads", cause)
+    conditions = []
+    if any(each.scale_format in (E4M3, E8M0) for each in contents.schemes.values()):
+        conditions.append("it runs these weights only with dtype=bfloat16")
+    if contents.model_type not in CHECKED_TYPES:
+        conditions.append(f"this is checked for other model types, not for {contents.model_type}")
+    return Answer("loads", "; ".join(conditions) or None)
+
+
+def _misread_layers(contents: Contents) -> str | None:
     if contents.rotated:
-        return Answer("misreads", "it would ignore the rotations")
-    experts = {scheme for module, scheme in contents.schemes.items() if roles.is_expert(module)}
-    # It decodes experts as it loads them, into one stack that is no quantized layer.
+        return "it would ignore the rotations"
+    if contents.model_type in _REARRANGED_TYPES:
+        by_row = (_is_by_row(each, contents.activations) for each in contents.schemes.values())
+        if contents.static or not all(by_row):
+            return "it rearranges this model's weights, and would lose their scales or shapes"
+    return _UNLOADABLE_TYPES.get(contents.model_type or "")
+
+
+def _is_by_row(scheme: Scheme, activations: Scheme | None) -> bool:
+    """Says whether every stored tensor of such a weight has one row for each of the weight's."""
+    if variant_for(scheme, activations) == PACKED_INTEGERS or scheme.two_level:
+        return False
+    return scheme.block == "channel" or isinstance(scheme.block, int)
+
+
+def _misread_experts(contents: Contents) -> str | None:
+    """transformers decodes experts as it loads them, into one stack that is no quantized layer."""
+    schemes = {scheme for module, scheme in contents.schemes.items() if roles.is_expert(module)}
     if any(map(roles.is_expert, contents.dense)):
-        return Answer("misreads", "it would drop the experts that are left alone")
-    if len(experts) > 1:
-        return Answer("misreads", "it would read all experts by one scheme, and these have several")
-    for scheme in experts:
+        return "it would drop the experts that are left alone"
+    if len(schemes) > 1:
+        return "it would read all experts by one scheme, and these have several"
+    for scheme in schemes:
         if scheme.two_level:
-            return Answer("misreads", "it would drop the experts' tensor scales")
+            return "it would drop the experts' tensor scales"
         if scheme.element == E4M3 and scheme.block not in ("channel", "tensor"):
-            return Answer("misreads", "it cannot apply block scales to experts in FP8")
+            return "it cannot apply block scales to experts in FP8"
         if variant_for(scheme, contents.activations) == PLAIN_INTEGERS:
-            return Answer("misreads", "it would drop INT8 experts that are not packed")
+            return "it would drop INT8 experts that are not packed"
         if contents.activations is not None:
-            return Answer("misreads", "it would not round the experts' inputs")
-    return _LOADS
+            return "it would not round the experts' inputs"
+    return None
 
 
 def _vllm(contents: Contents) -> Answer:

@@ -8,6 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import jax
 import torch
 import transformers
 
@@ -21,6 +22,8 @@ parser.add_argument("--family", nargs="+", default=(), help="only these rows of 
 parser.add_argument("--record", action="store_true", help="write the tests' families.json")
 options = parser.parse_args()
 os.environ["NUMFMT_NATIVE"] = "off"  # the kernels' own rounding would hide a small misreading
+# Tiny models spend their time compiling, and real ones running.
+jax.config.update("jax_disable_most_optimizations", options.quick or bool(options.family))
 torch.set_grad_enabled(False)
 transformers.logging.set_verbosity_error()
 

@@ -16,6 +16,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 import numfmt as nf
+from numfmt.checkpoints.conventions import loaders
 from research.scripts.interop import models
 from research.scripts.interop.peer import (
     Checks,
@@ -34,7 +35,6 @@ _PLAIN = [
     f"--scheme {each} --method rtn"
     for each in [
         *_SCHEMES.split(),
-        "int4 --block 32",
         "int4 --embeddings int8",
         "int8 --activations int8",
         "int8 --activations fp8",
@@ -46,6 +46,7 @@ _PLAIN = [
         "mxfp8 --activations mxfp8",
     ]
 ]
+_WITH_BLOCK = "--scheme int4 --block 32 --method rtn"  # some rounded models have odd widths
 _CALIBRATED = [
     f"{each} --windows 2 --length 16"
     for each in [
@@ -73,8 +74,9 @@ _WITH_BF16_WEIGHTS = 0.05  # compressed-tensors unpacks NVFP4 to bf16, and so ro
 
 def check(scratch: Path, quick: bool, families: Collection[str] = ()) -> Checks:
     """Checks the cells of these families; by default, of all."""
+    assert {*models.RUN, *models.ROUNDED} == {*loaders.CHECKED_TYPES}
     every = [
-        *itertools.product(models.RUN, ["", *_PLAIN, *_CALIBRATED]),
+        *itertools.product(models.RUN, ["", *_PLAIN, _WITH_BLOCK, *_CALIBRATED]),
         *itertools.product(models.ROUNDED, _PLAIN),
     ]
     for family, options in _QUICK if quick else every:

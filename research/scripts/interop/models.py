@@ -39,6 +39,7 @@ ROUNDED = {
         "opt": {"ffn_dim": 256, "word_embed_proj_dim": 128},
         "olmo2": {"intermediate_size": 200},  # no block divides it, so some layers stay dense
         "qwen2_moe": _EXPERTS | {"num_experts": 3, "shared_expert_intermediate_size": 256},
+        "hrm_text": {"num_key_value_heads": 4, "head_dim": 32},  # transformers splits its weights
         "phimoe": {"num_local_experts": 3},
         "olmoe": {"num_experts": 3, "num_experts_per_tok": 2, "intermediate_size": 200},
         "gpt_oss": {"num_local_experts": 3, "num_experts_per_tok": 2, "intermediate_size": 192},
