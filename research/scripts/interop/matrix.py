@@ -138,7 +138,7 @@ def _decoded(name: str, tensor: Any) -> np.ndarray:
     if not isinstance(tensor, nf.QArray):
         return np.asarray(tensor)
     values = nf.dequantize(tensor)
-    if ".experts." in name and tensor.scale.dtype == "bfloat16":
+    if ".experts." in name and tensor.scheme.scale_format == nf.get_format("bf16"):
         values = values.astype("bfloat16")
     return np.asarray(values, np.float32)
 

@@ -10,7 +10,7 @@ from numfmt.llm.evaluation import evaluate
 from numfmt.llm.text.windows import sampled_windows, text_windows
 from research.scripts.interop.peer import Checks, exported, their_model
 
-_SCHEMES = {
+_SCHEMES: dict[str, list[str | None]] = {
     "HuggingFaceTB/SmolLM2-135M": [
         "fp8",
         "fp8-tensor",
