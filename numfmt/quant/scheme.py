@@ -4,6 +4,8 @@ import dataclasses
 import re
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
+import jax.numpy as jnp
+
 from numfmt.formats import FloatFormat, Format, IntFormat, TableFormat, get_format
 from numfmt.formats.registry import (
     BF16,
@@ -121,6 +123,10 @@ class Scheme:
     def _check_scaled(self, scale_format: FloatFormat) -> None:
         if native_dtype(scale_format) is None or not scale_format.has_nan:
             raise ValueError(f"scales need a float dtype that has NaN, not {scale_format.name}")
+        if not hasattr(jnp, str(native_dtype(scale_format))):
+            raise ValueError(
+                f"scales cannot be {scale_format.name}: JAX has no arrays of that type"
+            )
         low, high = self.range
         from_zero = low == 0 and (self.offsets or isinstance(self.element, TableFormat))
         if not ((low < 0 or from_zero) and 0 < high <= 2**17):
