@@ -23,6 +23,7 @@ from numfmt.formats.rounding import (
 )
 from numfmt.formats.types import FloatFormat, Format, IntFormat, TableFormat, code_dtype
 from numfmt.formats.widening import as_real, from_float32, is_wide, to_device, widen
+from numfmt.tracing.differentiating import differentiated_as
 
 
 def encode(
@@ -98,7 +99,7 @@ def straight_through(
     if not jnp.issubdtype(x.dtype, jnp.floating):
         return forward(x, key)
     # Not x + stop_gradient(y - x): that rounds twice, and turns infinity into NaN.
-    identity = jax.custom_jvp(forward)
+    identity = jax.custom_jvp(lambda x, key: differentiated_as(forward(x, key), lambda x: x, x))
     identity.defjvp(lambda primals, tangents: (identity(*primals), tangents[0]))
     return identity(x, key)
 

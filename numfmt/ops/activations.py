@@ -9,6 +9,7 @@ from numfmt.ops.prepared import Prepared
 from numfmt.ops.product import matmul
 from numfmt.quant import QArray, Scheme, dequantize, quantize
 from numfmt.quant.conversion import quantize_with
+from numfmt.tracing.differentiating import differentiated_as
 
 
 def _quantized(x: jax.Array, scheme: Scheme, scale: jax.Array | None) -> QArray:
@@ -25,7 +26,8 @@ def rounded_inputs(x: jax.Array, scheme: Scheme, scale: jax.Array | None) -> jax
 def both_quantized(
     x: jax.Array, kernel: QArray | Prepared, scale: jax.Array | None, activations: Scheme
 ) -> jax.Array:
-    return matmul(_quantized(x, activations, scale), kernel).astype(x.dtype)
+    y = matmul(_quantized(x, activations, scale), kernel).astype(x.dtype)
+    return differentiated_as(y, matmul, x, kernel)
 
 
 @both_quantized.defjvp

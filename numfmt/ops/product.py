@@ -30,6 +30,7 @@ from numfmt.ops.prepared import (
 from numfmt.quant import QArray, Scheme, dequantize, platforms, qarray
 from numfmt.quant.scheme import is_fitted
 from numfmt.quant.sharding import is_sharded, partitioned, spec_of
+from numfmt.tracing.differentiating import differentiated_as
 
 Choices = tuple[tuple[str, Choice], ...]  # by platform
 
@@ -226,9 +227,12 @@ def _product(x: jax.Array, w: object, choices: Choices, outputs: int) -> jax.Arr
         }
         return vmapped_by_rows(functools.partial(platforms.on_platforms, **branches))
 
+    rows = lax.stop_gradient(x)
     if isinstance(w, Routed):
-        return on_each(run_grouped)((x[None], w.owner[None]), w.stack)[0]
-    return on_each(run)(x, w)
+        y = on_each(run_grouped)((rows[None], w.owner[None]), w.stack)[0]
+    else:
+        y = on_each(run)(rows, w)
+    return differentiated_as(y, lambda x, w: xla.linear(x, w, outputs).astype(x.dtype), x, w)
 
 
 @_product.defjvp

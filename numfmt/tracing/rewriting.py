@@ -10,6 +10,7 @@ from jax import lax
 from jax.extend import source_info_util
 from jax.extend.core import Literal
 
+from numfmt.tracing.differentiating import differentiated_as
 from numfmt.tracing.program import Program
 from numfmt.tracing.substitutes import Held, Substitute, arranged, conformed
 from numfmt.tracing.views import View, gather_indices, gathered_axis
@@ -158,11 +159,8 @@ class Rewriter:
             step.bodies[0], _merged(args, lax.stop_gradient(_arrays(args))), state
         )
         original = functools.partial(bound, step.eqn)
-        joined: Any = jax.custom_jvp(lambda values, _: values)
-        joined.defjvp(
-            lambda given, tangents: (joined(*given), jax.jvp(original, given[1:], tangents[1:])[1])
-        )
-        return joined(lax.stop_gradient(values), all_dense(args, step.eqn.invars)), state
+        operands = all_dense(args, step.eqn.invars)
+        return differentiated_as(lax.stop_gradient(values), original, operands), state
 
     def through_cond(self, step: Step, args: list[Any], state: State) -> tuple[list, State]:
         if "branches_platforms" in step.eqn.params:
