@@ -1,23 +1,38 @@
-"""Any optax optimizer, with its moments in a scheme."""
+"""Any optax optimizer, with the moments that survive rounding in a scheme."""
 
-import dataclasses
-import functools
+import itertools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
-from jax.extend.core import Literal
 
-from numfmt.formats import decode
-from numfmt.quant import QArray, Scheme, dequantize, get_scheme, quantize
-from numfmt.quant.blocks import from_blocks, to_blocks
+from numfmt.optim import moments
+from numfmt.optim.moments import EIGHT_BITS, is_moment
+from numfmt.optim.restoring import has_stored_moments, restore_state
+from numfmt.quant import Scheme, get_scheme
 from numfmt.quant.scheme import SchemeLike
-from numfmt.quant.serialization import serializable
 
-EIGHT_BITS = Scheme("e4m3", block=256, scale_format="bf16", scale="ceil", name="fp8-256")
 _LEAST_SIZE = 256
+
+
+class _Fields(NamedTuple):
+    """The fields of an optax state that hold decaying averages: of gradients, and of squares."""
+
+    first: str | None
+    second: str | None
+
+
+# Rounding errors fade from a decaying average. They add up in a sum (Adagrad, `MultiSteps`),
+# ratchet up a maximum (AMSGrad), and swamp a difference (centered RMSProp, AdaBelief). So only the
+# states named here are rounded. They go by name, as optax does not export every class.
+_ROUNDED = {
+    "ScaleByAdamState": _Fields("mu", "nu"),
+    "ScaleByRmsState": _Fields(None, "nu"),
+    "ScaleByRmsWithCountState": _Fields(None, "nu"),
+    "ScaleByLionState": _Fields("mu", None),
+    "TraceState": _Fields("trace", None),
+}
 
 
 class QuantizedState(NamedTuple):
@@ -27,24 +42,15 @@ class QuantizedState(NamedTuple):
     inner: Any
 
 
-@serializable
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class _Moment:
-    """One with no negative value, such as Adam's second, is held as its root, for the range."""
-
-    values: QArray
-    is_root: jax.Array
-
-
 def quantize_state(
     optimizer: optax.GradientTransformation, scheme: SchemeLike = EIGHT_BITS, *, seed: int = 0
 ) -> optax.GradientTransformationExtraArgs:
     """Hold an optimizer's moments in `scheme`; by default in E4M3, at 8.06 bits a value.
 
-    A moment is a float array of at least 256 values that does not start from the parameters'
-    values. Each step decodes it, runs the optimizer in float32, and rounds it stochastically, so
-    that a slow average still moves.
+    The moments of Adam and its relatives, of RMSProp and of Lion are rounded, and so is momentum.
+    All other state stays as it is, as does any array of under 256 values; `state_formats` says
+    which is which. Each step decodes the moments, runs the optimizer in float32, and rounds them
+    stochastically, so that a slow average still moves.
 
     Returns:
       An optax transformation. Its updates are float32.
@@ -57,35 +63,85 @@ def quantize_state(
     scheme, inner = get_scheme(scheme), optax.with_extra_args_support(optimizer)
 
     def init(params: Any) -> QuantizedState:
-        leaves, structure = jax.tree.flatten(inner.init(params := _widened(params)))
-        held = [
-            _held(leaf, scheme, jax.random.key(seed)) if _is_moment(leaf) and not copied else leaf
-            for leaf, copied in zip(leaves, _from_values(inner.init, params), strict=True)
-        ]
-        return QuantizedState(jnp.zeros((), jnp.int32), jax.tree.unflatten(structure, held))
+        held = _rounded(inner.init(_widened(params)), scheme, jax.random.key(seed))
+        return QuantizedState(jnp.zeros((), jnp.int32), held)
 
     def update(updates: Any, state: QuantizedState, params: Any = None, **extra: Any) -> tuple:
-        structure: Any
-        held, structure = jax.tree.flatten(state.inner, lambda node: isinstance(node, _Moment))
-        dense = jax.tree.unflatten(
-            structure, [_decoded(m) if isinstance(m, _Moment) else m for m in held]
-        )
+        if has_stored_moments(state):
+            target = jax.eval_shape(init, updates if params is None else params)
+            state = restore_state(target, state, scheme)
+        dense = jax.tree.map(_decoded, state.inner, is_leaf=is_moment)
         updates, dense = inner.update(_widened(updates), dense, _widened(params), **extra)
-        keys = jax.random.split(jax.random.fold_in(jax.random.key(seed), state.count), len(held))
-        held = [
-            _held(new, scheme, key) if isinstance(old, _Moment) else new
-            for old, new, key in zip(held, structure.flatten_up_to(dense), keys, strict=True)
-        ]
-        return updates, QuantizedState(state.count + 1, jax.tree.unflatten(structure, held))
+        key = jax.random.fold_in(jax.random.key(seed), state.count)
+        return updates, QuantizedState(state.count + 1, _rounded(dense, scheme, key))
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def state_formats(state: Any) -> dict[str, str]:
+    """Say how each array of an optimizer's state is held.
+
+    Returns:
+      By path, the name of a rounded array's scheme, or the dtype of one that is left as it is.
+
+    Examples:
+      >>> optimizer = quantize_state(optax.MultiSteps(optax.sgd(0.1, momentum=0.9), 8))
+      >>> formats = state_formats(optimizer.init(jnp.ones(256)))
+      >>> formats["inner/inner_opt_state/0/trace"], formats["inner/acc_grads"]
+      ('fp8-256', 'float32')
+    """
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="/"): (
+            leaf.values.scheme.name if is_moment(leaf) else str(leaf.dtype)
+        )
+        for path, leaf in jax.tree.leaves_with_path(state, is_leaf=is_moment)
+        if is_moment(leaf) or hasattr(leaf, "dtype")
+    }
+
+
+def _rounded(state: Any, scheme: Scheme, key: jax.Array) -> Any:
+    """An optimizer's own state, with each moment that survives it rounded."""
+    numbers = itertools.count()
+
+    def of_parameter(*pair: Any) -> list[Any]:
+        first, second = (leaf if _is_large_float(leaf) else None for leaf in pair)
+        if first is None and second is None:
+            return list(pair)
+        held = moments.rounded(first, second, scheme, jax.random.fold_in(key, next(numbers)))
+        return [old if new is None else new for old, new in zip(pair, held, strict=True)]
+
+    def of_transformation(node: Any) -> Any:
+        fields = _fields(node)
+        if fields is None:
+            return node
+        structure = jax.tree.structure(getattr(node, str(fields.first or fields.second)))
+        missing = [None] * structure.num_leaves
+        leaves = [structure.flatten_up_to(getattr(node, f)) if f else missing for f in fields]
+        pairs = list(map(of_parameter, *leaves))
+        changed = {
+            name: structure.unflatten(pair[side] for pair in pairs)
+            for side, name in enumerate(fields)
+            if name
+        }
+        return node._replace(**changed)
+
+    return jax.tree.map(of_transformation, state, is_leaf=lambda node: _fields(node) is not None)
+
+
+def _fields(node: Any) -> _Fields | None:
+    kind = type(node)
+    return _ROUNDED.get(kind.__name__) if kind.__module__.startswith("optax.") else None
+
+
+def _decoded(leaf: Any) -> Any:
+    return moments.decoded(leaf) if is_moment(leaf) else leaf
 
 
 def _is_float(leaf: Any) -> bool:
     return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating)
 
 
-def _is_moment(leaf: Any) -> bool:
+def _is_large_float(leaf: Any) -> bool:
     return _is_float(leaf) and leaf.size >= _LEAST_SIZE
 
 
@@ -93,45 +149,3 @@ def _widened(tree: Any) -> Any:
     return jax.tree.map(
         lambda a: a.astype(jnp.float32) if _is_float(a) and a.itemsize < 4 else a, tree
     )
-
-
-def _from_values(init: Any, params: Any) -> list[bool]:
-    """For each leaf of a new state, whether it is computed from the parameters, as a copy is."""
-    jaxpr = jax.make_jaxpr(init)(params).jaxpr
-    reached = {*jaxpr.invars}
-    for eqn in jaxpr.eqns:
-        if any(not isinstance(var, Literal) and var in reached for var in eqn.invars):
-            reached |= {*eqn.outvars}
-    return [not isinstance(var, Literal) and var in reached for var in jaxpr.outvars]
-
-
-@functools.partial(jax.jit, static_argnums=1)
-def _held(moment: jax.Array, scheme: Scheme, key: jax.Array) -> _Moment:
-    axis = max(reversed(range(moment.ndim)), key=moment.shape.__getitem__)  # so blocks are full
-    is_root, x = (moment >= 0).all(), jnp.moveaxis(moment.astype(jnp.float32), axis, -1)
-    # An update is divided by this root, so rounding must not make it zero.
-    roots = to_blocks(jnp.sqrt(jnp.maximum(x, 0)), scheme.block)
-    least = roots.max(-1, keepdims=True) * _least_share(scheme)
-    roots = from_blocks(
-        jnp.where(roots > 0, jnp.maximum(roots, least), roots), scheme.block, x.shape
-    )
-    values = jnp.moveaxis(jnp.where(is_root, roots, x), -1, axis)
-    return _Moment(quantize(values, scheme, axis, rounding="stochastic", key=key), is_root)
-
-
-def _decoded(moment: _Moment) -> jax.Array:
-    values = dequantize(moment.values)
-    return jnp.where(moment.is_root, jnp.square(values), values)
-
-
-@functools.cache
-def _least_share(scheme: Scheme) -> float:
-    """Of a block's largest value, what stays above zero even if its scale is rounded up."""
-    if scheme.scale_format is None or scheme.element.bits > 16:
-        return 0.0
-    with jax.ensure_compile_time_eval():
-        values = np.asarray(
-            decode(np.arange(2**scheme.element.bits, dtype=np.uint32), scheme.element)
-        )
-    margin = 1 + 2.0**-scheme.scale_format.mantissa_bits
-    return margin * float(values[values > 0].min()) / scheme.range[1]

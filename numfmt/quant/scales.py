@@ -53,14 +53,14 @@ def choose_scales(
     error by `importance`.
     """
     fmt, bits = _scale_format(scheme), to_bits(blocks)
-    largest = _block_max(bits & MAGNITUDE)
+    largest = block_max(bits & MAGNITUDE)
     finite = largest < INFINITY
     if scheme.symmetric:
         below = None
         extent = from_bits(largest)
     else:  # halved, so that the sum cannot overflow
         below = _below_zero(bits)
-        above = from_bits(_block_max(jnp.where(bits >= SIGN, 0, bits)))
+        above = from_bits(block_max(jnp.where(bits >= SIGN, 0, bits)))
         extent = above / 2 + below / 2
     extent, top = jnp.where(finite, extent, 0), levels(scheme)
 
@@ -123,7 +123,7 @@ def has_zero(fmt: Format) -> bool:
 
 
 def _below_zero(bits: jax.Array) -> jax.Array:
-    return from_bits(_block_max(jnp.where(bits >= SIGN, bits & MAGNITUDE, 0)))
+    return from_bits(block_max(jnp.where(bits >= SIGN, bits & MAGNITUDE, 0)))
 
 
 def _moved(start: Scales, move: jax.Array, below: jax.Array | None, scheme: Scheme) -> Scales:
@@ -142,7 +142,7 @@ def _scale_format(scheme: Scheme) -> FloatFormat:
     return scheme.scale_format
 
 
-def _block_max(magnitudes: jax.Array) -> jax.Array:
+def block_max(magnitudes: jax.Array) -> jax.Array:
     """The maximum of float bits, among which NaN sorts highest."""
     # XLA on CPU fuses an integer maximum of up to 32 values, and is ten times slower otherwise.
     # The mask keeps it from merging the stages again.

@@ -127,7 +127,30 @@ def optimizers(text: str | None = None) -> None:
         print(f"{name}: {final_loss(*options):.4f}", flush=True)
 
 
+def scatter() -> None:
+    """Each weight's step size under a quantized Adam, over that under optax's."""
+    sizes = jnp.geomspace(0.1, 1, 2048)
+
+    def step_sizes(optimizer: Any, spike: float) -> jax.Array:
+        def step(state: Any, index: jax.Array) -> tuple:
+            gradient = sizes * jax.random.normal(jax.random.key(index), sizes.shape)
+            gradient = gradient.at[::256].add(jnp.where(index == 50, spike, 0))
+            return optimizer.update(gradient, state)[::-1]
+
+        updates = jax.lax.scan(step, optimizer.init(sizes), jnp.arange(4000))[1]
+        return jnp.linalg.norm(updates[-100:].reshape(100, -1, 256)[..., 1:], axis=0)
+
+    adam = optax.adam(1.0)
+    expected = step_sizes(adam, 0)
+    cases = [((), 0.0), ((), 3e24), ((), 1e15), (("int8",), 0.0), (("nvfp4",), 0.0)]
+    for scheme, spike in cases:
+        ratios = step_sizes(nf.optim.quantize_state(adam, *scheme), spike) / expected
+        low, high = jnp.percentile(ratios, jnp.array([5, 95]))
+        print(f"{scheme or 'default'}, spike of {spike:g}: {low:.2f} to {high:.2f}", flush=True)
+
+
 if __name__ == "__main__":
     speed()
     tracing()
+    scatter()
     optimizers(*sys.argv[1:])

@@ -1,0 +1,140 @@
+"""One parameter's moments, to a scheme and back."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from numfmt.formats import decode
+from numfmt.formats.registry import native_dtype
+from numfmt.formats.types import code_dtype
+from numfmt.optim import eight_bits
+from numfmt.quant import QArray, Scheme, dequantize, get_scheme, qarray, quantize
+from numfmt.quant.blocks import from_blocks, to_blocks
+from numfmt.quant.scheme import is_fitted
+from numfmt.quant.serialization import serializable
+from numfmt.quant.sharding import partitioned, spec_of
+
+EIGHT_BITS = Scheme("e4m3", block=256, scale_format="bf16", scale="ceil", name="fp8-256")
+
+
+@serializable
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Moment:
+    """A running average in few bits. One of squares is held as its root, for the range."""
+
+    values: QArray
+    is_root: jax.Array
+
+
+def is_moment(node: Any) -> bool:
+    return isinstance(node, Moment)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def rounded(
+    first: jax.Array | None, second: jax.Array | None, scheme: Scheme, key: jax.Array
+) -> tuple[Moment | None, Moment | None]:
+    """A parameter's first and second moments, rounded stochastically. Either may be missing."""
+    like: Any = second if first is None else first
+    axis = max(reversed(range(like.ndim)), key=like.shape.__getitem__)  # so that blocks are full
+    spec = list(spec_of(like))
+    spec.append(spec.pop(axis))
+    return partitioned(functools.partial(_rounded, scheme, axis), spec, first, second, key)
+
+
+@jax.jit
+def decoded(moment: Moment) -> jax.Array:
+    """The average in float32."""
+    _check_types(moment)
+    q = moment.values
+    if eight_bits.takes(q.scheme):
+        spec = [spec_of(q.data)[axis] for axis in q._axes]
+        values = partitioned(eight_bits.dequantized, spec, q, moment.is_root)
+    else:
+        values = dequantize(q)
+    return jnp.where(moment.is_root, jnp.square(values), values)
+
+
+def _rounded(
+    scheme: Scheme, axis: int, first: jax.Array | None, second: jax.Array | None, key: jax.Array
+) -> tuple[Moment | None, Moment | None]:
+    like: Any = second if first is None else first
+    stored, order = qarray.to_stored(like, axis)
+    first_key, second_key = jax.random.split(key)
+
+    def blocks_of(moment: jax.Array) -> jax.Array:
+        return to_blocks(jnp.moveaxis(moment.astype(jnp.float32), axis, -1), scheme.block)
+
+    def held(blocks: jax.Array, wide: jax.Array, is_root: bool, key: jax.Array) -> Moment:
+        if eight_bits.takes(scheme):
+            q = eight_bits.quantized(
+                blocks, wide, is_root, key, scheme=scheme, shape=stored.shape, order=order
+            )
+        else:
+            blocks = _above_zero(blocks, scheme) if is_root else blocks
+            values = jnp.moveaxis(from_blocks(blocks, scheme.block, stored.shape), -1, axis)
+            q = quantize(values, _without_clipping(scheme), axis, rounding="stochastic", key=key)
+        return Moment(q, jnp.array(is_root))
+
+    held_first = held_second = None
+    overflowed = wide = jnp.array(False)
+    if second is not None:
+        # Infinity cannot be scaled. A weight whose squared gradient overflowed starts again, with
+        # no momentum and with the smallest step of its block.
+        roots = jnp.sqrt(jnp.maximum(blocks_of(second), 0))
+        overflowed = jnp.isinf(roots)
+        largest = eight_bits.block_amax(jnp.where(overflowed, 0, roots))
+        roots = jnp.where(overflowed, largest, roots)
+        wide = eight_bits.mostly_flushed(roots)
+        held_second = held(roots, wide, True, second_key)
+    if first is not None:
+        # Momentum that has merely decayed, as for a rare token, may flush. Only the roots can tell
+        # that from a spike.
+        blocks = jnp.where(overflowed, 0, blocks_of(first))
+        held_first = held(blocks, wide & eight_bits.mostly_flushed(blocks), False, first_key)
+    return held_first, held_second
+
+
+def _without_clipping(scheme: Scheme) -> Scheme:
+    """An average grows by little in a step, so one that is clipped at every step never grows."""
+    keeps_rule = scheme.scale_format is None or is_fitted(scheme)
+    return scheme if keeps_rule else get_scheme(scheme, scale="ceil")
+
+
+def _above_zero(roots: jax.Array, scheme: Scheme) -> jax.Array:
+    """An update is divided by these roots, so rounding must not make one zero."""
+    least = roots.max(-1, keepdims=True) * _least_share(scheme)
+    return jnp.where(roots > 0, jnp.maximum(roots, least), roots)
+
+
+@functools.cache
+def _least_share(scheme: Scheme) -> float:
+    """Of a block's largest value, what stays above zero even if its scale is rounded up."""
+    if scheme.scale_format is None or scheme.element.bits > 16:
+        return 0.0
+    with jax.ensure_compile_time_eval():
+        codes = np.arange(2**scheme.element.bits, dtype=np.uint32)
+        values = np.asarray(decode(codes, scheme.element))
+    margin = 1 + 2.0**-scheme.scale_format.mantissa_bits
+    return margin * float(values[values > 0].min()) / scheme.range[1]
+
+
+def _check_types(moment: Moment) -> None:
+    """Refuse a moment that was cast, as by a `tree.map` over a whole training state."""
+    q = moment.values
+    leaves = [(q.data, code_dtype(q.scheme.element.bits)), (moment.is_root, np.dtype(bool))]
+    if q.scheme.scale_format is not None and q.scheme.nested is None:
+        leaves.append((q._scale, native_dtype(q.scheme.scale_format)))
+    if q.tensor_scale is not None:
+        leaves.append((q.tensor_scale, np.dtype(np.float32)))
+    for leaf, dtype in leaves:
+        if leaf.dtype != dtype:
+            raise TypeError(
+                f"the optimizer state was cast from {np.dtype(dtype)} to {leaf.dtype}; "
+                "cast only parameters"
+            )

@@ -1,0 +1,81 @@
+"""`restore_state`: an optimizer's state from the nested dicts in which a checkpoint holds it."""
+
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from numfmt.optim import moments
+from numfmt.optim.moments import EIGHT_BITS, Moment, is_moment
+from numfmt.quant import get_scheme
+from numfmt.quant.scheme import SchemeLike
+
+Tree = TypeVar("Tree")
+Path = tuple[str, ...]
+
+
+def restore_state(target: Tree, stored: Any, scheme: SchemeLike = EIGHT_BITS) -> Tree:
+    """Fill a state of `quantize_state` from a checkpoint that was read with no target.
+
+    An array that was rounded when it was saved, and that `target` holds in full precision, is
+    decoded. So this opens a state from a release that rounded more of it.
+
+    Args:
+      target: a state from `optimizer.init`, or any pytree that holds one. It may be abstract.
+      stored: the same tree, from Orbax's `restore(path)` or Flax's `msgpack_restore`.
+      scheme: the one that `quantize_state` was given.
+
+    Returns:
+      A tree like `target`, with the stored values.
+
+    Raises:
+      ValueError: if an array is missing or left over, or has another shape or type.
+    """
+    scheme, unused = get_scheme(scheme), _by_path(stored)
+
+    def leaf(path: Path, like: Any, is_packed: bool) -> Any:
+        name = "/".join(path)
+        if path not in unused:
+            raise ValueError(f"the stored state lacks {name}")
+        value = unused.pop(path)
+        if not hasattr(like, "shape"):
+            return value
+        value = jnp.asarray(value)
+        if value.shape != like.shape or (is_packed and value.dtype != like.dtype):
+            raise ValueError(
+                f"{name} is stored as {value.dtype}{list(value.shape)}, "
+                f"but the target has {like.dtype}{list(like.shape)}"
+            )
+        return value
+
+    def moment(path: Path, like: Moment) -> Moment:
+        return jax.tree.map_with_path(lambda at, each: leaf(path + _names(at), each, True), like)
+
+    def restored(at: Any, like: Any) -> Any:
+        path = _names(at)
+        if is_moment(like):
+            return moment(path, like)
+        if (*path, "is_root") not in unused:
+            return leaf(path, like, False)
+        held = jax.eval_shape(lambda x: moments.rounded(x, None, scheme, jax.random.key(0)), like)
+        return moments.decoded(moment(path, held[0])).astype(like.dtype)
+
+    state = jax.tree.map_with_path(restored, target, is_leaf=is_moment)
+    if unused:
+        raise ValueError(f"the target has no place for the stored {'/'.join(min(unused))}")
+    return state
+
+
+def has_stored_moments(state: Any) -> bool:
+    """Whether a moment is a nested dict, as `from_bytes` and `nnx.Optimizer` can leave one."""
+    paths = [path for path, _ in jax.tree.leaves_with_path(state, is_leaf=is_moment)]
+    return any(_names(path[-1:]) == ("is_root",) for path in paths)
+
+
+def _by_path(tree: Any) -> dict[Path, Any]:
+    return {_names(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def _names(path: Any) -> Path:
+    """A path's keys as text, which is the same for a field, an index and a dict's key."""
+    return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
