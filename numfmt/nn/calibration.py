@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from numfmt.nn.swap import Model, replace_layers, swap_linears
+from numfmt.nn.swap import Model, replace_layers, swap_linears, unshared
 from numfmt.ptq.gptq import DAMPING, FALLBACK, solve
 from numfmt.ptq.statistics import as_floats, dot
 from numfmt.quant import QArray, get_scheme, quantize, stack
@@ -39,7 +39,7 @@ def gptq_model(
     where: Where | None = None,
     activations: SchemeLike | None = None,
     call: Callable[[Model, Any], Any] = lambda model, batch: model(batch),
-    copy: bool = False,
+    copy: bool = True,
 ) -> Model:
     """As `quantize_model`, with each layer rounded by GPTQ for the inputs that it sees.
 
@@ -82,4 +82,5 @@ def gptq_model(
             return quantize(w, scheme).T
         return q.T
 
-    return swap_linears(model, lambda p, k: quantized(p, k, slots[p]), where, activations, copy)
+    swapped = swap_linears(model, lambda p, k: quantized(p, k, slots[p]), where, activations)
+    return unshared(swapped, model) if copy else swapped

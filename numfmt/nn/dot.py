@@ -11,6 +11,7 @@ from numfmt import training
 from numfmt.ops.choice import Implementation
 from numfmt.quant.serialization import from_state_dict, serializable
 from numfmt.training import DotState
+from numfmt.training.recipes import check_recipe
 
 _FIELDS = [field.name for field in dataclasses.fields(DotState)]
 
@@ -77,6 +78,7 @@ class Dot(nnx.Module):
 
     def __init__(self, state: DotState, implementation: Implementation | None) -> None:
         self.state = Scaling(state)
+        self.recipe = state.recipe  # apart from the state, which `nnx.update` may replace
         self.implementation = implementation
         self.deterministic = self.use_running_average = self.viewed_within_step = False
 
@@ -100,6 +102,7 @@ class Dot(nnx.Module):
         self.viewed_within_step = self._in_a_step and bool(deterministic or use_running_average)
 
     def __call__(self, *args: Any, **kwargs: Any) -> jax.Array:
+        check_recipe(self.state.get_raw_value(), self.recipe, "the layer's state")
         update = not self.evaluating or (self._in_a_step and not self.viewed_within_step)
         options = {"update": update, "implementation": self.implementation, **kwargs}
         y, state = training.dot_general(*args, state=self.state.get_raw_value(), **options)

@@ -10,6 +10,7 @@ from flax import linen
 from numfmt import training
 from numfmt.ops.choice import Implementation
 from numfmt.quant.serialization import from_state_dict
+from numfmt.training.recipes import check_recipe
 
 COLLECTION = "scaling"
 
@@ -31,6 +32,7 @@ class LinenDot(linen.Module):
         state = variable.value
         if isinstance(state, Mapping):  # restored with no target
             state = from_state_dict(self.recipe.init_dot(key), state)
+        check_recipe(state, self.recipe, f"the state of {'/'.join(self.path)}")
         # Never update=False: training with an immutable collection should raise, not stall.
         y, state = training.dot_general(
             *args, state=state, implementation=self.implementation, **kwargs

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 from flax import nnx
 
 from numfmt.lossless.naming import Lossless, get_storage
@@ -26,7 +27,7 @@ def quantize_model(
     *,
     where: Where | None = None,
     activations: SchemeLike | None = None,
-    copy: bool = False,
+    copy: bool = True,
 ) -> Model:
     """`model` with `QuantizedLinear` in place of each `nnx.Linear`; `model` itself is unchanged.
 
@@ -54,17 +55,20 @@ def quantize_model(
       >>> type(quantize_model(model, "int8").layers[0]).__name__
       'QuantizedLinear'
     """
-    if isinstance(storage := get_storage(scheme), Lossless):
-        exact = lossless_kernels(model, storage.layout, where)
-        return swap_linears(model, exact, where, activations, copy)
+    storage = get_storage(scheme)
+    if isinstance(storage, Lossless):
+        kernels = lossless_kernels(model, storage.layout, where)
+        swapped = swap_linears(model, kernels, where, activations)
+    else:
+        swapped = swap_linears(model, lambda _, w: _quantized(w, storage), where, activations)
+    return unshared(swapped, model) if copy else swapped
 
-    def quantized_kernel(_: str, kernel: jax.Array) -> QArray:
-        convert = functools.partial(quantize, scheme=storage, axis=0)
-        for _axis in kernel.shape[:-2]:  # layers stacked for a scan each get their own scales
-            convert = jax.vmap(convert)
-        return convert(kernel)
 
-    return swap_linears(model, quantized_kernel, where, activations, copy)
+def _quantized(kernel: jax.Array, scheme: SchemeLike) -> QArray:
+    convert = functools.partial(quantize, scheme=scheme, axis=0)
+    for _axis in kernel.shape[:-2]:  # layers stacked for a scan each get their own scales
+        convert = jax.vmap(convert)
+    return convert(kernel)
 
 
 def swap_linears(
@@ -72,22 +76,25 @@ def swap_linears(
     quantized_kernel: Callable[[str, jax.Array], Weight],
     where: Where | None,
     activations: SchemeLike | None,
-    copy: bool = False,
 ) -> Model:
-    """As `quantize_model`, with the caller making each kernel from its path and values."""
+    """As `quantize_model` with `copy=False`. The caller makes each kernel, from path and values."""
 
     def swap(name: str, layer: nnx.Linear) -> QuantizedLinear:
         kernel = quantized_kernel(name, layer.kernel.get_value())
         return with_kernel(layer, kernel, activations=activations)
 
-    swapped = replace_layers(model, (nnx.Linear,), swap, where)
-    return unshared(swapped) if copy else swapped
+    return replace_layers(model, (nnx.Linear,), swap, where)
 
 
-def unshared(model: Model) -> Model:
-    """The arrays are copied too, since a step that donates them would delete the original's."""
+def unshared(model: Model, original: nnx.Module) -> Model:
+    """`model` with variables of its own, and with a copy of each array that `original` holds too.
+
+    A step that donates a shared array would delete the original's.
+    """
+    held = jax.tree.leaves(nnx.state(original))
+    shared = {id(leaf) for leaf in held if isinstance(leaf, jax.Array | np.ndarray)}
     graph, state = nnx.split(model)
-    return nnx.merge(graph, jax.tree.map(lambda a: getattr(a, "copy", lambda: a)(), state))
+    return nnx.merge(graph, jax.tree.map(lambda a: a.copy() if id(a) in shared else a, state))
 
 
 def stack_of(layer: nnx.Linear | nnx.LinearGeneral) -> tuple[int, ...]:

@@ -40,12 +40,12 @@ def convert_for_training(
     *,
     where: Where | None = None,
     implementation: Implementation | None = None,
-    copy: bool = False,
+    copy: bool = True,
 ) -> Model:
     """`model` with each `nnx.Linear` and `nnx.LinearGeneral` following `recipe`.
 
-    The result shares its variables with `model`, under the same paths, so training one moves the
-    other. With `copy` it has its own. `where` is as in `quantize_model`.
+    The result has copies of `model`'s variables, under the same paths. With `copy=False` the two
+    share them, so training one moves the other. `where` is as in `quantize_model`.
 
     Returns:
       The converted model, for `value_and_grad`.
@@ -65,7 +65,7 @@ def convert_for_training(
         return layer
 
     converted = replace_layers(model, (nnx.Linear, nnx.LinearGeneral), convert, where)
-    return unshared(converted) if copy else converted
+    return unshared(converted, model) if copy else converted
 
 
 def advance(model: nnx.Module) -> None:

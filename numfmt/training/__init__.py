@@ -1,5 +1,6 @@
 """Training in low precision: scaling recipes, their state, and a differentiable dot."""
 
+from numfmt.training.carrying import carry_over
 from numfmt.training.dot import dot_general
 from numfmt.training.gradients import value_and_grad
 from numfmt.training.recipes import (
@@ -28,6 +29,7 @@ __all__ = [
     "Recipe",
     "ScalingState",
     "advance",
+    "carry_over",
     "dot_general",
     "transform",
     "value_and_grad",

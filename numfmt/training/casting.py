@@ -23,6 +23,8 @@ from numfmt.training import counters
 from numfmt.training.state import usable_amax
 from pallas_kernels.block_scaled.hadamard import POINTS, rotated
 
+_FRACTION = np.uint32(2**23 - 1)  # of a float32
+
 
 def amax_of(x: jax.Array) -> jax.Array:
     """The largest magnitude; NaN if there is one."""
@@ -42,6 +44,21 @@ def current_amax(x: jax.Array, state_amax: jax.Array, element: Format) -> jax.Ar
     return jnp.where(amax > 0, usable_amax(amax, element), element.max)
 
 
+def fitted_amax(x: jax.Array, state_amax: jax.Array, element: Format) -> jax.Array:
+    """An amax that suits `x`, in place of a delayed one.
+
+    For a float format it is the delayed amax times a power of two. A value that is in the normal
+    range under both then rounds to the same number, as it does in Transformer Engine.
+    """
+    current = shared_amax(amax_of(x), state_amax)
+    fitted = current
+    if isinstance(element, FloatFormat):
+        exponent, fraction = to_bits(current) & INFINITY, to_bits(state_amax) & _FRACTION
+        fitted = from_bits(exponent | fraction)
+        fitted = jnp.where(fitted < current, 2 * fitted, fitted)
+    return jnp.where(current > 0, usable_amax(fitted, element), state_amax)
+
+
 def multiplier(amax: jax.Array, element: Format) -> jax.Array:
     """Transformer Engine multiplies by this, which rounds unlike dividing by the stored scale."""
     return divide(jnp.float32(element.max), amax)
@@ -52,7 +69,7 @@ def cast_tensor(x: jax.Array, amax: jax.Array, element: Format) -> tuple[QArray,
     if not (isinstance(element, FloatFormat) and element.has_nan):  # so its scale must carry one
         scale = divide(amax, element.max)
         q = quantize_with(x, Scheme(element, block="tensor"), -1, "nearest_even", None, None, scale)
-        return q, _counted(x, q)
+        return q, counted(x, q)
     values = jnp.atleast_1d(widen(x))
     magnitude = to_bits(values) & MAGNITUDE
     scaled = values * multiplier(amax, element)
@@ -84,12 +101,19 @@ def cast_blocks(
     amax = shared_amax(amax_of(x), state_amax) if scheme.two_level else None
     rounding: Any = "nearest_even" if key is None else "stochastic"
     q = quantize_with(x, scheme, axis, rounding, key, amax, implementation="xla")  # so it can fuse
-    return q, _counted(x, q)
+    return q, counted(x, q)
 
 
-def _counted(x: jax.Array, q: QArray) -> jax.Array:
+def counted(x: jax.Array, q: QArray) -> jax.Array:
+    """The counts of the cast of `x` to `q`, as `error_report` finds them."""
+    x = lax.stop_gradient(x)
     report, size = error_report(x, q), float(x.size)
     return counters.of_cast(amax_of(x), x.size, report.clipped * size, report.flushed * size)
+
+
+def counted_unrounded(x: jax.Array) -> jax.Array:
+    """The counts of a tensor that stays in full precision."""
+    return counters.of_cast(amax_of(lax.stop_gradient(x)), x.size, 0, 0)
 
 
 def hadamard(x: jax.Array, seed: int) -> jax.Array:

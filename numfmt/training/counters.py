@@ -19,6 +19,11 @@ def of_cast(amax: jax.Array, values: int, saturated: Any, flushed: Any) -> jax.A
     return lax.stop_gradient(jnp.stack([jnp.asarray(field, jnp.float32) for field in fields]))
 
 
+def of_parts(parts: jax.Array) -> jax.Array:
+    """The counts of one cast, from those of its parts along the first axis."""
+    return _where_first(2, parts.max(0, initial=0), parts.sum(0))
+
+
 def noted(total: jax.Array, cast: jax.Array) -> jax.Array:
     """`total` with one more cast. Devices and `vmap` lanes that share `total` make one cast."""
     if axes := in_mesh_order(varying(cast) - varying(total)):
@@ -35,7 +40,7 @@ def added(total: jax.Array, cast: jax.Array) -> jax.Array:
 def _(_: int, batched: list[bool], total: jax.Array, cast: jax.Array) -> tuple[jax.Array, bool]:
     if batched[0]:
         return added(total, jnp.broadcast_to(cast, total.shape)), True
-    return added(total, _where_first(2, cast.max(0), cast.sum(0))), False
+    return added(total, of_parts(cast)), False
 
 
 def _where_first(count: int, first: jax.Array, rest: jax.Array) -> jax.Array:

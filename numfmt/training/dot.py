@@ -12,9 +12,8 @@ from jax.typing import ArrayLike, DTypeLike
 
 from numfmt.native.launch import varying, varying_along
 from numfmt.ops.choice import Implementation
-from numfmt.quant import fake_quantize
-from numfmt.training import counters, kernel_choice, products
-from numfmt.training.recipes import DotState, FakeQuantization, check_single
+from numfmt.training import counters, derivatives, fake, kernel_choice, keys, products
+from numfmt.training.recipes import DotState, FakeQuantization, check_dot_types, check_single
 
 
 def dot_general(
@@ -31,7 +30,9 @@ def dot_general(
 ) -> tuple[jax.Array, DotState]:
     """`lax.dot_general` with the product, and both products of its gradient, in low precision.
 
-    Pass the returned state to the next use, and differentiate with `value_and_grad`.
+    Pass the returned state to the next use, and differentiate with `value_and_grad`. With batch
+    axes, each matrix has scales of its own. Forward mode and second derivatives are those of the
+    dense product.
 
     Args:
       lhs: the activations.
@@ -70,7 +71,7 @@ def dot_general(
         run = jax.sharding.auto_axes(run, axes=explicit, out_sharding=specs)
     elif out_sharding is not None:
         _result(lhs, rhs, dimensions, dtype, out_sharding)
-    y, changed = run(lhs, rhs, _essentials(state, update))
+    y, changed = run(lhs, rhs, _essentials(state))
     if not changed:
         return y, state
     *counts, key, probe = changed
@@ -81,9 +82,9 @@ def dot_general(
     return y, dataclasses.replace(state, lhs=left, rhs=right, _key=key, _probe=probe)
 
 
-def _essentials(state: DotState, update: bool) -> DotState:
+def _essentials(state: DotState) -> DotState:
     """Without what a product does not read, since tracing takes time for each leaf."""
-    unread: Any = dict.fromkeys(["non_finite", "_last_step", *["history"] * update])
+    unread: Any = dict.fromkeys(["non_finite", "_last_step", "history"])
     lhs, rhs, grad = (dataclasses.replace(s, **unread) for s in (state.lhs, state.rhs, state.grad))
     return dataclasses.replace(state, lhs=lhs, rhs=rhs, grad=grad)
 
@@ -101,10 +102,7 @@ def _check(lhs: jax.Array, rhs: jax.Array, precision: Any, state: DotState) -> N
     if not isinstance(state, DotState):
         raise TypeError(f"state must come from recipe.init_dot(), not be a {type(state).__name__}")
     check_single(state.lhs)
-    if state.lhs.amax.dtype != jnp.float32:
-        raise TypeError(
-            f"the scaling state was cast to {state.lhs.amax.dtype}; cast only parameters"
-        )
+    check_dot_types(state)
     if precision is not None:
         raise ValueError(f"the recipe sets the precision, so pass None rather than {precision}")
     for operand in lhs, rhs:
@@ -138,22 +136,44 @@ def _dot(
     x, w = varying_along(axes, x), varying_along(axes, w)
 
     shape = [lhs.shape[axis] for axis in (*lhs_batch, *rows)] + [rhs.shape[a] for a in columns]
-    if isinstance(recipe := state.recipe, FakeQuantization):
-        w = jnp.vectorize(lambda w: fake_quantize(w, recipe.scheme, 0), signature="(k,n)->(k,n)")(w)
-        x = x if recipe.activations is None else fake_quantize(x, recipe.activations)
-        return jnp.matmul(x, w, preferred_element_type=dtype).reshape(shape), ()
-
-    choices = kernel_choice.choose(implementation, x, w, dtype, state)
-    options = products.Options((x.dtype, w.dtype, dtype), x.shape[-1], update, *choices)
-    scales = lax.stop_gradient(dataclasses.replace(state, _probe=None))
     probe = state._probe if update else None
-    y, probe, *seen = products.product(x, w, probe, scales, options)
+    if isinstance(state.recipe, FakeQuantization):
+        y, probe, *seen = _fake_product(x, w, probe, state.recipe, dtype)
+    else:
+        choices = kernel_choice.choose(implementation, x, w, dtype, state)
+        in_batch = math.prod(x.shape[:-2]) > 1
+        options = products.Options(
+            (x.dtype, w.dtype, dtype), x.shape[-1], update, *choices, in_batch
+        )
+        scales = lax.stop_gradient(dataclasses.replace(state, _probe=None))
+        y, probe, *seen = _each_matrix(x, w, probe, scales, options)
     if not update:
         return y.reshape(shape), ()
     counts = map(
         counters.noted, (state.lhs._this_step, state.rhs._this_step), lax.stop_gradient(seen)
     )
-    return y.reshape(shape), (*counts, products.next_key(state._key), probe)
+    return y.reshape(shape), (*counts, keys.next_key(state._key), probe)
+
+
+def _each_matrix(
+    x: jax.Array, w: jax.Array, probe: jax.Array | None, state: DotState, options: products.Options
+) -> tuple[jax.Array, jax.Array | None, jax.Array, jax.Array]:
+    """As `products.product`, with scales for each matrix of a batch."""
+    if x.ndim == 2 or not options.in_batch:
+        return products.product(x, w, probe, state, options)
+    each = jax.vmap(lambda x, w: _each_matrix(x, w, probe, state, options), 0, (0, None, 0, 0))
+    y, threaded, x_counts, w_counts = each(x, w)
+    return y, threaded, counters.of_parts(x_counts), counters.of_parts(w_counts)
+
+
+def _fake_product(
+    x: jax.Array, w: jax.Array, probe: jax.Array | None, recipe: FakeQuantization, dtype: Any
+) -> tuple[jax.Array, jax.Array | None, jax.Array, jax.Array]:
+    """As `products.product`, on rounded operands and with a backward pass in full precision."""
+    x, x_counts = fake.activations(x, recipe.activations)
+    w, w_counts = fake.weights(w, recipe.scheme)
+    y = jnp.matmul(x, w, preferred_element_type=dtype)
+    return *derivatives.with_counted_gradient(y, probe), x_counts, w_counts
 
 
 def _as_matrices(x: jax.Array, batch: Any, first: Any, second: Any) -> jax.Array:

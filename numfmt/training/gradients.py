@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from numfmt.quant.platforms import is_traced
 from numfmt.training import counters, misuse, recipes
@@ -20,7 +21,8 @@ def value_and_grad(
 
     The result takes the same arguments and returns `(loss, grads, state)`. `state` is any pytree
     that holds `DotState`s. Each must be threaded through all its uses and returned; otherwise the
-    call raises, under `jit` when it runs.
+    call raises, under `jit` when it runs. If `params` has leaves such as functions, as an Equinox
+    model does, only its float arrays are differentiated, and every other gradient is None.
 
     Args:
       fun: the loss.
@@ -41,21 +43,26 @@ def value_and_grad(
         before = dot_states(state)
         if not before:
             raise ValueError("the second argument holds no state from recipe.init_dot()")
+        for each in before:
+            recipes.check_dot_types(each)
         if any(each._probe is not None for each in before):
             raise ValueError("a state cannot pass through two nested calls of value_and_grad")
 
-        def probed(params: Any, probes: list[jax.Array]) -> tuple[tuple, tuple]:
+        moving, merged = _partitioned(params)
+
+        def probed(moving: Any, probes: list[jax.Array]) -> tuple[tuple, tuple]:
             carried = [
                 dataclasses.replace(s, _probe=p) for s, p in zip(before, probes, strict=True)
             ]
             given = _replaced(state, carried)
-            loss, returned, *aux = _checked(fun(params, given, *args, **kwargs), given, has_aux)
+            result = fun(merged(moving), given, *args, **kwargs)
+            loss, returned, *aux = _checked(result, given, has_aux)
             after = dot_states(returned)
             plain = _replaced(returned, [dataclasses.replace(s, _probe=None) for s in after])
             return (loss, [s._probe for s in after]), (plain, aux)
 
         zeros = [jnp.zeros_like(each.grad._this_step)[..., None] for each in before]
-        (loss, _), pull_back, (state, aux) = jax.vjp(probed, params, zeros, has_aux=True)
+        (loss, _), pull_back, (state, aux) = jax.vjp(probed, moving, zeros, has_aux=True)
         seeds = jnp.ones_like(loss), zeros
         (grads, probes), backward = _pulled_back(pull_back, seeds)
 
@@ -68,6 +75,22 @@ def value_and_grad(
         return (loss, *aux) if has_aux else loss, grads, state
 
     return differentiated
+
+
+def _partitioned(params: Any) -> tuple[Any, Callable[[Any], Any]]:
+    """What to differentiate, with None for each other leaf; and the way back to `params`."""
+    leaves, structure = jax.tree.flatten(params)
+    arrays = jax.Array | np.ndarray | np.generic
+    if all(isinstance(leaf, arrays | float | complex) for leaf in leaves):
+        return params, lambda params: params
+    chosen = [isinstance(a, arrays) and jnp.issubdtype(a.dtype, jnp.inexact) for a in leaves]
+    pairs = list(zip(leaves, chosen, strict=True))
+
+    def merged(moving: Any) -> Any:
+        given = iter(jax.tree.leaves(moving))
+        return structure.unflatten(next(given) if moves else leaf for leaf, moves in pairs)
+
+    return structure.unflatten(leaf if moves else None for leaf, moves in pairs), merged
 
 
 def _is_dot_state(node: Any) -> bool:

@@ -11,14 +11,14 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from numfmt.formats import Format, get_format
-from numfmt.formats.registry import FormatLike
+from numfmt.formats.registry import E4M3, E5M2, FormatLike
 from numfmt.formats.widening import as_real, to_device
 from numfmt.quant import QArray, Scheme, get_scheme, quantize
 from numfmt.quant.qarray import static
 from numfmt.quant.scheme import SchemeLike
 from numfmt.quant.serialization import serializable
 from numfmt.training import casting
-from numfmt.training.state import ScalingState, advanced, initial, with_cast
+from numfmt.training.state import ScalingState, advanced, check_types, initial, with_cast
 
 Tree = TypeVar("Tree")
 Role = Literal["activation", "weight", "gradient"]
@@ -94,7 +94,7 @@ class Recipe:
     def _next_amax(self, history: jax.Array) -> jax.Array:
         return history[0]
 
-    def _amax_for(self, x: jax.Array, state: ScalingState) -> jax.Array:
+    def _amax_for(self, x: jax.Array, state: ScalingState, role: Role) -> jax.Array:
         """What a cast with one scale maps to the largest element."""
         return casting.current_amax(x, state.amax, state.element)
 
@@ -110,6 +110,7 @@ class Recipe:
     def _check_state(self, state: ScalingState) -> None:
         if not isinstance(state, ScalingState):
             raise TypeError(f"expected a state from recipe.init, not {type(state).__name__}")
+        check_types(state)
         if state.history.shape[-1] != self._window:
             raise ValueError(
                 f"this state keeps {state.history.shape[-1]} amaxes, so it is not from {self}"
@@ -119,6 +120,9 @@ class Recipe:
 @dataclasses.dataclass(frozen=True, repr=False)
 class DelayedScaling(Recipe):
     """One scale a tensor, from the amaxes of earlier steps, as in Transformer Engine.
+
+    Until a step has ended there is no such amax. FP8 activations and weights then have a scale of
+    1. Gradients, and tensors in any other format, take their scale from their own values.
 
     Attributes:
       history: how many steps the window holds.
@@ -160,8 +164,16 @@ class DelayedScaling(Recipe):
             raise ValueError(f"reduction must return one amax, not an array of {amax.shape}")
         return amax.reshape(()) * 2.0**self.margin
 
-    def _amax_for(self, x: jax.Array, state: ScalingState) -> jax.Array:
-        return state.amax
+    def _amax_for(self, x: jax.Array, state: ScalingState, role: Role) -> jax.Array:
+        # FP8's range holds activations and weights at the first scale, which is 1. Gradients are
+        # often far below it, and under that scale an integer format flushes all that is below 0.5.
+        if state.element in (E4M3, E5M2) and role != "gradient":
+            return state.amax
+        return lax.cond(
+            state.amax == state.element.max,
+            lambda: casting.fitted_amax(x, state.amax, state.element),
+            lambda: state.amax,
+        )
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -245,7 +257,11 @@ class FakeQuantization(Recipe):
         object.__setattr__(self, "activations", self.activations and get_scheme(self.activations))
 
     def cast(self, x: ArrayLike, state: ScalingState) -> tuple[QArray, ScalingState]:
-        return quantize(x, self.scheme), state
+        self._check_state(state)
+        check_single(state)
+        x = to_device(as_real(x))
+        q = quantize(x, self.scheme)
+        return q, with_cast(state, casting.counted(x, q))
 
     def __repr__(self) -> str:
         return f"FakeQuantization({self.scheme}, activations={self.activations})"
@@ -269,6 +285,7 @@ def _advance_each(tree: Tree, recipe: Recipe | None) -> Tree:
 
     def advance_one(node: Any) -> Any:
         if isinstance(node, DotState):
+            check_recipe(node, recipe or node.recipe, "the state")
             parts = _advance_each((node.lhs, node.rhs, node.grad), node.recipe)
             return dataclasses.replace(node, lhs=parts[0], rhs=parts[1], grad=parts[2])
         if not isinstance(node, ScalingState):
@@ -281,6 +298,22 @@ def _advance_each(tree: Tree, recipe: Recipe | None) -> Tree:
     if not any(map(is_state, jax.tree.leaves(tree, is_leaf=is_state))):
         raise ValueError(f"there is no scaling state to advance in this {type(tree).__name__}")
     return jax.tree.map(advance_one, tree, is_leaf=is_state)
+
+
+def check_recipe(state: DotState, recipe: Recipe, name: str) -> None:
+    """Refuse a state of another recipe, which would run in place of the one that was named."""
+    if not isinstance(state, DotState):
+        raise TypeError(f"{name} must be a DotState, not a {type(state).__name__}")
+    if state.recipe != recipe:
+        raise ValueError(
+            f"{name} was made for {state.recipe}, but the recipe here is {recipe}; "
+            "nf.training.carry_over(old, new) moves its amaxes into a state of the new recipe"
+        )
+
+
+def check_dot_types(state: DotState) -> None:
+    for tensor in state.lhs, state.rhs, state.grad:
+        check_types(tensor)
 
 
 def check_single(state: ScalingState) -> None:
@@ -298,7 +331,7 @@ def _cast(recipe: Recipe, x: jax.Array, state: ScalingState) -> tuple[QArray, Sc
     check_single(state)
     x, scheme = lax.stop_gradient(x), recipe._scheme(state.element, "activation")
     if scheme.block == "tensor":
-        q, seen = casting.cast_tensor(x, recipe._amax_for(x, state), state.element)
+        q, seen = casting.cast_tensor(x, recipe._amax_for(x, state, "activation"), state.element)
     else:
         q, seen = casting.cast_blocks(x, scheme, -1, state.amax)
     return q, with_cast(state, seen)

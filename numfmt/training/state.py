@@ -92,6 +92,14 @@ def initial(element: Format, history: int) -> ScalingState:
     return ScalingState(window, amax, jnp.int32(0), this_step, last_step, element)
 
 
+def check_types(state: ScalingState) -> None:
+    """Refuse a state that was cast, as by a `tree.map` over a model. Its counts would be wrong."""
+    floats = state.history, state.amax, state._this_step, state._last_step
+    for leaf in floats:
+        if leaf.dtype != jnp.float32:
+            raise TypeError(f"the scaling state was cast to {leaf.dtype}; cast only parameters")
+
+
 def with_cast(state: ScalingState, cast: jax.Array) -> ScalingState:
     return dataclasses.replace(state, _this_step=counters.noted(state._this_step, cast))
 

@@ -10,9 +10,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from numfmt.formats.encoding import straight_through
 from numfmt.ops.choice import Implementation
-from numfmt.quant import dequantize, fake_quantize, get_scheme
+from numfmt.quant import get_scheme
 from numfmt.quant.trees import along
 from numfmt.reporting import Report
 from numfmt.tracing.axes import Axes, contracted_axes
@@ -21,9 +20,16 @@ from numfmt.tracing.matrices import as_matmul, swapped, without_explicit_shardin
 from numfmt.tracing.program import Program, is_packed, traced
 from numfmt.tracing.rewriting import Rewriter, bound
 from numfmt.tracing.walk import Product
-from numfmt.training import counters
+from numfmt.training import derivatives, fake
 from numfmt.training.dot import dot_general
-from numfmt.training.recipes import DotState, FakeQuantization, Recipe
+from numfmt.training.recipes import (
+    DotState,
+    FakeQuantization,
+    Recipe,
+    check_dot_types,
+    check_recipe,
+)
+from numfmt.training.state import with_cast
 
 Rules = Mapping[str, Recipe | None]
 State = dict[str, DotState]
@@ -50,7 +56,8 @@ def transform(
       gives the state.
 
     Raises:
-      ValueError: from those, if a pattern matches nothing or a product cannot be rewritten.
+      ValueError: from those, if a pattern matches nothing, a product cannot be rewritten, or a
+        state is of another recipe. `carry_over` moves a state to a new recipe.
     """
     rules = dict(recipe) if isinstance(recipe, Mapping) else {"*": recipe}
     if not all(isinstance(p, str) and isinstance(r, Recipe | None) for p, r in rules.items()):
@@ -74,19 +81,10 @@ class LowPrecision:
     def __call__(self, params: Any, state: State, *args: Any, **kwargs: Any) -> tuple:
         program = traced(self._loss, (params, *args), kwargs)
         chosen = self._chosen(program)
-        if not isinstance(state, Mapping):
-            raise TypeError("the second argument is the state, from init")
-        if odd := {product.name for product in chosen} ^ state.keys():
-            fault = "has an unused entry for" if min(odd) in state else "lacks"
-            raise ValueError(
-                f"the state {fault} {min(odd)}; make it with init, from the same rules"
-            )
-        leaves = [*program.leaves]
-        for index, (axes, scheme) in _exported(program, chosen).items():
-            rounded = functools.partial(_as_exported, axes=axes, scheme=scheme)
-            leaves[index] = straight_through(rounded, jnp.asarray(leaves[index]), None)
+        _check_state(state, chosen)
+        program, state = _with_rounded_weights(program, chosen, state)
         rewriter = Rewriter([p for p in chosen if p.kind != "gather"], self._product)
-        result, state = rewriter.run(dataclasses.replace(program, leaves=leaves), {}, dict(state))
+        result, state = rewriter.run(program, {}, state)
         return (result[0], state, result[1]) if self._has_aux else (result, state)
 
     def export(self, params: Any, *args: Any, **kwargs: Any) -> Any:
@@ -135,12 +133,14 @@ class LowPrecision:
 
     def _product(self, product: Product, operands: list[Any], state: DotState) -> tuple:
         if isinstance(state.recipe, FakeQuantization):
-            fake = functools.partial(_fake, product, state.recipe)
-            return without_explicit_sharding(fake, product, operands)[0], state
+            run = functools.partial(_fake_product, product)
+            return without_explicit_sharding(run, product, operands, state)
         if not product.in_rule or state._probe is None:
             return self._dot(product, operands, state)
         y, after = self._dot(product, operands, dataclasses.replace(state, _probe=None))
-        return y, dataclasses.replace(after, _probe=_used_without_gradient(state._probe))
+        # The function's own rule gives the gradient, but the use must still be counted.
+        probe = derivatives.with_counted_gradient(jnp.zeros(0), state._probe)[1]
+        return y, dataclasses.replace(after, _probe=probe)
 
     def _dot(self, product: Product, operands: list[Any], state: DotState) -> tuple:
         dtype = product.eqn.outvars[0].aval.dtype
@@ -178,6 +178,17 @@ def _matches(pattern: str, product: Product) -> bool:
     return pattern == product.name or fnmatch.fnmatchcase(product.name, pattern)
 
 
+def _check_state(state: State, chosen: dict[Product, Recipe]) -> None:
+    if not isinstance(state, Mapping):
+        raise TypeError("the second argument is the state, from init")
+    if odd := {product.name for product in chosen} ^ state.keys():
+        fault = "has an unused entry for" if min(odd) in state else "lacks"
+        raise ValueError(f"the state {fault} {min(odd)}; make it with init, from the same rules")
+    for product, recipe in chosen.items():
+        check_recipe(state[product.name], recipe, f"the state of {product.name}")
+        check_dot_types(state[product.name])
+
+
 def _initial(recipe: Recipe, name: str, stack: tuple[int, ...]) -> DotState:
     """Each product, and each layer of a stack, rounds with its own random bits."""
     key = jax.random.fold_in(jax.random.key(getattr(recipe, "seed", 0)), zlib.crc32(name.encode()))
@@ -201,31 +212,35 @@ def _exported(program: Program, chosen: dict[Product, Recipe]) -> dict[int, tupl
     return found
 
 
-def _as_exported(w: jax.Array, _: None, axes: Axes, scheme: Any) -> jax.Array:
-    # Fused with its use, the decoding could round otherwise than for a stored weight.
-    return jax.lax.optimization_barrier(dequantize(along(w, axes, scheme)))
+def _with_rounded_weights(
+    program: Program, chosen: dict[Product, Recipe], state: State
+) -> tuple[Program, State]:
+    """Round each weight under `FakeQuantization` once, and note its counts in its uses' states."""
+    leaves, state = [*program.leaves], dict(state)
+    for index, (axes, scheme) in _exported(program, chosen).items():
+        leaves[index], counts = fake.parameter(jnp.asarray(leaves[index]), axes, scheme)
+        uses = {p.name: p.stack for p in chosen if p.weight and p.weight.leaf == index}
+        for name, layers in uses.items():
+            rhs = with_cast(state[name].rhs, fake.by_layer(counts, layers))
+            state[name] = dataclasses.replace(state[name], rhs=rhs)
+    return dataclasses.replace(program, leaves=leaves), state
 
 
-def _fake(product: Product, recipe: FakeQuantization, operands: list[Any]) -> tuple:
-    """A parameter is already rounded."""
+def _fake_product(product: Product, operands: list[Any], state: DotState) -> tuple:
+    """A product under `FakeQuantization`. An operand that is a parameter is already rounded."""
+    recipe, rhs = state.recipe, state.rhs
+    assert isinstance(recipe, FakeQuantization)
     if product.weight and recipe.activations is None:
-        return bound(product.eqn, operands)[0], None
-    form = as_matmul(product, operands)
-    x = form.x if recipe.activations is None else fake_quantize(form.x, recipe.activations)
-    w = form.dense() if product.weight else fake_quantize(form.dense(), recipe.scheme, -2)
-    dtype = product.eqn.outvars[0].aval.dtype
-    return form.finish(jnp.matmul(x, w, preferred_element_type=dtype)), None
-
-
-@jax.custom_vjp
-def _used_without_gradient(probe: jax.Array) -> jax.Array:
-    """The function's own rule gives the gradient, but the use must still be counted."""
-    return probe
-
-
-def _count_use(_: None, later: jax.Array) -> tuple[jax.Array]:
-    use = counters.of_cast(jnp.float32(0), 0, 0, 0)
-    return (counters.added(later.reshape(-1), use).reshape(later.shape),)
-
-
-_used_without_gradient.defvjp(lambda probe: (probe, None), _count_use)
+        x_counts = fake.activations(jnp.asarray(operands[1 - product.side]), None)[1]
+        y = bound(product.eqn, operands)[0]
+    else:
+        form = as_matmul(product, operands)
+        x, x_counts = fake.activations(form.x, recipe.activations)
+        w = form.dense()
+        if not product.weight:
+            w, w_counts = fake.weights(w, recipe.scheme)
+            rhs = with_cast(rhs, w_counts)
+        dtype = product.eqn.outvars[0].aval.dtype
+        y = form.finish(jnp.matmul(x, w, preferred_element_type=dtype))
+    y, probe = derivatives.with_counted_gradient(y, state._probe)
+    return y, dataclasses.replace(state, lhs=with_cast(state.lhs, x_counts), rhs=rhs, _probe=probe)

@@ -88,11 +88,24 @@ def test_a_copy_trains_apart_even_when_donated():
         )
 
     original = dense()
-    nnx.jit(step, donate_argnums=0)(nf.nn.convert_for_training(original, RECIPE, copy=True))
-    nf.nn.quantize_model(original, "int8", copy=True).layers[0].bias[...] += 1
+    nnx.jit(step, donate_argnums=0)(nf.nn.convert_for_training(original, RECIPE))
+    nf.nn.quantize_model(original, "int8").layers[0].bias[...] += 1
+    nf.nn.gptq_model(original, "int8", [X]).layers[0].bias[...] += 1
     assert_bit_identical(nnx.state(original), nnx.state(dense()))
-    step(nf.nn.convert_for_training(original, RECIPE))
+    step(nf.nn.convert_for_training(original, RECIPE, copy=False))
     assert original.layers[0].bias[...].any()
+
+
+def test_the_state_of_another_recipe_is_refused_until_it_is_carried_over():
+    old, recipe = trained(nf.CurrentScaling()), nf.DelayedScaling(2)
+    model = converted(recipe=recipe)
+    states = [nnx.state(each, nf.nn.Scaling) for each in (old, model)]
+    nnx.update(model, nf.training.carry_over(*states))
+    nf.nn.value_and_grad(loss)(model, 2 * X)
+    assert history(model) == [2 * abs(X).max(), abs(X).max()]
+    nnx.update(model, nnx.state(old))
+    with pytest.raises(ValueError, match=r"made for CurrentScaling.*here is DelayedScaling"):
+        model(X)
 
 
 def test_scanned_attention_has_a_state_for_each_layer():

@@ -59,7 +59,7 @@ def test_a_converted_model_trains_and_the_optimizer_never_sees_the_state():
 
 def test_converting_leaves_the_original_alone():
     original = Model()
-    converted = nf.nn.convert_for_training(original, nf.CurrentScaling(), copy=True)
+    converted = nf.nn.convert_for_training(original, nf.CurrentScaling())
     assert 0 < relative_error(converted(X), original(X)) < 0.2
     assert not nf.nn.scaling_states(original) and original.tied.precision == "highest"
 
@@ -129,3 +129,6 @@ def test_linen():
     assert dense.apply(variables, X).shape == (2, 4, 3)
     with pytest.raises(ValueError, match="without being threaded"):
         step(variables["params"], scaling, mutable=())
+    other = {"LinenDot_0": {"state": nf.MXFP8Scaling().init_dot()}}
+    with pytest.raises(ValueError, match=r"made for MXFP8Scaling.*here is DelayedScaling"):
+        step(variables["params"], other)

@@ -9,6 +9,7 @@ import sys
 
 import jax
 import numpy as np
+import optax
 from jax import P, lax
 from jax.sharding import AxisType
 
@@ -89,6 +90,51 @@ def reference(recipe):
     return jax.tree.map(np.asarray, two_steps(jax.jit(value_and_grad(loss)), WS, states, X))
 
 
+def check_random_bits():
+    """With one batch on all four shards, each still rounds its gradient with bits of its own."""
+    mesh = jax.make_mesh((4,), "a", (AxisType.Auto,))
+    x, w = normal(16, 16), normal(16, 16, seed=1)
+
+    @jax.shard_map(mesh=mesh, in_specs=(P("a"), P()), out_specs=(P("a"), P()))
+    def local(x, state):
+        return dot_general(x, w, MATMUL, state=state)
+
+    step = jax.jit(
+        value_and_grad(lambda x, state: loss(None, state, x, lambda _, s, x: local(x, s)))
+    )
+    grads = step(np.tile(x, (4, 1)), nf.NVFP4Scaling().init_dot())[1]
+    assert len(np.unique(np.reshape(grads, (4, -1)), axis=0)) == 4
+
+
+def check_experts():
+    """Each device holds two experts, and those of the second are far smaller than the others."""
+    mesh = jax.make_mesh((4,), "a", (AxisType.Auto,))
+    x, w = normal(8, 16, 16), normal(8, 16, 16, seed=1)
+    w[2:4] *= 1e-7
+
+    @jax.shard_map(mesh=mesh, in_specs=(P("a"), P("a"), P()), out_specs=(P("a"), P()))
+    def local(x, w, state):
+        return dot_general(x, w, (((2,), (1,)), ((0,), (0,))), state=state)
+
+    y, state = jax.jit(local)(x, w, nf.CurrentScaling().init_dot())
+    assert max(map(relative_error, np.asarray(y), x @ w)) < 0.06
+    assert state.rhs.latest_amax == abs(w).max()
+
+
+def check_optimizer():
+    """A sharded optimizer state takes the steps of a whole one."""
+    optimizer, gradient = nf.optim.quantize_state(optax.adam(1.0)), normal(1024, 4)
+
+    @jax.jit
+    def second_update(gradient):
+        state = optimizer.update(gradient, optimizer.init(gradient))[1]
+        return optimizer.update(1 - gradient, state)[0]
+
+    expected = np.asarray(second_update(gradient))
+    with jax.set_mesh(jax.make_mesh((4,), "a", (AxisType.Explicit,))):
+        assert relative_error(second_update(jax.device_put(gradient, P("a"))), expected) < 1e-3
+
+
 def main(port=None, index=None):
     jax.config.update("jax_num_cpu_devices", 2 if port else 4)
     delayed = nf.DelayedScaling(history=2)
@@ -102,6 +148,9 @@ def main(port=None, index=None):
             (nf.CurrentScaling(), "tensor", "shard_map"),
             (nf.MXFP8Scaling(), "tensor", "auto"),
         ]
+        check_random_bits()
+        check_experts()
+        check_optimizer()
     for case in cases:
         check(*case)
 

@@ -93,16 +93,20 @@ def test_any_dimension_numbers(lhs, rhs, dimensions, name):
 
 @pytest.mark.parametrize("name", RECIPES)
 def test_residuals_are_stored_in_low_precision(name):
-    x = jnp.ones((128, 256), jnp.bfloat16)
+    """Nearly all the memory of a long scan is what each step keeps for the backward pass."""
+    x, steps = jnp.ones((128, 128), jnp.bfloat16), 2000
 
-    def residuals(x, w):
-        state = RECIPES[name].init_dot()
-        return jax.vjp(lambda x, w: dot_general(x, w, MATMUL, state=state)[0], x, w)[1]
+    def loss(x, state):
+        def layer(x, _):
+            return dot_general(x, x.T, MATMUL, state=state, update=False)[0], None
 
-    kept = sum(
-        a.size * a.dtype.itemsize for a in jax.tree.leaves(jax.eval_shape(residuals, x, x.T))
-    )
-    assert kept / (2 * x.size) < (0.6 if name == "nvfp4" else 1.05)
+        return lax.scan(layer, x, length=steps)[0].sum()
+
+    compiled = jax.jit(jax.grad(loss)).lower(x, RECIPES[name].init_dot()).compile()
+    kept = compiled.memory_analysis().temp_size_in_bytes / steps
+    if name == "mxfp8":  # in a loop, XLA on a CPU holds each E8M0 scale as a float32
+        kept -= 3 * 2 * x.size / 32
+    assert 0.5 < kept / (2 * x.size) < (0.6 if name == "nvfp4" else 1.05)
 
 
 def test_fifty_steps_agree_with_flax():

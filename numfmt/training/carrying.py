@@ -1,0 +1,77 @@
+"""`carry_over`: changing the recipe in the middle of a run."""
+
+import dataclasses
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from numfmt.training.recipes import DotState, Recipe
+from numfmt.training.state import ScalingState, check_types, usable_amax
+
+Tree = TypeVar("Tree")
+
+
+def carry_over(old: Any, new: Tree) -> Tree:
+    """Give the states of a new recipe the amaxes that those of an earlier one have seen.
+
+    States are matched by their paths. A window keeps as many of the newest amaxes as it holds, and
+    the scale follows from them by the new recipe's rule. A state of `new` that has no match starts
+    afresh. Call this between steps.
+
+    Args:
+      old: a `DotState`, or any pytree that holds some.
+      new: the same for the new recipe, as from `init_dot` or a transform's `init`.
+
+    Returns:
+      `new`, with the amaxes of `old`.
+
+    Raises:
+      ValueError: if no path is in both, or two matching states are stacked differently.
+
+    Examples:
+      >>> import numfmt as nf
+      >>> old = nf.CurrentScaling().init_dot()
+      >>> x, dimensions = jnp.full(4, 896.0), (([0], [0]), ([], []))
+      >>> old = nf.training.advance(nf.training.dot_general(x, x, dimensions, state=old)[1])
+      >>> float(carry_over(old, nf.DelayedScaling().init_dot()).lhs.scale)
+      2.0
+    """
+    earlier = _by_path(old)
+    if not earlier.keys() & _by_path(new).keys():
+        raise ValueError("no scaling state has the same path in the old tree and in the new one")
+
+    def carried(path: Any, node: Any) -> Any:
+        if not isinstance(node, DotState) or path not in earlier:
+            return node
+        source = earlier[path]
+        if source.lhs.amax.shape != node.lhs.amax.shape:
+            raise ValueError(
+                f"state{jax.tree_util.keystr(path)} is a stack of {source.lhs.amax.shape} in the "
+                f"old tree, and of {node.lhs.amax.shape} in the new one"
+            )
+        tensors: dict[str, Any] = {
+            name: _with_history(getattr(node, name), getattr(source, name), node.recipe)
+            for name in ("lhs", "rhs", "grad")
+        }
+        if node._key is not None and source._key is not None:
+            tensors["_key"] = source._key  # so that the run does not repeat its random bits
+        return dataclasses.replace(node, **tensors)
+
+    return jax.tree.map_with_path(carried, new, is_leaf=lambda node: isinstance(node, DotState))
+
+
+def _by_path(tree: Any) -> dict[Any, DotState]:
+    nodes = jax.tree.leaves_with_path(tree, is_leaf=lambda node: isinstance(node, DotState))
+    return {path: node for path, node in nodes if isinstance(node, DotState)}
+
+
+def _with_history(new: ScalingState, old: ScalingState, recipe: Recipe) -> ScalingState:
+    check_types(old)
+    if new.amax.ndim:
+        return jax.vmap(lambda new, old: _with_history(new, old, recipe))(new, old)
+    newest = old.history[: len(new.history)]
+    history = jnp.pad(newest, (0, len(new.history) - len(newest)))
+    amax = recipe._next_amax(history)
+    amax = jnp.where(amax > 0, usable_amax(amax, new.element), new.amax)
+    return dataclasses.replace(old, history=history, amax=amax, element=new.element)

@@ -1,0 +1,63 @@
+"""Operands as `FakeQuantization` rounds them, with counts of what the rounding did."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from numfmt.formats.encoding import straight_through
+from numfmt.quant import QArray, dequantize, quantize
+from numfmt.quant.scheme import Scheme, SchemeLike
+from numfmt.quant.trees import as_leaf
+from numfmt.tracing.axes import Axes
+from numfmt.training import casting, counters
+
+
+def activations(x: jax.Array, scheme: SchemeLike | None) -> tuple[jax.Array, jax.Array]:
+    """`x` rounded along its last axis, or as it is without a scheme; and its counts."""
+    if scheme is None:
+        return x, casting.counted_unrounded(x)
+    q = quantize(x, scheme)
+    return straight_through(_decoded, x, q), casting.counted(x, q)  # type: ignore[arg-type]
+
+
+def weights(w: jax.Array, scheme: SchemeLike) -> tuple[jax.Array, jax.Array]:
+    """Each matrix of `[..., K, N]` rounded along `K`; and the counts of them all."""
+    if w.ndim > 2:
+        rounded, counts = jax.vmap(functools.partial(weights, scheme=scheme))(w)
+        return rounded, counters.of_parts(counts)
+    q = quantize(w, scheme, 0)
+    return straight_through(_decoded, w, q), casting.counted(w, q)  # type: ignore[arg-type]
+
+
+def parameter(w: jax.Array, axes: Axes, scheme: Scheme) -> tuple[jax.Array, jax.Array]:
+    """`w` as it would be exported; and the counts of each matrix, in the shape of its stack."""
+
+    def one_matrix(matrix: jax.Array) -> tuple[QArray, jax.Array]:
+        q = quantize(matrix, scheme)
+        return q, casting.counted(matrix, q)
+
+    def decoded(_: jax.Array, q: QArray) -> jax.Array:
+        # Fused with its use, the decoding could round otherwise than for a stored weight.
+        return jax.lax.optimization_barrier(dequantize(q))
+
+    matrices = axes.matrices(w)
+    q, counts = jax.vmap(one_matrix)(matrices) if axes.stack else one_matrix(matrices[0])
+    rounded = straight_through(decoded, w, as_leaf(q, w.shape, axes))  # type: ignore[arg-type]
+    stack = [w.shape[axis] for axis in axes.stack]
+    return rounded, counts.reshape(*stack, counters.SIZE)
+
+
+def by_layer(counts: jax.Array, layers: tuple[int, ...]) -> jax.Array:
+    """A parameter's counts, for a state that is stacked over `layers`.
+
+    If those are not the first axes of the parameter's stack, each layer gets the whole's counts.
+    """
+    kept = layers if counts.shape[:-1][: len(layers)] == layers else ()
+    parts = counts.reshape(*kept, -1, counters.SIZE)
+    whole = counters.of_parts(jnp.moveaxis(parts, -2, 0))
+    return jnp.broadcast_to(whole, (*layers, counters.SIZE))
+
+
+def _decoded(_: jax.Array, q: QArray) -> jax.Array:
+    return dequantize(q)
