@@ -52,11 +52,16 @@ def _product(a: QArray, b: QArray, on_gpu: bool) -> jax.Array:
         return element_product(a, b, on_gpu) * left * right
     if not (on_gpu and _fits_bf16(a.scheme) and _fits_bf16(b.scheme)):
         return jnp.matmul(dequantize(a), dequantize(b), precision="highest")
-    blocks = (dequantize(dataclasses.replace(q, tensor_scale=None), jnp.bfloat16) for q in (a, b))
+    blocks = (dequantize(_without_tensor_scale(q), jnp.bfloat16) for q in (a, b))
     y = jnp.matmul(*blocks, preferred_element_type=jnp.float32)
     for q in a, b:
         y = y if q.tensor_scale is None else y * q.tensor_scale
     return y
+
+
+def _without_tensor_scale(q: QArray) -> QArray:
+    one_level = dataclasses.replace(q.scheme, two_level=False)
+    return dataclasses.replace(q, tensor_scale=None, scheme=one_level)
 
 
 def element_product(a: QArray, b: QArray, on_gpu: bool) -> jax.Array:
