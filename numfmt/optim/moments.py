@@ -9,11 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from numfmt.formats import decode
-from numfmt.formats.registry import native_dtype
-from numfmt.formats.types import code_dtype
 from numfmt.optim import eight_bits
 from numfmt.quant import QArray, Scheme, dequantize, get_scheme, qarray, quantize
 from numfmt.quant.blocks import from_blocks, to_blocks
+from numfmt.quant.leaves import check_leaves
 from numfmt.quant.scheme import is_fitted
 from numfmt.quant.serialization import serializable
 from numfmt.quant.sharding import partitioned, spec_of
@@ -50,8 +49,8 @@ def rounded(
 @jax.jit
 def decoded(moment: Moment) -> jax.Array:
     """The average in float32."""
-    _check_types(moment)
     q = moment.values
+    check_leaves(q)
     if eight_bits.takes(q.scheme):
         spec = [spec_of(q.data)[axis] for axis in q._axes]
         values = partitioned(eight_bits.dequantized, spec, q, moment.is_root)
@@ -122,19 +121,3 @@ def _least_share(scheme: Scheme) -> float:
         values = np.asarray(decode(codes, scheme.element))
     margin = 1 + 2.0**-scheme.scale_format.mantissa_bits
     return margin * float(values[values > 0].min()) / scheme.range[1]
-
-
-def _check_types(moment: Moment) -> None:
-    """Refuse a moment that was cast, as by a `tree.map` over a whole training state."""
-    q = moment.values
-    leaves = [(q.data, code_dtype(q.scheme.element.bits)), (moment.is_root, np.dtype(bool))]
-    if q.scheme.scale_format is not None and q.scheme.nested is None:
-        leaves.append((q._scale, native_dtype(q.scheme.scale_format)))
-    if q.tensor_scale is not None:
-        leaves.append((q.tensor_scale, np.dtype(np.float32)))
-    for leaf, dtype in leaves:
-        if leaf.dtype != dtype:
-            raise TypeError(
-                f"the optimizer state was cast from {np.dtype(dtype)} to {leaf.dtype}; "
-                "cast only parameters"
-            )

@@ -114,7 +114,7 @@ def _rounded(state: Any, scheme: Scheme, key: jax.Array) -> Any:
         fields = _fields(node)
         if fields is None:
             return node
-        structure = jax.tree.structure(getattr(node, str(fields.first or fields.second)))
+        structure: Any = jax.tree.structure(getattr(node, str(fields.first or fields.second)))
         missing = [None] * structure.num_leaves
         leaves = [structure.flatten_up_to(getattr(node, f)) if f else missing for f in fields]
         pairs = list(map(of_parameter, *leaves))

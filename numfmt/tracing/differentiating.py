@@ -26,10 +26,10 @@ def differentiated_as(values: Values, function: Callable[..., Any], *operands: A
     arguments, structure = jax.tree.flatten(operands)
 
     def flat(*arguments: jax.Array) -> list[jax.Array]:
-        return jax.tree.leaves(function(*structure.unflatten(arguments)))
+        return jax.tree.leaves(function(*jax.tree.unflatten(structure, arguments)))
 
     results = _primitive.bind(*results, *arguments, function=flat, count=len(results))
-    return result_structure.unflatten(results)
+    return jax.tree.unflatten(result_structure, results)
 
 
 def _values(*operands: Any, function: Flat, count: int) -> list[Any]:

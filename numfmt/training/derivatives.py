@@ -46,7 +46,7 @@ def tangents(
     residuals, structure = jax.tree.flatten((operands, saved))
 
     def forward(residuals: Arrays, inputs: Arrays, carried: Arrays) -> tuple[jax.Array, Arrays]:
-        operands = structure.unflatten(residuals)[0]
+        operands = jax.tree.unflatten(structure, residuals)[0]
         given = dict(zip(moving, inputs, strict=True))
         directions = [given.get(i, jnp.zeros_like(each)) for i, each in enumerate(operands)]
         return jax.jvp(rule.dense, list(operands), directions)[1], carried
@@ -55,7 +55,7 @@ def tangents(
         return jax.vjp(rule.dense, *operands)[1](dy)
 
     def transpose(residuals: Arrays, dy: jax.Array, carried: Arrays) -> tuple[Arrays, Arrays]:
-        operands, saved = structure.unflatten(residuals)
+        operands, saved = jax.tree.unflatten(structure, residuals)
         counts = carried[0] if is_probed else None
         gradients, counts = rule.backward(*lax.stop_gradient((saved, dy, counts)))
         gradients = differentiated_as(gradients, dense_gradients, operands, dy)

@@ -79,6 +79,7 @@ def value_and_grad(
 
 def _partitioned(params: Any) -> tuple[Any, Callable[[Any], Any]]:
     """What to differentiate, with None for each other leaf; and the way back to `params`."""
+    structure: Any
     leaves, structure = jax.tree.flatten(params)
     arrays = jax.Array | np.ndarray | np.generic
     if all(isinstance(leaf, arrays | float | complex) for leaf in leaves):

@@ -137,7 +137,7 @@ def scatter() -> None:
             gradient = gradient.at[::256].add(jnp.where(index == 50, spike, 0))
             return optimizer.update(gradient, state)[::-1]
 
-        updates = jax.lax.scan(step, optimizer.init(sizes), jnp.arange(4000))[1]
+        updates: Any = jax.lax.scan(step, optimizer.init(sizes), jnp.arange(4000))[1]
         return jnp.linalg.norm(updates[-100:].reshape(100, -1, 256)[..., 1:], axis=0)
 
     adam = optax.adam(1.0)
