@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from numfmt import autotune as autotune
     from numfmt import bench as bench
+    from numfmt import calibration as calibration
     from numfmt import checkpoints as checkpoints
     from numfmt import llm as llm
     from numfmt import lossless as lossless
@@ -56,7 +57,17 @@ _EXPORTS = {
     "planner": "plan",
 }
 _HOME = {name: package for package, names in _EXPORTS.items() for name in names.split()}
-_SUBPACKAGES = (*_EXPORTS, "autotune", "bench", "llm", "lossless", "nn", "optim", "ptq")
+_SUBPACKAGES = (
+    *_EXPORTS,
+    "autotune",
+    "bench",
+    "calibration",
+    "llm",
+    "lossless",
+    "nn",
+    "optim",
+    "ptq",
+)
 
 if not TYPE_CHECKING:
     # A star import loads no Flax.

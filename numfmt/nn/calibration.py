@@ -1,4 +1,4 @@
-"""GPTQ for any NNX model."""
+"""An NNX model that any Python code runs, as a client of the calibration engine."""
 
 import warnings
 from collections.abc import Callable, Iterable
@@ -9,16 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from numfmt.calibration import GPTQ, Layers
+from numfmt.calibration.rounding import best_rounding
 from numfmt.nn.swap import Model, replace_layers, swap_linears, unshared
-from numfmt.ptq.gptq import DAMPING, FALLBACK, solve
-from numfmt.ptq.statistics import as_floats, dot
-from numfmt.quant import QArray, get_scheme, quantize, stack
+from numfmt.ptq.statistics import Statistics, as_floats
+from numfmt.quant import QArray, get_scheme, stack
 from numfmt.quant.scheme import SchemeLike
 from numfmt.quant.where import Where
 
 
-class _Recording(nnx.Module):
-    """A linear layer that hands its inputs' Hessian to the host, from under any transform."""
+class _Observed(nnx.Module):
+    """A linear layer that hands its inputs to the host, from under any transform."""
 
     def __init__(self, layer: nnx.Linear, slots: np.ndarray, record: Callable[..., None]) -> None:
         self.layer, self.record = layer, record
@@ -26,8 +27,8 @@ class _Recording(nnx.Module):
         self.slot = nnx.Param(jnp.asarray(slots))  # a scan slices it along with the kernel
 
     def __call__(self, inputs: jax.Array) -> jax.Array:
-        rows = as_floats(inputs).reshape(-1, self.in_features)
-        jax.debug.callback(self.record, self.slot[...], dot(rows.T, rows))
+        seen = Statistics.init(self.in_features).update(inputs)
+        jax.debug.callback(self.record, self.slot[...], seen)
         return self.layer(inputs)
 
 
@@ -43,8 +44,9 @@ def gptq_model(
 ) -> Model:
     """As `quantize_model`, with each layer rounded by GPTQ for the inputs that it sees.
 
-    `call(model, batch)` runs once for each of `batches`, on a copy of the dense model. A layer that
-    it never reaches is rounded plainly, with a warning.
+    `call(model, batch)` runs once for each of `batches`, on a copy of the dense model. It is not
+    traced, and so may be any Python. A layer that it never reaches is rounded plainly, with a
+    warning. For the other methods, give the model to `ptq.calibrate` as its parameters.
 
     Returns:
       The quantized model.
@@ -54,33 +56,35 @@ def gptq_model(
     """
     scheme = get_scheme(scheme)
     slots: dict[str, np.ndarray] = {}
-    hessians: dict[int, np.ndarray] = {}
+    totals: dict[int, Statistics] = {}
 
-    def record(slot: jax.Array, hessian: jax.Array) -> None:
-        hessians[int(slot)] = hessians.get(int(slot), 0) + np.asarray(hessian)
+    def record(slot: jax.Array, seen: Statistics) -> None:
+        seen = jax.device_get(seen)  # a callback must not start work on the device
+        if (old := totals.get(int(slot))) is not None:
+            sums = old.hessian + seen.hessian, old.magnitude + seen.magnitude
+            seen = Statistics(*sums, np.maximum(old.amax, seen.amax))  # type: ignore[arg-type]
+        totals[int(slot)] = seen
 
-    def recording(path: str, layer: nnx.Linear) -> _Recording:
+    def observed(path: str, layer: nnx.Linear) -> _Observed:
         shape, first = layer.kernel.shape[:-2], sum(each.size for each in slots.values())
         slots[path] = first + np.arange(np.prod(shape, dtype=int)).reshape(shape)
-        return _Recording(layer, slots[path], record)
+        return _Observed(layer, slots[path], record)
 
-    observed = replace_layers(nnx.clone(model), (nnx.Linear,), recording, where)
+    copied = replace_layers(nnx.clone(model), (nnx.Linear,), observed, where)
     for batch in batches:
-        jax.block_until_ready(call(observed, batch))
+        jax.block_until_ready(call(copied, batch))
     jax.effects_barrier()
-    if not hessians:
+    if not totals:
         raise ValueError("no linear layer was called; batches must hold at least one batch")
 
     def quantized(path: str, kernel: jax.Array, slot: np.ndarray) -> QArray:
         if slot.ndim:
-            layers = [quantized(path, *each) for each in zip(kernel, slot, strict=True)]
-            return stack(layers)
-        w, hessian = as_floats(kernel.T), hessians.pop(int(slot), np.zeros((len(kernel),) * 2))
-        q, damping = solve(w, as_floats(hessian), scheme, DAMPING)
-        if np.isinf(damping):
-            warnings.warn(f"{path}: {FALLBACK}", stacklevel=2)
-            return quantize(w, scheme).T
-        return q.T
+            return stack([quantized(path, *each) for each in zip(kernel, slot, strict=True)])
+        statistics = totals.pop(int(slot), None) or Statistics.init(len(kernel))
+        rounded = best_rounding(Layers(as_floats(kernel.T), scheme, statistics), [GPTQ()])
+        if rounded.note is not None:
+            warnings.warn(f"{path}: {rounded.note}", stacklevel=2)
+        return rounded.q.T
 
     swapped = swap_linears(model, lambda p, k: quantized(p, k, slots[p]), where, activations)
     return unshared(swapped, model) if copy else swapped

@@ -49,6 +49,7 @@ class Prepared(Operand):
     # For a scheme with offsets: `[blocks, N]`, which multiplies the sums of each block of inputs.
     _offsets: "Prepared | None" = None
     rotation: int = static(default=1)
+    channel_scale: jax.Array | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -142,6 +143,7 @@ def as_prepared(w: Weight | Prepared) -> Prepared:
         False,
         None if added is None else as_prepared(added),
         w.rotation,
+        q.channel_scale,
     )
 
 
@@ -172,7 +174,10 @@ def columns(w: Prepared, index: jax.Array) -> jax.Array:
         values += columns(w._offsets, flat).repeat(w.scheme.block, 1)[:, :inputs]  # type: ignore[arg-type]
     if w._permutation is not None:
         values = values[:, jnp.argsort(w._permutation)]
-    return hadamard(values, w.rotation).reshape(*index.shape, inputs)
+    values = hadamard(values, w.rotation)
+    if w.channel_scale is not None:
+        values *= w.channel_scale.astype(jnp.float32)[None]
+    return values.reshape(*index.shape, inputs)
 
 
 def why_not_side_by_side(parts: Sequence[Any]) -> str | None:
@@ -181,6 +186,8 @@ def why_not_side_by_side(parts: Sequence[Any]) -> str | None:
     permutations = (w._permutation if isinstance(w, Prepared) else w.permutation for w in parts)
     if not parts or any(len(w.shape) != 2 for w in parts) or jax.tree.leaves([*permutations]):
         return "they must be plain matrices, with no permutation"
+    if any(w.channel_scale is not None for w in parts):
+        return "each has its own channel scales"
     if len({w.rotation for w in parts}) > 1:
         return "they must be rotated alike"
     if len(widths := {w.shape[0] for w in parts}) > 1:
@@ -212,7 +219,8 @@ def check_weight(w: Any) -> None:
         )
     stacked = w.tensor_scale is not None and w.tensor_scale.ndim > 0
     tiled = isinstance(w.scheme.block, tuple)
-    if len(w._order) > 2 and (stacked or tiled or w.permutation is not None):
+    by_input = w.permutation is not None or w.channel_scale is not None
+    if len(w._order) > 2 and (stacked or tiled or by_input):
         raise ValueError(
             f"the scales of this {w.shape} weight are shared across its matrices' axes; "
             "transpose a stack with .mT rather than .T"
@@ -242,6 +250,10 @@ def _check_prepared(w: Prepared) -> None:
         inputs = w._matrix_shape[0]
         leaves.check_dtype(owner, "permutation", w._permutation, np.int32)
         leaves.check_shape(owner, "permutation", w._permutation, (*w._stack_shape, inputs))
+    if w.channel_scale is not None:
+        shape = *w._stack_shape, w._matrix_shape[0]
+        leaves.check_dtype(owner, "channel_scale", w.channel_scale, qarray.CHANNEL_SCALE_DTYPE)
+        leaves.check_shape(owner, "channel_scale", w.channel_scale, shape)
     if w._offsets is not None:
         check_leaves(w._offsets)
 

@@ -175,16 +175,31 @@ def _matmul(
     return platforms.on_platforms(*lax.stop_gradient((x, w)), **branches, **others)
 
 
+def in_basis_of_codes(x: jax.Array, w: Any) -> tuple[jax.Array, Any]:
+    """Moves a weight's channel scales and rotation onto its activations. The product stays.
+
+    `w` is a matrix; or a stack of them, and then `x` is `[stack, rows, inputs]`.
+    """
+    scales, rotation = getattr(w, "channel_scale", None), getattr(w, "rotation", 1)
+    if scales is None and rotation == 1:
+        return x, w
+    moved = x.astype(jnp.float32)
+    if scales is not None:
+        moved *= lax.expand_dims(scales.astype(jnp.float32), range(scales.ndim - 1, x.ndim - 1))
+    if rotation > 1:
+        moved = hadamard(moved, rotation)
+    return moved.astype(x.dtype), dataclasses.replace(w, channel_scale=None, rotation=1)
+
+
 def _stacked(x: jax.Array, w: Prepared, choices: Choices) -> jax.Array:
     outputs = matrix_shape(w)[1]
 
     def one_matrix(x: jax.Array, w: Prepared) -> jax.Array:
-        if w.rotation > 1:
-            return one_matrix(hadamard(x, w.rotation), dataclasses.replace(w, rotation=1))
+        x, w = in_basis_of_codes(x, w)
         if w._permutation is not None:
             x = x[..., w._permutation]
         if w._offsets is not None:
-            wide, block = x.astype(jnp.float32), int(w.scheme.block)  # type: ignore[arg-type]
+            wide, block = x.astype(jnp.float32), int(w.scheme.block)
             sums = pad_axis(wide, block).reshape(*x.shape[:-1], -1, block).sum(-1)
             main = dataclasses.replace(w, _offsets=None, _permutation=None)
             return (one_matrix(wide, main) + one_matrix(sums, w._offsets)).astype(x.dtype)

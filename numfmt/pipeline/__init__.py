@@ -5,7 +5,7 @@ as the work goes on. A result is a dict, or a list of them, with the keys that `
 Keys are attributes too.
 """
 
-from numfmt.pipeline.calibration.passes import (
+from numfmt.calibration.passes import (
     AWQ,
     GPTQ,
     Clipping,

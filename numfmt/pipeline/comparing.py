@@ -12,21 +12,22 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from numfmt import defaults
+from numfmt.calibration import methods
+from numfmt.calibration.engine import Calibration
+from numfmt.calibration.methods import Method, method_name, passes_of
+from numfmt.calibration.protocol import Passes, needs_of
 from numfmt.checkpoints import rounding, sources
 from numfmt.checkpoints.containers.folder import Source
 from numfmt.checkpoints.finite import check_finite
 from numfmt.checkpoints.selection import Selection, select
 from numfmt.llm import Decoder, Score, evaluate, loading, packing
+from numfmt.llm.calibration.network import LanguageModel, check_fits, own_samples
 from numfmt.llm.model import is_streamed
 from numfmt.lossless import compress
 from numfmt.lossless.naming import Storage
 from numfmt.ops import Choice
 from numfmt.pipeline import in_memory, options, scoring, speed
-from numfmt.pipeline.calibration import blocks, methods
-from numfmt.pipeline.calibration.calibrating import Calibration, own_samples
-from numfmt.pipeline.calibration.methods import Method, method_name, passes_of
-from numfmt.pipeline.calibration.passes import Passes, SmoothQuant, all_of
-from numfmt.pipeline.calibration.resuming import Kept
+from numfmt.pipeline.resuming import FileStore
 from numfmt.quant import Scheme, get_scheme
 from numfmt.quant.scheme import SchemeLike, block_text
 from numfmt.reporting import Parts, Progress, Record, Rows, Stage, Table, number, stages
@@ -145,7 +146,7 @@ def compare(
     passes = passes_of(method, None)
     if inputs and passes:
         raise ValueError("--activations goes with --method rtn here; nfmt quantize calibrates both")
-    if all_of(passes, SmoothQuant):
+    if needs_of(passes).activations:
         raise ValueError("smoothquant is for quantized activations, which nfmt quantize has")
     unseen = methods.usual_windows(method) * bool(passes)
     if not isinstance(model, Decoder) and (obstacle := options.runnable(model)[1]):
@@ -253,7 +254,7 @@ def _model_and_text(
     (windows, length, unseen), loaded = sizes, isinstance(model, Decoder)
     config = model.config if isinstance(model, Decoder) else loading.load_config(model)
     corpus = options.corpus_of(text, field, None if isinstance(model, Decoder) else model)
-    blocks.check_fits(config, unseen, length)
+    check_fits(config, unseen, length)
     scoring.check_length("the model" if loaded else model, config, length)
     if isinstance(model, Decoder):
         if corpus is not None or np.dtype(dtype or model.dtype) != model.dtype:
@@ -337,14 +338,15 @@ def _converter(
     """A function that gives the model in one of `count` schemes, and its footprint."""
     if passes and tokens is None:
         tokens = own_samples(model, *shape, stage)
-    calibration = Calibration(model, tokens, passes, Kept(Path(folder, "model")), stage)
+    store = FileStore(Path(folder, "model"))
+    calibration = Calibration(LanguageModel(model, tokens, store, stage), passes, store, stage)
     if passes:
         calibration.prepare()
     advance = stage("Quantizing", len(model.layers) * count)
 
     def convert(scheme: Storage) -> tuple[Decoder, in_memory.Footprint]:
         if passes and isinstance(scheme, Scheme) and scheme != get_scheme("bf16"):
-            return in_memory.calibrate_blocks(calibration, scheme, advance)
+            return in_memory.calibrate_blocks(model, calibration, scheme, advance)
         return in_memory.quantize_blocks(model, scheme, advance, inputs)
 
     return convert

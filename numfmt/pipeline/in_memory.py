@@ -1,6 +1,5 @@
 """Quantize a decoder's blocks, and account for what that saves and disturbs."""
 
-import collections
 import dataclasses
 from collections.abc import Callable
 from typing import Any
@@ -10,18 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from numfmt.calibration.engine import Calibration, result_in
+from numfmt.calibration.network import Precisions
 from numfmt.formats.widening import widen
 from numfmt.llm import Decoder, pair_projections
+from numfmt.llm.calibration.blocks import layer_groups
+from numfmt.llm.calibration.tensors import tensors_of, with_tensors
 from numfmt.llm.loading import linear_layers
 from numfmt.llm.model import Streamed, is_streamed, with_blocks
 from numfmt.lossless.naming import Lossless, Storage
 from numfmt.nn.lossless import lossless_kernels
 from numfmt.nn.swap import swap_linears
 from numfmt.ops.prepared import Weight
-from numfmt.pipeline.calibration import layer_groups
-from numfmt.pipeline.calibration.calibrating import Calibration
-from numfmt.pipeline.calibration.groups import Plan
-from numfmt.pipeline.calibration.passes import ChannelScaling, Distillation, Rotation, one_of
 from numfmt.quant import QArray, Scheme, dequantize, quantize, stack
 from numfmt.quant.qarray import leaf_bytes
 from numfmt.quant.report import sqnr_db
@@ -130,43 +129,29 @@ def quantize_blocks(
 
 
 def calibrate_blocks(
-    calibration: Calibration, scheme: Scheme, on_block: Callable[[], Any]
+    model: Decoder, calibration: Calibration, scheme: Scheme, on_block: Callable[[], Any]
 ) -> tuple[Decoder, Footprint]:
-    """As `quantize_blocks`, by a method that calibrates. A streamed result can run only once."""
-    model, passes = calibration.model, calibration.passes
-    config, footprint = model.config, Footprint(leaf_bytes(with_blocks(model, [])))
-    keys = [
-        (i, n)
-        for i in range(len(model.layers))
-        for n in range(len(layer_groups.groups_of(config, i)))
-    ]
-    plan, kept = Plan(passes, dict.fromkeys(keys, scheme)), calibration.kept.under(scheme)
-    finished = calibration.blocks(plan, {}, kept)
-    if one_of(passes, Distillation):
-        collections.deque(finished, 0)
-        tuned = (calibration.distilled(plan, kept) or ())[0]  # type: ignore[misc]
-        finished, model = zip(model.layers, tuned.blocks, strict=True), nnx.clone(model)
-        model.norm = layer_groups.with_tensors(model.norm, tuned.norm, None)
-    # Weights that were rescaled or rotated are not meant to be near the original's.
-    is_near = not any(isinstance(each, ChannelScaling | Rotation) for each in passes)
+    """As `quantize_blocks`, by a method that calibrates."""
+    footprint, count = Footprint(leaf_bytes(with_blocks(model, []))), len(model.layers)
+    keys = [(i, n) for i in range(count) for n in range(len(layer_groups(model.config, i)))]
+    precisions, store = Precisions(dict.fromkeys(keys, scheme)), calibration.store.under(scheme)
+    for _ in calibration.blocks(precisions, store):
+        on_block()
+    tuned = calibration.tuned(precisions, store)
+    if tuned is not None:
+        model = nnx.clone(model)
+        model.norm = with_tensors(model.norm, tuned.params.norm, None)
 
     def convert(index: int) -> Any:
-        block, results = next(finished)
-        dense = {
-            name: w
-            for name, w in layer_groups.tensors_of(block).items()
-            if isinstance(results[name], QArray)
-        }
-        block = layer_groups.with_tensors(block, results | dense, None)
-        on_block()
-        return _swapped(
-            block,
-            index,
-            lambda path, _: results[f"{path.replace('/', '.')}.weight"],
-            footprint,
-            None,
-            is_near,
-        )
+        block, result = model.layers[index], result_in(store, index)
+        tensors = result.tensors if tuned is None else tuned.params.blocks[index]
+        originals = {n: w for n, w in tensors_of(block).items() if isinstance(tensors[n], QArray)}
+
+        def rounded(path: str, _: jax.Array) -> QArray:
+            return tensors[f"{path.replace('/', '.')}.weight"]
+
+        block = with_tensors(block, tensors | originals, None)
+        return _swapped(block, index, rounded, footprint, None, is_near=not result.folded)
 
     return _with(model, convert), footprint
 

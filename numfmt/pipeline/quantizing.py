@@ -7,6 +7,9 @@ from typing import Any
 import numpy as np
 
 from numfmt import defaults
+from numfmt.calibration import methods
+from numfmt.calibration.methods import Method, method_name, passes_of
+from numfmt.calibration.protocol import needs_of
 from numfmt.checkpoints.containers.atomic import check_output
 from numfmt.checkpoints.containers.folder import Source
 from numfmt.checkpoints.containers.model_files import check_replaceable
@@ -14,10 +17,9 @@ from numfmt.checkpoints.conventions import own
 from numfmt.checkpoints.selection import select
 from numfmt.checkpoints.sources import gguf_path
 from numfmt.llm import Decoder, evaluate
+from numfmt.llm.calibration.network import check_fits
 from numfmt.llm.gguf import writing as gguf_writing
-from numfmt.pipeline import options, scheme_options, scoring, verdict
-from numfmt.pipeline.calibration import blocks, methods, writing
-from numfmt.pipeline.calibration.methods import Method, method_name, passes_of
+from numfmt.pipeline import options, scheme_options, scoring, verdict, writing
 from numfmt.quant import get_scheme
 from numfmt.quant.scheme import SchemeLike
 from numfmt.reporting import Progress, Report, Stage, stages
@@ -125,7 +127,7 @@ def quantize_checkpoint(
     length = length or min(longest, config.max_length if config else longest)
     if config:
         needed = windows if calibrates else 1
-        blocks.check_fits(config, windows * calibrates, length, passes)
+        check_fits(config, windows * calibrates, length, needs_of(passes))
         scoring.check_length(source, config, length)
         spare = windows + _SCORED_WINDOWS - needed
         tokens = scoring.text_tokens(source, corpus, needed, length, spare)

@@ -4,18 +4,17 @@ import math
 from typing import Any
 
 from numfmt import defaults
+from numfmt.calibration.methods import BUDGET_SCHEMES, Method, passes_of
+from numfmt.calibration.protocol import needs_of
 from numfmt.checkpoints.conventions import ggml
 from numfmt.lossless.naming import Lossless
 from numfmt.pipeline import options
-from numfmt.pipeline.calibration.methods import Method, passes_of
-from numfmt.pipeline.calibration.passes import SmoothQuant, all_of
 from numfmt.quant import Scheme, get_scheme
 from numfmt.quant.scheme import SchemeLike, without_rule
 
 _BUDGET_SCHEMES = ["int4", "nvfp4", "int8"]
 _GGUF_BUDGET_SCHEMES = ["q4_k", "q3_k", "q5_k", "q6_k"]
 # When the embedding and the head are counted, and so quantized.
-_WHOLE_SCHEMES = [get_scheme(f"int{bits}", block=64) for bits in range(2, 8)] + [get_scheme("int8")]
 _GGUF_WHOLE_SCHEMES = [*_GGUF_BUDGET_SCHEMES, "q2_k", "q8_0"]
 
 
@@ -39,7 +38,7 @@ def weight_schemes(
             f"{picks} chooses among schemes: give --scheme twice or more, or not at all"
         )
     if whole:
-        return options.storages(_WHOLE_SCHEMES, block)
+        return options.storages(BUDGET_SCHEMES, block)
     if not given and block is not None:  # the only one of them whose block may vary
         return [*options.storages("int4", block), *options.storages(_BUDGET_SCHEMES[1:])]
     schemes = options.storages(given or _BUDGET_SCHEMES, block)
@@ -71,7 +70,7 @@ def input_scheme(
     given: SchemeLike | None, static: bool, method: Method | None, weights: Scheme
 ) -> tuple[Scheme | None, bool]:
     """The activations' scheme, and whether it takes a calibrated scale."""
-    smooths = bool(all_of(passes_of(method or [], None), SmoothQuant))
+    smooths = needs_of(passes_of(method or [], None)).activations
     if given is None and smooths and without_rule(weights) in map(get_scheme, ("int8", "fp8")):
         given = without_rule(weights)
     if given is None:

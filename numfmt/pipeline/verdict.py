@@ -8,8 +8,8 @@ from typing import Any
 
 from numfmt.checkpoints.conventions.loaders import VERSIONS, VLLM
 from numfmt.checkpoints.selection import Selection
-from numfmt.pipeline.calibration.writing import Outcome
 from numfmt.pipeline.scoring import kl_text
+from numfmt.pipeline.writing import Outcome
 from numfmt.quant.scheme import block_text
 from numfmt.reporting import Parts, Report
 

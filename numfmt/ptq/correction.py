@@ -9,7 +9,7 @@ from jax.scipy.linalg import cho_solve
 from numfmt.ptq.statistics import dot
 
 
-class Fold(NamedTuple):
+class Regression(NamedTuple):
     """For half of the inputs `X`, whose outputs fall short by `E`: `X.T @ X` and `X.T @ E`."""
 
     hessian: jax.Array
@@ -17,15 +17,15 @@ class Fold(NamedTuple):
 
 
 @jax.jit
-def corrected(w: jax.Array, first: Fold, second: Fold, damping: jax.Array) -> jax.Array:
+def corrected(w: jax.Array, first: Regression, second: Regression, damping: jax.Array) -> jax.Array:
     """`w`, moved so that `X @ w.T` makes up for those errors.
 
-    The regression overfits, so the move is shortened by how well each fold predicts the other.
+    The regression overfits, so the move is shortened by how well each half predicts the other.
     """
     hessian = first.hessian + second.hessian
     unit = 1 / jnp.diag(hessian).mean()
     ridge = damping * jnp.eye(len(hessian), dtype=jnp.float32)
-    halves = [(fold.hessian * unit, fold.cross * unit) for fold in (first, second)]
+    halves = [(half.hessian * unit, half.cross * unit) for half in (first, second)]
 
     def fitted(hessian: jax.Array, target: jax.Array) -> jax.Array:
         return cho_solve((jnp.linalg.cholesky(hessian + ridge), True), target)
@@ -35,6 +35,6 @@ def corrected(w: jax.Array, first: Fold, second: Fold, damping: jax.Array) -> ja
         move = fitted(*own)
         gain, spread = gain + (move * target).sum(), spread + (move * dot(other, move)).sum()
     share = jnp.clip(gain / spread, 0, 1)
-    # Both folds together have half the variance of one.
+    # Both halves together have half the variance of one.
     move = 2 * share / (1 + share) * fitted(hessian * unit, halves[0][1] + halves[1][1])
     return jnp.where(jnp.isfinite(move).all(), w + move.T, w)

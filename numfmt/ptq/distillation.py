@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from numfmt.formats import encode
 from numfmt.quant import QArray, dequantize, qarray
@@ -16,20 +17,21 @@ from numfmt.reporting import Progress, stages
 
 _RATE_AT_UNIT_KL = 1.5e-3  # KL is a squared error, so steps go with its root
 _CHECKS, _PATIENCE = 4, 2
-_DECAYS = 0.8, 0.99  # Adam's
+_ADAM = optax.scale_by_adam(b1=0.8, b2=0.99, eps=1e-20)
 
 
 class State(NamedTuple):
-    """Of the descent. All but the last two are shaped like `no_moves`.
+    """How far a descent has come.
 
     Attributes:
+      moves: shaped like `no_moves`.
+      optimizer: Adam's state.
       best: the moves of the least held-out loss.
-      losses: at the start, and at each check.
+      losses: that loss at the start, and at each check.
     """
 
     moves: Any
-    mean: Any
-    power: Any
+    optimizer: optax.OptState
     best: Any
     losses: np.ndarray
 
@@ -106,24 +108,31 @@ def descent(
     on_step: Callable[..., Any],
     state: State | None = None,
 ) -> Iterator[State]:
-    """The state at the start and after each check; it goes on from any of them."""
+    """Gives the state at the start and after each check. It goes on from any of them."""
     if state is None:
-        zeros = no_moves(params)
-        state = State(zeros, zeros, zeros, zeros, np.array([held_out_loss(params)], np.float32))
+        state = first_state(params, held_out_loss(params))
     yield state
     rate = rate or _RATE_AT_UNIT_KL * max(float(state.losses[0]), 0) ** 0.5
     parts = np.array_split(np.arange(len(batches)), min(_CHECKS, len(batches)))
     for steps in parts[len(state.losses) - 1 :]:
         if len(state.losses) - _least(state.losses) > _PATIENCE:
             return
-        adam = state[:3]
+        moves, optimizer = state.moves, state.optimizer
         for step in steps.tolist():
             size = rate * (1 - step / len(batches))
-            adam = jax.block_until_ready(_adam(*adam, gradient(adam[0], batches[step]), step, size))
+            stepped = _step(moves, optimizer, gradient(moves, batches[step]), size)
+            moves, optimizer = jax.block_until_ready(stepped)
             on_step()
-        losses = np.append(state.losses, np.float32(held_out_loss(moved(params, adam[0]))))
-        best = adam[0] if _least(losses) == len(losses) - 1 else state.best
-        yield (state := State(adam[0], adam[1], adam[2], best, losses))
+        losses = np.append(state.losses, np.float32(held_out_loss(moved(params, moves))))
+        best = moves if _least(losses) == len(losses) - 1 else state.best
+        state = State(moves, optimizer, best, losses)
+        yield state
+
+
+def first_state(params: Any, loss: float) -> State:
+    """Gives the state before any step, where the held-out loss is `loss`."""
+    zeros = no_moves(params)
+    return State(zeros, _ADAM.init(zeros), zeros, np.array([loss], np.float32))
 
 
 def no_moves(params: Any) -> Any:
@@ -179,14 +188,10 @@ def _vector(leaf: Any, move: jax.Array) -> jax.Array:
 
 
 @jax.jit
-def _adam(moves: Any, mean: Any, power: Any, gradient: Any, step: int, size: Any) -> tuple:
-    first, second = _DECAYS
-    gradient = jax.tree.map(lambda g: jnp.where(jnp.isfinite(g), g, 0), gradient)
-    mean = jax.tree.map(lambda m, g: first * m + (1 - first) * g, mean, gradient)
-    power = jax.tree.map(lambda p, g: second * p + (1 - second) * g * g, power, gradient)
-    size *= jnp.sqrt(1 - second ** (step + 1)) / (1 - first ** (step + 1))
-    moves = jax.tree.map(lambda x, m, p: x - size * m / (jnp.sqrt(p) + 1e-20), moves, mean, power)
-    return moves, mean, power
+def _step(moves: Any, optimizer: optax.OptState, gradient: Any, size: float) -> tuple:
+    finite = jax.tree.map(lambda g: jnp.where(jnp.isfinite(g), g, 0), gradient)
+    directions, optimizer = _ADAM.update(finite, optimizer)
+    return optax.tree.add_scale(moves, -size, directions), optimizer
 
 
 def _least(losses: np.ndarray) -> int:

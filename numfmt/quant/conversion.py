@@ -122,13 +122,16 @@ def stored_offset(q: QArray, shape: tuple[int, ...]) -> jax.Array:
 
 
 def in_place(q: QArray, stored: jax.Array) -> jax.Array:
-    """Per-element data in stored order, moved and rotated to where `q`'s values are."""
+    """Per-element data in stored order, moved, rotated and scaled to where `q`'s values are."""
     if q.permutation is not None:
         index = jnp.argsort(q.permutation)
         index = lax.expand_dims(index, range(index.ndim - 1, stored.ndim - 1))
         stored = jnp.take_along_axis(stored, index, -1)
     if q.rotation > 1:
         stored = hadamard(stored, q.rotation)
+    if q.channel_scale is not None:
+        factors = q.channel_scale.astype(jnp.float32)
+        stored *= lax.expand_dims(factors, range(factors.ndim - 1, stored.ndim - 1))
     return qarray.from_stored(q, stored).reshape(q.shape)
 
 
@@ -216,7 +219,7 @@ def _dequantize(q: QArray, dtype: DTypeLike) -> jax.Array:
     largest = float(jnp.finfo(dtype).max)
     # Anything further out was never in this type's range, and overflows as in any cast.
     rounded_out = (jnp.abs(values) > largest) & (jnp.abs(values) / (1 + top_step) <= largest)
-    if q.scheme.scale_format is None and q.rotation == 1:
+    if q.scheme.scale_format is None and not qarray.moves_inputs(q):
         fits = rounded_out | (jnp.abs(values) <= largest)
         return jnp.where(fits, within_both(values, element, dtype), values).astype(dtype)
     return jnp.where(rounded_out, jnp.copysign(largest, values), values).astype(dtype)

@@ -100,7 +100,8 @@ def _cut_blocks(q: QArray, item: Any) -> QArray:
         )
     if qarray.moves_inputs(q):
         raise ValueError(
-            f"the blocks along axis {q.axis} of {q} are permuted or rotated; dequantize it first"
+            f"the blocks along axis {q.axis} of {q} are permuted, rotated or scaled; "
+            "dequantize it first"
         )
     blocks = slice(kept.start // length, -(-kept.stop // length))
     blocks = slice(min(len(kept), 1)) if whole or not kept else blocks

@@ -104,7 +104,13 @@ def _along_blocks(tensors: list[QArray]) -> QArray:
     parts = joined(scales), joined(zeros), first.tensor_scale
     whole = qarray.assemble(codes, *parts, first.scheme, first._order)
     offset = joined([q._offset for q in tensors])
-    return dataclasses.replace(whole, _offset=offset, rotation=first.rotation)
+    channels = None if first.channel_scale is None else [q.channel_scale for q in tensors]
+    return dataclasses.replace(
+        whole,
+        _offset=offset,
+        rotation=first.rotation,
+        channel_scale=None if channels is None else jnp.concatenate(channels, -1),  # type: ignore[arg-type]
+    )
 
 
 def _all_equal(leaves: list[Any]) -> bool:
@@ -134,6 +140,8 @@ def _alike(given: Sequence[QArray], free: int | None) -> list[QArray]:
             raise ValueError(f"the shapes and quantized axes must match, unlike {first} and {q}")
     if any(q.permutation is not None for q in tensors):
         tensors = [_with_permutation(q) for q in tensors]
+    if any(q.channel_scale is not None for q in tensors):
+        tensors = [_with_channel_scale(q) for q in tensors]
     leading = {
         name: max(jnp.ndim(leaf) - own for q in tensors if (leaf := getattr(q, name)) is not None)
         for name, own in PER_TENSOR.items()
@@ -143,6 +151,13 @@ def _alike(given: Sequence[QArray], free: int | None) -> list[QArray]:
         shaping.changed(q, leading, lambda n, a, q=q: shaping.with_leading(q, n, a, leading[n]))  # type: ignore[misc]
         for q in tensors
     ]
+
+
+def _with_channel_scale(q: QArray) -> QArray:
+    if q.channel_scale is not None:
+        return q
+    ones = jnp.ones(qarray.merged(q).shape[q.axis], qarray.CHANNEL_SCALE_DTYPE)
+    return dataclasses.replace(q, channel_scale=ones)
 
 
 def _with_permutation(q: QArray) -> QArray:

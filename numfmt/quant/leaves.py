@@ -8,6 +8,7 @@ shapes, so under `jit` they run once, while tracing.
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
@@ -67,6 +68,10 @@ def check_leaves(q: "QArray") -> None:
     if q.permutation is not None:
         check_dtype(owner, "permutation", q.permutation, np.int32)
         check_shape(owner, "permutation", q.permutation, (*rows[: q.permutation.ndim - 1], length))
+    if q.channel_scale is not None:
+        leading = rows[: q.channel_scale.ndim - 1]
+        check_dtype(owner, "channel_scale", q.channel_scale, jnp.bfloat16)
+        check_shape(owner, "channel_scale", q.channel_scale, (*leading, length))
     if scheme.scale_format is None:
         return
 

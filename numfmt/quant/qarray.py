@@ -45,6 +45,7 @@ def size_text(tensor: Any) -> str:
     return f"{tensor.nbytes:,} bytes, {tensor.bits_per_weight:.2f} bits a weight"
 
 
+CHANNEL_SCALE_DTYPE = jnp.bfloat16
 _LEAVES = "data", "_scale", "_zero_point", "tensor_scale", "permutation"
 
 
@@ -56,6 +57,8 @@ class _Structure:
     scheme: Scheme = dataclasses.field(compare=False, repr=False)
     rest: tuple
     rotation: int
+    # The leaves that only some tensors have. Trees that were saved without them have no such keys.
+    extras: tuple[str, ...]
 
 
 @serializable
@@ -75,6 +78,8 @@ class QArray(Operand):
       tensor_scale: one float32 for each tensor in a stack, or None.
       permutation: position `i` of the stored axis holds index `permutation[i]`, or None.
       rotation: the codes hold `hadamard(values, rotation)` along the quantized axis; 1 for none.
+      channel_scale: bf16, one for each index of the quantized axis, or None. It multiplies the
+        decoded values, so `matmul` applies it to the activations.
       scheme: how to read all this. Its scale rule and its name are no part of the pytree's type.
     """
 
@@ -93,18 +98,22 @@ class QArray(Operand):
     _span: tuple[int, ...] = ()
     _offset: Any = None  # like the scale
     rotation: int = 1
+    channel_scale: jax.Array | None = None
 
     def tree_flatten_with_keys(self) -> tuple[list, _Structure]:
-        names = *_LEAVES, *["_offset"] * self.scheme.offsets
-        leaves = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in names]
+        extras: tuple[str, ...] = ("_offset",) if self.scheme.offsets else ()
+        extras += ("channel_scale",) if self.channel_scale is not None else ()
+        leaves = [(jax.tree_util.GetAttrKey(n), getattr(self, n)) for n in (*_LEAVES, *extras)]
         rest = self._order, self._spare, self._scalar, self._span
-        return leaves, _Structure(without_rule(self.scheme), self.scheme, rest, self.rotation)
+        storage = without_rule(self.scheme)
+        return leaves, _Structure(storage, self.scheme, rest, self.rotation, extras)
 
     @classmethod
     def tree_unflatten(cls, structure: _Structure, leaves: Any) -> "QArray":
         leaves, count = [*leaves], len(_LEAVES)
-        fields: list[Any] = [*leaves[:count], structure.scheme, *structure.rest, *leaves[count:]]
-        return cls(*fields, rotation=structure.rotation)  # type: ignore[misc]
+        fields: list[Any] = [*leaves[:count], structure.scheme, *structure.rest]
+        extras = dict(zip(structure.extras, leaves[count:], strict=True))
+        return cls(*fields, rotation=structure.rotation, **extras)  # type: ignore[misc]
 
     @classmethod
     def from_codes(
@@ -362,8 +371,10 @@ def with_rotation(q: QArray, block: int) -> QArray:
 
 
 def moves_inputs(q: Any) -> bool:
-    """Whether activations must be permuted or rotated before they meet its codes."""
-    return getattr(q, "permutation", None) is not None or getattr(q, "rotation", 1) > 1
+    """Whether activations must be scaled, rotated or permuted before they meet its codes."""
+    if getattr(q, "permutation", None) is not None or getattr(q, "channel_scale", None) is not None:
+        return True
+    return getattr(q, "rotation", 1) > 1
 
 
 def as_scalar(q: QArray, scalar: bool) -> QArray:
@@ -393,7 +404,8 @@ def as_matrices(q: QArray) -> QArray:
     stack = assemble(*parts, q.scheme, (-1,))
     if q.axis == max(-q.ndim, -2):  # already packed along K
         stack = dataclasses.replace(stack, data=transposed(q.data))
-    return dataclasses.replace(stack, permutation=for_each(q.permutation, 1))
+    permutation, channel_scale = for_each(q.permutation, 1), for_each(q.channel_scale, 1)
+    return dataclasses.replace(stack, permutation=permutation, channel_scale=channel_scale)
 
 
 def stored_codes(q: QArray) -> jax.Array:

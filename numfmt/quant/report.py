@@ -1,5 +1,6 @@
 """What quantizing did to a tensor."""
 
+import dataclasses
 from typing import NamedTuple
 
 import jax
@@ -49,6 +50,12 @@ def error_report(w: ArrayLike, q: QArray | SchemeLike) -> ErrorReport:
     q = q if isinstance(q, QArray) else quantize(w, q)
     if w.shape != q.shape:
         raise ValueError(f"the original has shape {w.shape}, but the quantized tensor {q.shape}")
+    if q.channel_scale is not None:  # clipping and flushing happen before it is applied
+        scaled, q = q, dataclasses.replace(q, channel_scale=None)
+        shape = stored_codes(q).shape
+        only_factors = dataclasses.replace(scaled, permutation=None, rotation=1)
+        report = error_report(widen(w) / in_place(only_factors, jnp.ones(shape, jnp.float32)), q)
+        return report._replace(sqnr_db=sqnr_db(widen(w), dequantize(scaled)))
     if q.rotation > 1:  # clipping and flushing happen to the rotated values
         q = merged(q)
         w, q = hadamard(widen(w).reshape(q.shape), q.rotation, q.axis), with_rotation(q, 1)

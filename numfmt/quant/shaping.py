@@ -16,7 +16,7 @@ from numfmt.quant.scheme import get_scheme
 
 PER_BLOCK = "_scale", "_zero_point", "_offset"
 # These have only the leading axes that they differ along, and then so many of their own.
-PER_TENSOR = {"tensor_scale": 0, "permutation": 1}
+PER_TENSOR = {"tensor_scale": 0, "permutation": 1, "channel_scale": 1}
 
 
 def changed(q: QArray, names: Any, change: Callable[[str, jax.Array], jax.Array]) -> QArray:

@@ -79,7 +79,7 @@ class _Elements:
         precision: np.ndarray,
     ) -> np.ndarray:
         """Whether each of `steps` is an element that `ideal` may round to."""
-        low, high = self.low, self.high
+        low, high = np.asarray(self.low), np.asarray(self.high)
         if not self.scheme.symmetric:  # the zero point is unknown, so the block's ends may clip
             low = bounds.per_block(np.minimum, np.rint(steps), self.scheme)
             high = bounds.per_block(np.maximum, np.rint(steps), self.scheme)

@@ -1,6 +1,7 @@
 """Which axes of each parameter a program contracts."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from numfmt.tracing.program import Program
@@ -17,8 +18,18 @@ class Axes(NamedTuple):
 
     def matrices(self, w: Any) -> Any:
         """`[matrices, outputs, inputs]`."""
-        sizes = [math.prod(w.shape[axis] for axis in group) for group in self]
-        return w.transpose(self.stack + self.outputs + self.inputs).reshape(sizes)
+        return w.transpose(self.stack + self.outputs + self.inputs).reshape(self.sizes(w.shape))
+
+    def restored(self, matrices: Any, shape: Sequence[int]) -> Any:
+        """Undoes `matrices`, for a parameter of this shape."""
+        order = self.stack + self.outputs + self.inputs
+        unflattened = matrices.reshape([shape[axis] for axis in order])
+        return unflattened.transpose([order.index(axis) for axis in range(len(order))])
+
+    def sizes(self, shape: Sequence[int]) -> tuple[int, int, int]:
+        """The counts of matrices, outputs and inputs in a parameter of this shape."""
+        count, outputs, inputs = (math.prod(shape[axis] for axis in group) for group in self)
+        return count, outputs, inputs
 
 
 def axes_of(product: Product, rank: int) -> Axes | None:

@@ -32,6 +32,7 @@ class Product:
       repeats: how often it runs, over scans and devices. A while loop counts once.
       in_rule: whether a custom derivative rule stands for its derivative.
       obstacle: why it cannot be rewritten.
+      body: the number of the call that it is in. One jaxpr may be called in many places.
     """
 
     name: str
@@ -43,6 +44,7 @@ class Product:
     repeats: int
     in_rule: bool
     obstacle: str | None
+    body: int
 
     @property
     def stack(self) -> tuple[int, ...]:
@@ -85,6 +87,7 @@ class _Place(NamedTuple):
     repeats: int = 1
     in_rule: bool = False
     obstacle: str | None = None
+    body: int = -1
 
 
 def walk(jaxpr: Any, inputs: Sequence[Role]) -> Body:
@@ -191,10 +194,13 @@ class _Walker:
             name = f"{stem}_{self.positions[stem]}"
             self.positions[stem] += 1
         obstacle = place.obstacle or _obstacle(eqn, kind)
-        return Product(name, kind, eqn, weight, side, scans, place.repeats, place.in_rule, obstacle)
+        return Product(
+            name, kind, eqn, weight, side, scans, place.repeats, place.in_rule, obstacle, place.body
+        )
 
     def call(self, eqn: Any, roles: list[Role], place: _Place) -> tuple[Step, Sequence[Role]]:
         name, params, number = eqn.primitive.name, eqn.params, next(self.numbers)
+        place = place._replace(body=number)
         plain = ACTIVATION if ACTIVATION in roles else None
         if name == "scan":
             bodies = [self.scan(eqn, roles, place, number)]

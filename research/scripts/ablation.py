@@ -8,9 +8,9 @@ import tempfile
 from pathlib import Path
 
 import numfmt as nf
-from numfmt import pipeline as passes
+from numfmt import calibration as passes
+from numfmt.calibration import Pass
 from numfmt.llm.text.windows import text_windows
-from numfmt.pipeline.calibration.passes import Pass
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 # Each step adds its passes, in place of any with the same key.

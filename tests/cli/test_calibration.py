@@ -7,8 +7,9 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import numfmt as nf
-from numfmt.cli import main
-from numfmt.pipeline.calibration.resuming import Kept
+from numfmt.calibration import Distillation
+from numfmt.calibration.methods import passes_of
+from numfmt.pipeline.resuming import FileStore
 from tests.llm.tiny import TOKENS, save_model
 from tests.support import relative_error
 
@@ -50,10 +51,14 @@ def test_compare_draws_calibrated_plain_and_stored_models(run, model, text, tmp_
     assert "int4, plain" in plot.read_text() and "_$x_$" in plot.read_text()
 
 
-def test_an_interrupted_run_resumes_to_the_same_bytes(run, model, tmp_path, monkeypatch):
-    command = "quantize", model, "--scheme", "int4", *SHORT, "--effort", "best", "--no-score", "-o"
-    losses = run(*command, tmp_path / "whole")[1]["distillation"]
-    put = Kept.put
+def test_an_interrupted_run_resumes_to_the_same_bytes(model, tmp_path, monkeypatch):
+    passes, put = [*passes_of("best", None), Distillation()], FileStore.put
+
+    def quantized(name, method=passes):
+        options = {"windows": 6, "length": 32, "score": False}
+        return nf.quantize_checkpoint(model, tmp_path / name, "int4", method=method, **options)
+
+    losses = quantized("whole").distillation
 
     def interrupted_at(wanted, skipped=0):
         def interrupted(self, name, tensors):
@@ -61,18 +66,18 @@ def test_an_interrupted_run_resumes_to_the_same_bytes(run, model, tmp_path, monk
                 raise KeyboardInterrupt
             put(self, name, tensors)
 
-        with monkeypatch.context() as patch:
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
             calls = itertools.count()
-            patch.setattr(Kept, "put", interrupted)
-            assert main([*map(str, command), str(tmp_path / "parts")]) == 130
+            patch.setattr(FileStore, "put", interrupted)
+            quantized("parts")
 
     interrupted_at("block1")
     assert not (tmp_path / "parts").exists()
     kept = shutil.copytree(tmp_path / ".parts.nfmt-resume", tmp_path / ".other.nfmt-resume")
-    other = run(*command, tmp_path / "other", "--effort", "standard")[1]
+    other = quantized("other", "standard")
     assert other["resumed_blocks"] == 0 and not kept.exists()
     interrupted_at("descent", 2)
-    resumed = run(*command, tmp_path / "parts")[1]
+    resumed = quantized("parts")
     assert resumed["resumed_blocks"] == 2 and resumed["distillation"] == losses
     whole, parts = (tmp_path / name / "model.safetensors" for name in ("whole", "parts"))
     assert whole.read_bytes() == parts.read_bytes() and not [*tmp_path.glob(".*")]

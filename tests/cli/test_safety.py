@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from numfmt.cli import main
-from numfmt.pipeline.calibration import blocks
+from numfmt.llm.calibration import network
 from tests.llm.tiny import save_model
 from tests.support import normal
 
@@ -91,7 +91,7 @@ def test_a_report_may_lie_beside_a_model(model):
 
 
 def test_sizes_past_the_limits_are_refused(refusal, model, tmp_path, monkeypatch):
-    monkeypatch.setattr(blocks, "host_memory", lambda: 10**9)
+    monkeypatch.setattr(network, "host_memory", lambda: 10**9)
     command = "quantize", model, "--scheme", "int4", "-o", tmp_path / "out"
     assert "65536 windows of 64 needs 3 GB" in refusal(*command, "--windows", 65536)
     config = json.loads((model / "config.json").read_bytes())

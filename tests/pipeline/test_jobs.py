@@ -2,7 +2,6 @@
 
 import json
 
-import numpy as np
 import pytest
 
 import numfmt as nf
@@ -66,19 +65,3 @@ def test_files_make_a_round_trip(model, tmp_path):
 def test_a_mistake_is_named(options, cause, model):
     with pytest.raises(ValueError, match=cause):
         nf.compare(model, **SHORT | options)
-
-
-def test_the_tokens_that_matter_most_get_the_least_error(model):
-    from numfmt.pipeline.calibration import blocks
-
-    llama, windows = nf.llm.load_model(model), np.arange(64).reshape(2, 32)
-    sensitivities = np.ones((2, 4, 2, 32), np.float32)
-    sensitivities[..., :4] = 1000
-    name = "self_attn.q_proj.weight"
-    plan = blocks.Plan((TokenWeights(), GPTQ()), {(0, 0): nf.get_scheme("int4")})
-    streams = blocks.streams_of(llama, windows)
-    q = next(blocks.calibrated_blocks(llama, streams, plan, sensitivities))[1][name]
-    block = llama.layers[0]
-    x = np.asarray(block.input_layernorm(llama.embed_tokens(windows)))
-    errors = np.square(x @ (np.asarray(q).T - block.self_attn.q_proj.kernel[...])).sum(-1)
-    assert errors[:, :4].mean() < 0.3 * errors[:, 4:].mean()

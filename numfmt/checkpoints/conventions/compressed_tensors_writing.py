@@ -14,6 +14,7 @@ from numfmt.checkpoints.layouts.buffers import to_buffers
 from numfmt.formats import IntFormat
 from numfmt.formats.registry import E4M3, E8M0
 from numfmt.quant import QArray, Scheme, get_scheme
+from numfmt.quant.qarray import with_rotation
 from numfmt.quant.scheme import without_rule
 
 PACKED_INTEGERS, PLAIN_INTEGERS = "pack-quantized", "int-quantized"
@@ -66,7 +67,8 @@ def stored_parts(module: str, q: QArray, activations: Scheme | None) -> dict[str
     if variant == PACKED_INTEGERS or convention.streamed:
         buffers = bit_streams.to_parts(q)
     else:
-        buffers = to_buffers(dataclasses.replace(convention.layout, scheme=q.scheme), q)
+        codes = with_rotation(q, 1)  # the config's transforms hold the rotation
+        buffers = to_buffers(dataclasses.replace(convention.layout, scheme=q.scheme), codes)
         buffers["codes"] = buffers["codes"].view(DTYPES[convention.dtype])
     if q.scheme.scale_format == E8M0:
         buffers["scale"] = buffers["scale"].view(np.uint8)

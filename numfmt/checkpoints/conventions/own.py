@@ -26,11 +26,10 @@ from numfmt.lossless import Compressed, decompress
 from numfmt.ops.prepared import check_leaves
 from numfmt.quant import QArray, Scheme, dequantize, qarray
 from numfmt.quant.blocks import scale_shape
-from numfmt.quant.scheme import is_fitted
 
 NAME = "numfmt"
-# 2 is written only for a `span`, offsets, nested scales or the signed rule; 3, for a `rotation`.
-VERSIONS = 1, 2, 3
+# 2 added a `span`, offsets, nested scales and the signed rule; 3, a `rotation`; 4, channel scales.
+VERSIONS = 1, 2, 3, 4
 Tensor = Any  # an array, a `QArray` or a `Compressed`
 
 # Files hold the names on the left, so they must stay.
@@ -44,6 +43,7 @@ _LEAVES = {
         "tensor_scale": "tensor_scale",
         "permutation": "permutation",
         "offset": "_offset",
+        "channel_scale": "channel_scale",
     },
     "lossless": {
         name: f"_{name}"
@@ -121,17 +121,16 @@ def flattened(tensors: Mapping[str, Tensor]) -> tuple[dict[str, np.ndarray], dic
             described[name] = entry_for(name, value)
         else:
             put(name, value)
-    quantized = [value for value in tensors.values() if isinstance(value, QArray)]
-    version = 1 + any(q._span or is_fitted(q.scheme) for q in quantized)
-    version = 3 if any(q.rotation > 1 for q in quantized) else version
-    content = {"version": version, "tensors": described, "dtypes": dtypes}
+    content = {"version": VERSIONS[-1], "tensors": described, "dtypes": dtypes}
     return arrays, {NAME: json.dumps(content, default=int)}
 
 
 def description(metadata: Mapping[str, str]) -> Json:
     content = json.loads(metadata[NAME])
     if (version := content.get("version")) not in VERSIONS:
-        raise ValueError(f"it has format version {version}, and this numfmt reads 1 to 3")
+        raise ValueError(
+            f"it has format version {version}, and this numfmt reads 1 to {VERSIONS[-1]}"
+        )
     return content
 
 

@@ -72,6 +72,8 @@ def to_buffers(layout: Layout, q: QArray) -> dict[str, np.ndarray]:
         raise ValueError(f"the layout takes a matrix with blocks along axis {layout.axis}")
     if get_scheme(q.scheme, scale=layout.scheme.scale) != layout.scheme or layout.nested:
         raise ValueError(f"the layout ({layout}) cannot hold the scheme of {q}")
+    if q.rotation > 1 or q.channel_scale is not None:
+        raise ValueError(f"no layout has a place for the rotation or the channel scales of {q}")
     size = q.shape[0], q.shape[1]
     types, codes = layout.buffer_types(size), np.asarray(q.codes)
     buffers = {}

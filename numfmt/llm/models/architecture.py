@@ -20,6 +20,7 @@ class LayerGroup(NamedTuple):
       head: the length of the runs of those outputs that are all mixed alike, so that a rotation
         of each can be folded too. 1 if there are none.
       is_last: whether it is one layer, whose output is the last thing added to the block's.
+      readers: the other modules that read that input and stay dense, such as a router.
     """
 
     layers: tuple[str, ...]
@@ -27,6 +28,7 @@ class LayerGroup(NamedTuple):
     sources: Any = None
     head: int = 1
     is_last: bool = False
+    readers: tuple[str, ...] = ()
 
     @property
     def weights(self) -> list[str]:
@@ -49,9 +51,13 @@ def usual_groups(config: Config, layer: int) -> list[LayerGroup]:
         LayerGroup(qkv, "input_layernorm"),
         LayerGroup(("self_attn.o_proj",), qkv[-1], shared, width),
     ]
-    if config.experts_in(layer):  # the router reads the same norm
+    if config.experts_in(layer):
         first = "mlp.experts.gate_proj", "mlp.experts.up_proj"
-        return [*attention, LayerGroup(first), LayerGroup(("mlp.experts.down_proj",))]
+        return [
+            *attention,
+            LayerGroup(first, "post_attention_layernorm", readers=("mlp.gate",)),
+            LayerGroup(("mlp.experts.down_proj",), first[-1]),
+        ]
     up = (
         ("mlp.gate_up_proj",)
         if config.fused_mlp

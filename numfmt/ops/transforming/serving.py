@@ -15,7 +15,7 @@ from numfmt.ops.activations import both_quantized, rounded_inputs
 from numfmt.ops.choice import Implementation
 from numfmt.ops.experts import by_group
 from numfmt.ops.prepared import Prepared, prepare
-from numfmt.ops.product import matmul, takes_quantized
+from numfmt.ops.product import in_basis_of_codes, matmul, takes_quantized
 from numfmt.ops.transforming.laid_out import LaidOut
 from numfmt.ops.transforming.lora import Adapted, LowRank
 from numfmt.ops.transforming.quantized import WRONG_AXIS, Quantized, Unfit, as_stack
@@ -189,6 +189,7 @@ class Transformed:
     def _matmul(self, x: jax.Array, w: Any) -> jax.Array:
         if (scheme := self._activations) is None:
             return matmul(x, w, self._implementation)
+        x, w = in_basis_of_codes(x, w)  # scales and rotations are there to ease this rounding
         if self._implementation is None and len(w.shape) == 2 and takes_quantized(scheme, w):
             return both_quantized(x, w, None, scheme)
         return matmul(rounded_inputs(x, scheme, None), w, self._implementation)

@@ -1,16 +1,20 @@
 """The schemes that each group of a checkpoint's weights may take, and their sizes."""
 
+import functools
 import math
 from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
+from numfmt.calibration.budget import spare_bytes
 from numfmt.checkpoints.conventions import compressed_tensors, ggml, roles
 from numfmt.checkpoints.selection import GGUF, Selection
+from numfmt.llm.calibration.blocks import layer_groups
+from numfmt.llm.calibration.tables import Key
 from numfmt.llm.files.naming import EMBEDDING, HEAD, Naming
-from numfmt.pipeline.calibration import layer_groups
-from numfmt.pipeline.calibration.budget import Key, stored_bytes
-from numfmt.quant import Scheme
+from numfmt.quant import Scheme, quantize
 
 
 class Choices(NamedTuple):
@@ -47,13 +51,13 @@ class Choices(NamedTuple):
 
     def budget(self, bits: float) -> float:
         """The bytes that the keys may take."""
-        if not bits >= (least := 8 * (self.sizes.min(1).sum() + self.other_bytes) / self.values):
-            names = dict.fromkeys(each.name for row in self.options.values() for each in row)
-            raise ValueError(
-                f"--bits {bits:g} is under the {math.ceil(least * 100) / 100} that the "
-                f"smallest of these schemes takes: {', '.join(names)}"
-            )
-        return bits * self.values / 8 - self.other_bytes
+        schemes = (scheme for row in self.options.values() for scheme in row)
+        return spare_bytes(bits, self.values, self.other_bytes, self.sizes, schemes, "--bits ")
+
+
+@functools.cache
+def stored_bytes(shape: tuple[int, ...], scheme: Scheme) -> int:
+    return jax.eval_shape(lambda: quantize(jnp.zeros(shape), scheme)).nbytes
 
 
 def stored_tables(selection: Selection, naming: Naming) -> dict[str, list[str]]:
@@ -112,7 +116,7 @@ def _groups(selection: Selection, naming: Naming) -> dict[Key, list[str]]:
     every: dict[Key, list[str]] = {
         (index, number): [stored for name in group.weights for stored in naming.stored(index, name)]
         for index in range(naming.config.num_hidden_layers)
-        for number, group in enumerate(layer_groups.groups_of(naming.config, index))
+        for number, group in enumerate(layer_groups(naming.config, index))
     }
     if not (groups := {key: names for key, names in every.items() if chosen.issuperset(names)}):
         raise ValueError(

@@ -1,30 +1,36 @@
 """From a checkpoint to a quantized folder."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from numfmt.calibration import budget
+from numfmt.calibration.engine import Calibration, ends_in, result_in
+from numfmt.calibration.network import Precisions
+from numfmt.calibration.protocol import Passes, needs_of
+from numfmt.calibration.results import Store
 from numfmt.checkpoints import exporting, rounding, sources
 from numfmt.checkpoints.containers.atomic import atomically
 from numfmt.checkpoints.containers.safetensors_file import DTYPES
+from numfmt.checkpoints.conventions import own
 from numfmt.checkpoints.exporting import Inputs, Written
 from numfmt.checkpoints.reading import Checkpoint
 from numfmt.checkpoints.selection import GGUF, Selection
 from numfmt.llm import Decoder
+from numfmt.llm.calibration import tables
+from numfmt.llm.calibration.blocks import layer_groups
+from numfmt.llm.calibration.network import LanguageModel, own_samples
+from numfmt.llm.calibration.student import Params
 from numfmt.llm.files.naming import EMBEDDING, HEAD, Naming
 from numfmt.llm.gguf import writing as gguf_writing
 from numfmt.llm.loading import load_config
 from numfmt.pipeline import options
-from numfmt.pipeline.calibration import budget, layer_groups
-from numfmt.pipeline.calibration.calibrating import Calibration, own_samples, samples_itself
-from numfmt.pipeline.calibration.choices import Choices, choices_of, stored_tables
-from numfmt.pipeline.calibration.groups import FELL_BACK, INPUT_SCALE, SQNR, Plan
-from numfmt.pipeline.calibration.passes import Passes
-from numfmt.pipeline.calibration.resuming import Kept
-from numfmt.pipeline.calibration.student import Params
+from numfmt.pipeline.choices import Choices, choices_of, stored_tables
+from numfmt.pipeline.resuming import FileStore
 from numfmt.quant import QArray, Scheme, error_report
 from numfmt.reporting import Stage
 
@@ -53,7 +59,7 @@ class Request:
 class Finished(NamedTuple):
     """Where the blocks' results are kept, and what distillation changed."""
 
-    kept: Kept
+    store: Store
     tuned: Params | None
 
 
@@ -110,15 +116,20 @@ def write_calibrated(
     paths = selection.checkpoint.paths
     files = [*paths, paths[0].with_name("config.json")]
     stamps = [(path.resolve(), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
-    kept = Kept(output, stamps, request.windows, request.length, tokens is None or tokens.tobytes())
-    calibration = _calibration(selection, request, tokens, kept, stage)
-    finished = _calibrated(calibration, selection, naming, request, choices, scored, outcome)
-    del calibration  # and its model
+    store = FileStore(
+        output, stamps, request.windows, request.length, tokens is None or tokens.tobytes()
+    )
+    network = _network(selection, request, tokens, store, stage)
+    calibration = Calibration(network, request.passes, store, stage)
+    finished = _calibrated(
+        calibration, network, selection, naming, request, choices, scored, outcome
+    )
+    del calibration, network  # and their model
     scales: dict[str, float] = {}
     tensors = _tensors(selection, naming, finished, outcome, scales)
     inputs = Inputs(request.activations, scales) if request.activations else None
     outcome.written = _write(selection, tensors, inputs, output, force)
-    kept.clear()
+    store.clear()
     return outcome
 
 
@@ -145,19 +156,23 @@ def _write(
         return written
 
 
-def _calibration(
-    selection: Selection, request: Request, tokens: np.ndarray | None, kept: Kept, stage: Stage
-) -> Calibration:
-    samples = samples_itself(request.passes) or (tokens is None and not kept.has("tokens"))
+def _network(
+    selection: Selection, request: Request, tokens: np.ndarray | None, store: Store, stage: Stage
+) -> LanguageModel:
+    needs = needs_of(request.passes)
+    samples = bool(needs.more_batches or needs.tuning) or (
+        tokens is None and not store.has("tokens")
+    )
     model = options.loaded(selection.checkpoint.source, samples=samples, dense=True)
     if tokens is None:
         shape = request.windows, request.length
-        tokens = kept.array("tokens", lambda: own_samples(model, *shape, stage))
-    return Calibration(model, tokens, request.passes, kept, stage)
+        tokens = store.array("tokens", lambda: own_samples(model, *shape, stage))
+    return LanguageModel(model, tokens, store, stage, rotates_experts=selection.tool == own.NAME)
 
 
 def _calibrated(
     calibration: Calibration,
+    network: LanguageModel,
     selection: Selection,
     naming: Naming,
     request: Request,
@@ -165,39 +180,42 @@ def _calibrated(
     scored: Callable[[Decoder], np.ndarray],
     outcome: Outcome,
 ) -> Finished:
-    count, stage = naming.config.num_hidden_layers, calibration.stage
-    given = {own: selection.embeddings[n[0]] for own, n in stored_tables(selection, naming).items()}
+    stored = stored_tables(selection, naming)
+    given = {name: selection.embeddings[names[0]] for name, names in stored.items()}
 
-    def run(columns: list[int]) -> tuple[Plan, Finished]:
+    def run(columns: list[int]) -> Finished:
         chosen: Any = choices.chosen(columns)
-        tables = given | {name: chosen.pop(name) for name in given if name in chosen}
-        plan = Plan(request.passes, chosen, request.activations, request.static)
-        kept = calibration.kept.under(request, [*chosen.items()], tables)
-        outcome.resumed_blocks = sum(kept.has(f"block{index}") for index in range(count))
+        of_tables = given | {name: chosen.pop(name) for name in given if name in chosen}
+        precisions = Precisions(chosen, request.activations, request.static)
+        store = calibration.store.under(request, [*chosen.items()], of_tables)
+        outcome.resumed_blocks = calibration.finished_blocks(store)
         calibration.prepare()
-        advance = stage("Calibrating", count)
-        for _ in calibration.blocks(plan, tables, kept):
+        advance = calibration.stage("Calibrating", len(network.blocks))
+        finish = functools.partial(tables.calibrated_tables, calibration, of_tables)
+        for _ in calibration.blocks(precisions, store, finish=finish):
             advance()
-        tuned, losses = calibration.distilled(plan, kept) or (None, [])
-        outcome.held_out_kl = [*map(float, losses)]
-        return plan, Finished(kept, tuned)
+        tuned = calibration.tuned(precisions, store)
+        outcome.held_out_kl = [] if tuned is None else [*tuned.losses]
+        return Finished(store, tuned and tuned.params)
 
     if request.bits is None and request.max_kl is None:
-        return run([0] * len(choices.sizes))[1]
-    pricing = calibration.kept.under(request.passes, [*choices.options.items()])
-    costs = pricing.array("costs", lambda: budget.estimated_kl(calibration, choices.options))
-    costs = choices.by_row(costs)
+        return run([0] * len(choices.sizes))
+    pricing = calibration.store.under(request.passes, [*choices.options.items()])
+    by_key = pricing.array("costs", lambda: tables.estimated_kl(calibration, choices.options))
+    costs = choices.by_row(by_key)
     if request.max_kl is None:
         assert request.bits is not None
-        return run(budget.cheapest_within(costs, choices.sizes, choices.budget(request.bits)))[1]
-    lessons = calibration.lessons(scored(calibration.model))
+        return run(budget.cheapest_within(costs, choices.sizes, choices.budget(request.bits)))
+    examples = network.examples(scored(network.model))
 
     def measure(columns: list[int]) -> float:
-        plan, finished = run(columns)
-        student = calibration.student(plan, finished.kept)
-        return student.loss(finished.tuned or student.params, lessons)
+        store, tuned = run(columns)
+        student = network.student(
+            [*calibration.results(store)], ends_in(store), request.activations
+        )
+        return student.loss(tuned or student.params, examples)
 
-    finished = run(budget.measured_within(costs, choices.sizes, request.max_kl, measure))[1]
+    finished = run(budget.measured_within(costs, choices.sizes, request.max_kl, measure))
     outcome.resumed_blocks = 0  # the last run only read what its try had kept
     return finished
 
@@ -209,37 +227,31 @@ def _tensors(
     outcome: Outcome,
     scales: dict[str, float],
 ) -> Iterator[tuple[str, Any]]:
-    """The whole model's. A weight's figures go into `outcome` and `scales` before it does."""
-    checkpoint, (kept, tuned) = selection.checkpoint, finished
-    found = (kept.get("ends") or {}) | {
-        f"norm.{k}": v for k, v in (tuned.norm if tuned else {}).items()
-    }
-    ends = {naming.stored(None, own)[0]: tensor for own, tensor in found.items()}
+    """Gives the whole model's. A weight's figures go into `outcome` and `scales` before it does."""
+    checkpoint, (store, tuned) = selection.checkpoint, finished
+    found = ends_in(store) | {f"norm.{k}": v for k, v in (tuned.norm if tuned else {}).items()}
+    ends = {naming.stored(None, name)[0]: tensor for name, tensor in found.items()}
     if HEAD not in found and EMBEDDING in found and naming.config.tie_word_embeddings:
         ends[naming.stored(None, HEAD)[0]] = found[EMBEDDING]
     for name, stored in checkpoint.tensors(lambda name: naming.block_of(name) is None):
-        tensor = (
-            ends[name]
-            if name in ends
-            else rounding.as_selected(selection, name, sources.dense(stored))
-        )
+        tensor = ends.get(name)
+        if tensor is None:
+            tensor = rounding.as_selected(selection, name, sources.dense(stored))
         yield name, tensor if isinstance(tensor, QArray) else np.asarray(tensor)
     for index in range(naming.config.num_hidden_layers):
-        results = (kept.get(f"block{index}") or {}) | (tuned.blocks[index] if tuned else {})
-        linear = {
-            n for group in layer_groups.groups_of(naming.config, index) for n in group.weights
-        }
-        for key in sorted(key for key in results if key.endswith((".weight", ".bias"))):
-            layer, names = key.removesuffix(".weight"), naming.stored(index, key)
-            for expert, name in enumerate(names):
-                tensor = results[key][expert] if results[key].ndim > 2 else results[key]
+        result = result_in(store, index)
+        tensors = tuned.blocks[index] if tuned else result.tensors
+        linear = {name for group in layer_groups(naming.config, index) for name in group.weights}
+        for key, whole in sorted(tensors.items()):
+            for expert, name in enumerate(naming.stored(index, key)):
+                tensor = whole[expert] if whole.ndim > 2 else whole
                 tensor = tensor.T if key in linear and naming.architecture.transposed else tensor
                 if not isinstance(tensor, QArray):
                     yield name, np.asarray(tensor).astype(DTYPES[checkpoint.entries[name].dtype])
                     continue
-                outcome.sqnr_db[name] = float(results[layer + SQNR])
-                if (cause := results.get(f"{layer}{FELL_BACK}.{expert}")) is not None:
-                    outcome.fell_back[name] = np.asarray(cause).tobytes().decode()
-                if layer + INPUT_SCALE in results:
-                    scales[name] = float(results[layer + INPUT_SCALE])
+                outcome.sqnr_db[name] = result.sqnr_db[key]
+                if (note := result.notes[key][expert]) is not None:
+                    outcome.fell_back[name] = note
+                if key in result.input_scales:
+                    scales[name] = result.input_scales[key]
                 yield name, tensor

@@ -2,42 +2,31 @@
 
 from collections.abc import Sequence
 
-from numfmt.defaults import CALIBRATION_WINDOWS, EFFORTS, QUICK_WINDOWS
-from numfmt.formats import IntFormat
-from numfmt.pipeline.calibration.passes import (
+from numfmt.calibration.passes import (
     AWQ,
     GPTQ,
     Clipping,
-    Distillation,
     Equalization,
     ErrorCorrection,
     OwnSamples,
-    Pass,
-    Passes,
     Rotation,
-    Rounding,
     ScaleSearch,
     SmoothQuant,
     TokenWeights,
     TwoSided,
-    all_of,
 )
-from numfmt.quant import Scheme
+from numfmt.calibration.protocol import Pass, Passes, needs_of
+from numfmt.defaults import CALIBRATION_WINDOWS, EFFORTS, QUICK_WINDOWS
+from numfmt.formats import IntFormat
+from numfmt.quant import Scheme, get_scheme
 
 Method = str | Sequence[Pass]
-_ONE_OF_EACH = (
-    Rounding,
-    ScaleSearch,
-    TokenWeights,
-    Rotation,
-    ErrorCorrection,
-    OwnSamples,
-    Distillation,
-)
+# What a size budget chooses among when no schemes are named.
+BUDGET_SCHEMES = (*(get_scheme(f"int{bits}", block=64) for bits in range(2, 8)), get_scheme("int8"))
 
 
 def chosen(method: Method | None, effort: str | None, default: str) -> Method:
-    """An effort is a method too, but each has its own option."""
+    """Gives the method that these two options name. An effort is a method too."""
     if effort is None:
         return default if method is None else method
     if str(effort).lower() not in EFFORTS:
@@ -56,19 +45,25 @@ def usual_windows(method: Method) -> int:
 
 
 def passes_of(method: Method, activations: Scheme | None, strength: float | None = None) -> Passes:
+    """Gives the passes of a named method, or checks a list of them.
+
+    Raises:
+      ValueError: if the name is unknown, or the passes do not go together.
+    """
     has_outliers = activations is not None and isinstance(activations.element, IntFormat)
-    smoothing: list[Pass] = [*[SmoothQuant(strength)] * has_outliers]
-    shared = [TokenWeights(robust=True), *(smoothing or [Equalization()])]
-    shared += [Rotation(), ScaleSearch(signed=True)]
+    smoothing: list[Pass] = [SmoothQuant(strength)] if has_outliers else []
+    scaling = smoothing or [Equalization()]
+    start = [TokenWeights(robust=True), *scaling]
+    rest = [Rotation(), ScaleSearch(signed=True), TwoSided()]
     named: dict[str, list[Pass]] = {
         "rtn": [],
         "gptq": [ScaleSearch(), GPTQ()],
         "awq": [AWQ(), Clipping()],
         "smoothquant": [SmoothQuant(strength)],
         "auto": [TokenWeights(), *smoothing, ScaleSearch(), GPTQ()],
-        "quick": [*shared, TwoSided()],
-        "standard": [*shared, ErrorCorrection(), TwoSided()],
-        "best": [OwnSamples(), *shared, ErrorCorrection(), TwoSided(), Distillation()],
+        "quick": [*start, *rest],
+        "standard": [*start, ErrorCorrection(), *rest],
+        "best": [OwnSamples(), *start, ErrorCorrection(), *rest],
     }
     passes = named.get(method.lower()) if isinstance(method, str) else method
     if not isinstance(passes, Sequence) or not all(isinstance(each, Pass) for each in passes):
@@ -76,14 +71,14 @@ def passes_of(method: Method, activations: Scheme | None, strength: float | None
         raise ValueError(f"unknown method {method!r}; use {names} or a list of passes")
     if strength is not None and SmoothQuant(strength) not in passes:
         raise ValueError("--strength is for smoothquant, and for auto with int8 activations")
-    for kind in _ONE_OF_EACH:
-        if len(found := all_of(passes, kind)) > 1:
-            raise ValueError(f"a method takes only one of {found[0]} and {found[1]}")
+    needs_of(passes)
     return tuple(passes)
 
 
 def rotating_online(passes: Passes) -> Passes:
-    return *(each for each in passes if not isinstance(each, Rotation)), Rotation(online=True)
+    """Gives the same passes, with layers free to rotate their inputs as they run."""
+    online = Rotation(online=True)
+    return *(each for each in passes if each not in (Rotation(), online)), online
 
 
 def method_name(method: Method) -> str:

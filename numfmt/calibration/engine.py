@@ -1,0 +1,143 @@
+"""The engine: it runs a list of passes over a network, a block at a time, and resumes."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+
+import jax
+
+from numfmt.calibration import recording
+from numfmt.calibration.blocks import Batches, BlockCalibration
+from numfmt.calibration.gradients import Gradients
+from numfmt.calibration.network import Network, Precisions, Stream, Tensors
+from numfmt.calibration.protocol import Pass, needs_of
+from numfmt.calibration.recording import Runnable, roundings_of
+from numfmt.calibration.results import BlockResult, Store
+from numfmt.calibration.tuning import Tuned, Tuning
+from numfmt.reporting import Advance, Stage
+
+_ENDS = "ends"
+
+
+class Calibration:
+    """A network and the passes to run on it. What does not depend on the schemes is found once.
+
+    Each finished step goes to `store`, and is read from there in place of doing it again.
+    """
+
+    def __init__(
+        self, network: Network, passes: Sequence[Pass], store: Store, stage: Stage
+    ) -> None:
+        self.network, self.passes, self.store, self.stage = network, tuple(passes), store, stage
+        self.needs = needs_of(passes)
+
+    def inputs(self) -> list[Stream]:
+        """Gives the first block's input in each batch."""
+        return self.network.inputs(self.needs.more_batches)
+
+    @functools.cached_property
+    def gradients(self) -> Gradients:
+        """The results of the backward pass, which runs when they are first wanted."""
+        needs, network = self.needs, self.network
+        found = Gradients(self.store.under(needs.more_batches, needs.robust, needs.output_hessian))
+        if not found.are_found:
+            streams = self.inputs()
+            advance = self.stage("Weighing tokens", len(network.blocks))
+            found.find(network, streams, needs.robust, needs.output_hessian, advance)
+        return found
+
+    def prepare(self) -> Gradients | None:
+        """Runs the stages that come before the blocks, so that their progress shows first."""
+        if self.needs.gradients and self.network.has_gradients:
+            return self.gradients
+        self.inputs()
+        return None
+
+    def blocks(
+        self,
+        precisions: Precisions,
+        store: Store,
+        on_matrices: Advance = lambda _: None,
+        finish: Callable[[list[Stream]], Tensors] | None = None,
+    ) -> Iterator[BlockResult]:
+        """Gives each block's result. It is calibrated on the outputs of the quantized ones before.
+
+        Args:
+          precisions: what to round to.
+          store: for the results. It must be one for these precisions alone.
+          on_matrices: called with the count of each few matrices that are rounded.
+          finish: gets the last block's outputs, and gives the tensors that `ends` will return.
+
+        Raises:
+          ValueError: if a pass needs activations and there are none, or a value is not finite.
+        """
+        if self.needs.activations and precisions.activations is None:
+            raise ValueError("smoothquant needs --activations")
+        network, count = self.network, len(self.network.blocks)
+        if store.has(_ENDS):
+            yield from self.results(store)
+            return
+        gradients, streams = self.prepare(), self.inputs()
+        originals = [*streams] if self.needs.errors else []
+        for index, block in enumerate(network.blocks):
+            is_needed = index < count - 1 or any(g.makes_up_for == "block" for g in block.groups)
+            compares_inputs = any(g.makes_up_for == "inputs" and not g.routed for g in block.groups)
+            incoming = originals if compares_inputs else ()
+            if originals and is_needed:
+                dense = Runnable(block.apply, block.dense(block.tensors), {})
+                originals = self._outputs(dense, originals)
+                del dense
+
+            name = f"block{index}"
+            if not store.has(name):
+                schemes = {n: s for (i, n), s in precisions.schemes.items() if i == index}
+                found = None if gradients is None else gradients.of_block(index)
+                batches = Batches(streams, incoming, originals)
+                work = BlockCalibration(
+                    network, block, self.passes, schemes, precisions, batches, found
+                )
+                try:
+                    store.put(name, work.run(on_matrices).as_tensors())
+                except ValueError as error:
+                    raise ValueError(f"{error}{f' of block {index}' * (count > 1)}") from error
+                del work, found, batches
+            # A run that goes on from here then sees the very same bytes as one that resumes.
+            result = result_in(store, index)
+
+            if index < count - 1 or finish is not None:
+                roundings = roundings_of(block, result, precisions.activations)
+                quantized = Runnable(block.apply, block.dense(result.tensors), roundings)
+                streams = self._outputs(quantized, streams)
+                del quantized
+            if index == count - 1:
+                store.put(_ENDS, {} if finish is None else finish(streams))
+            yield result
+
+    def finished_blocks(self, store: Store) -> int:
+        return sum(store.has(f"block{index}") for index in range(len(self.network.blocks)))
+
+    def results(self, store: Store) -> Iterator[BlockResult]:
+        """Gives what `blocks` has kept in `store`."""
+        return (result_in(store, index) for index in range(len(self.network.blocks)))
+
+    def tuned(self, precisions: Precisions, store: Store) -> Tuned | None:
+        """Runs the pass that tunes the whole network, if there is one, once `blocks` has ended."""
+        tuner = next((each for each in self.passes if each.needs.tuning), None)
+        if tuner is None:
+            return None
+        student = self.network.student(
+            [*self.results(store)], ends_in(store), precisions.activations
+        )
+        return tuner.tune(Tuning(student, store, self.stage))
+
+    def _outputs(self, block: Runnable, streams: Sequence[Stream]) -> list[Stream]:
+        return jax.block_until_ready([*self.network.each_batch(recording.run, block, streams)])
+
+
+def result_in(store: Store, index: int) -> BlockResult:
+    """Gives the result that `Calibration.blocks` has kept for one block."""
+    return BlockResult.from_tensors(store.get(f"block{index}"))
+
+
+def ends_in(store: Store) -> Tensors:
+    """Gives what the `finish` of `Calibration.blocks` returned."""
+    return store.get(_ENDS)

@@ -1,0 +1,249 @@
+"""How much an error at each row, in each layer, would change the network's result."""
+
+import functools
+import pickle
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from numfmt.calibration import recording
+from numfmt.calibration.gathering import LEAST_WEIGHT
+from numfmt.calibration.network import Block, Group, Network, Stream, Tensors
+from numfmt.calibration.recording import Recorder, Runnable, Tiles, summed_by_matrix
+from numfmt.calibration.results import Store
+from numfmt.ptq.statistics import dot, with_products
+from numfmt.tracing.axes import Axes
+from numfmt.tracing.matrices import Matmul
+
+_DIRECTION_POWER = -0.75  # a few rows have most of the gradient, but its direction says no more
+_MOST_OUTPUTS, _ROWS_PER_OUTPUT = 8192, 8
+_FINISHED = "input gradients"
+Layer = tuple[str, Axes]
+
+
+class BlockGradients(NamedTuple):
+    """What the backward pass found in one block, by the number of a group.
+
+    Attributes:
+      information: for each batch, the Fisher information of each row's outputs. Each output counts
+        by the power of its weights, since its rounding error grows with that.
+      output_hessians: `[matrices, outputs, outputs]`, for the groups that have enough rows.
+      cotangents: for each batch, the leaves of the gradient at the block's output. They are kept
+        only for a block with routed groups, whose information must be found again.
+    """
+
+    information: dict[int, list[np.ndarray]]
+    output_hessians: dict[int, jax.Array]
+    cotangents: list[list[jax.Array]]
+
+    def as_tensors(self) -> Tensors:
+        tensors: Tensors = {f"hessian/{n}/0": each for n, each in self.output_hessians.items()}
+        for number, batches in self.information.items():
+            tensors |= {f"information/{number}/{i}": each for i, each in enumerate(batches)}
+        for number, leaves in enumerate(self.cotangents):
+            tensors |= {f"cotangent/{number}/{i}": each for i, each in enumerate(leaves)}
+        return tensors
+
+    @classmethod
+    def from_tensors(cls, tensors: Tensors) -> "BlockGradients":
+        found: dict[str, dict[int, list[Any]]] = {"information": {}, "hessian": {}, "cotangent": {}}
+        names = (name.split("/") for name in tensors)
+        for kind, number, index in sorted((kind, int(a), int(b)) for kind, a, b in names):
+            found[kind].setdefault(number, []).append(tensors[f"{kind}/{number}/{index}"])
+        hessians = {number: each[0] for number, each in found["hessian"].items()}
+        return cls(found["information"], hessians, [*found["cotangent"].values()])
+
+
+class Gradients:
+    """The results of one backward pass through the dense network, a block at a time."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    @property
+    def are_found(self) -> bool:
+        return self._store.has(_FINISHED)
+
+    @property
+    def input_hessian(self) -> jax.Array:
+        """`G.T @ G`, for the gradients at the first block's input."""
+        return jnp.asarray(self._store.get(_FINISHED)["hessian"])
+
+    def of_block(self, index: int) -> BlockGradients:
+        return BlockGradients.from_tensors(self._store.get(f"gradients{index}"))
+
+    def find(
+        self,
+        network: Network,
+        streams: list[Stream],
+        robust: bool,
+        output_hessians: bool,
+        on_block: Callable[[], Any],
+    ) -> None:
+        """Runs the pass. `streams` are the first block's inputs."""
+        count = len(network.blocks)
+        with tempfile.TemporaryDirectory() as folder:  # all the blocks' inputs would fill memory
+            for index, block in enumerate(network.blocks):
+                Path(folder, str(index)).write_bytes(pickle.dumps(jax.device_get(streams)))
+                streams = [*network.each_batch(recording.run, _runnable(block), streams)]
+            cotangents = [
+                jax.tree.leaves(network.output_gradient(output, batch, robust))
+                for batch, output in enumerate(streams)
+            ]
+            for index in reversed(range(count)):
+                streams = pickle.loads(Path(folder, str(index)).read_bytes())
+                goes_on = index > 0 or network.has_input_gradients
+                found = _of_block(
+                    network, network.blocks[index], streams, cotangents, output_hessians, goes_on
+                )
+                self._store.put(f"gradients{index}", found.as_tensors())
+                on_block()
+        hessian = None
+        for leaves in cotangents if network.has_input_gradients else ():
+            rows = leaves[0].reshape(-1, leaves[0].shape[-1]).astype(jnp.float32)
+            hessian = with_products(hessian, rows, rows)
+        self._store.put(_FINISHED, {"hessian": np.zeros(0) if hessian is None else hessian})
+
+
+def information_of(
+    network: Network,
+    block: Runnable,
+    group: Group,
+    streams: Sequence[Stream],
+    cotangents: Sequence[list[jax.Array]],
+) -> list[np.ndarray]:
+    """Gives one group's information for each batch, in the block as it now stands."""
+    backward = _backward((_layers(group),), (), 0, False)
+    results = network.each_batch(backward, block, streams, cotangents)
+    return [np.asarray(information[0]) for _, information, _ in results]
+
+
+def token_weights(information: Sequence[np.ndarray], power: float) -> list[np.ndarray]:
+    """Gives each row's weight, from its information over the mean."""
+    every = np.concatenate(information)
+    with np.errstate(all="ignore"):
+        mean = every.sum() / np.count_nonzero(every)
+        weights = [np.nan_to_num((np.asarray(each) / mean) ** power, nan=1) for each in information]
+    return [np.maximum(each, LEAST_WEIGHT).astype(np.float32) for each in weights]
+
+
+def _runnable(block: Block) -> Runnable:
+    return Runnable(block.apply, block.dense(block.tensors), {})
+
+
+def _layers(group: Group) -> tuple[Layer, ...]:
+    return tuple(zip(group.weights, group.axes, strict=True))
+
+
+def _of_block(
+    network: Network,
+    block: Block,
+    streams: Sequence[Stream],
+    cotangents: list[list[jax.Array]],
+    output_hessians: bool,
+    goes_on: bool,
+) -> BlockGradients:
+    """Replaces each of `cotangents` by the one at the block's input, if the pass `goes_on`."""
+    kept = [*cotangents] if any(group.routed for group in block.groups) else []
+    wanted = _within_memory(block, network.hessian_bytes) if output_hessians else ()
+    backward = _backward(tuple(map(_layers, block.groups)), wanted, len(streams), goes_on)
+    information: dict[int, list[np.ndarray]] = {n: [] for n in range(len(block.groups))}
+    hessians: dict[int, jax.Array] = {}
+    results = network.each_batch(backward, _runnable(block), streams, cotangents)
+    for batch, (gradient, by_group, own) in enumerate(results):
+        cotangents[batch] = gradient
+        for number, each in enumerate(by_group):
+            information[number].append(np.asarray(each))
+        for number, each in own.items():
+            hessians[number] = _added(hessians[number], each) if number in hessians else each
+        jax.block_until_ready(hessians)
+    return BlockGradients(information, hessians, kept)
+
+
+_added = jax.jit(jnp.add, donate_argnums=0)
+
+
+def _within_memory(block: Block, room: float) -> tuple[int, ...]:
+    """Gives the numbers of the groups whose output Hessians can be held at once, smallest first."""
+    shapes = [group.shape(block.tensors) for group in block.groups]
+    sizes = np.array([4 * count * outputs**2 for count, outputs, _ in shapes])
+    order = np.argsort(sizes, kind="stable")
+    return tuple(sorted(order[np.cumsum(sizes[order]) <= room].tolist()))
+
+
+@functools.lru_cache(maxsize=64)
+def _backward(
+    groups: tuple[tuple[Layer, ...], ...], wanted: tuple[int, ...], batches: int, goes_on: bool
+) -> Callable[..., Any]:
+    """Gives the function of one batch: the input's gradient, information, and output Hessians."""
+    watched = {name: axes for group in groups for name, axes in group}
+
+    def weights_power(_: str, form: Matmul, *__: jax.Array) -> jax.Array:
+        return jnp.square(form.dense().astype(jnp.float32)).mean(1)
+
+    @jax.jit
+    def backward(block: Runnable, stream: Stream, cotangent: list[jax.Array]) -> tuple:
+        def run(probes: Any, moving: Stream) -> tuple[list[jax.Array], Any]:
+            recorder = Recorder(block, moving if goes_on else stream, watched, weights_power)
+            output, recorded = recorder.run(probes)
+            return jax.tree.leaves(output), recorded
+
+        probes = Recorder(block, stream, watched, weights_power).probes()
+        _, pull_back, recorded = jax.vjp(run, probes, stream if goes_on else None, has_aux=True)
+        gradients, at_input = pull_back(cotangent)
+
+        def sizes(layer: Layer) -> tuple[int, int, int]:
+            return layer[1].sizes(block.tensors[layer[0]].shape)
+
+        information, hessians = [], {}
+        for number, group in enumerate(groups):
+            uses = [
+                _Use(each, [recorded[name][index] for name, _ in group])
+                for index, each in enumerate(zip(*(gradients[n] for n, _ in group), strict=True))
+            ]
+            information.append(jnp.concatenate([_NOTHING, *(u.information.ravel() for u in uses)]))
+            count, outputs = sizes(group[0])[0], sum(sizes(layer)[1] for layer in group)
+            rows = batches * information[-1].size // count
+            # A wide layer's Hessian is costly, and pays only with many rows.
+            widest = max(3 * sizes(groups[0][0])[2], min(rows // _ROWS_PER_OUTPUT, _MOST_OUTPUTS))
+            whole = uses and all(use.has_outputs(outputs) for use in uses)
+            if number in wanted and outputs <= widest and whole:
+                hessians[number] = sum(use.hessian(count) for use in uses)
+        return jax.tree.leaves(at_input), information, hessians
+
+    return backward
+
+
+_NOTHING = np.zeros(0, np.float32)
+
+
+class _Use:
+    """One use of a group: each layer's gradients `[tiles, rows, outputs]`, and what it recorded."""
+
+    def __init__(self, gradients: Sequence[jax.Array], recorded: Sequence[Tiles]) -> None:
+        self._gradients, self._slots = gradients, recorded[0].slots
+        of_layers = (
+            dot(jnp.square(gradient), tiles.values[..., None])[..., 0]
+            for gradient, tiles in zip(gradients, recorded, strict=True)
+        )
+        self.information: jax.Array = functools.reduce(jnp.add, of_layers)
+
+    def has_outputs(self, outputs: int) -> bool:
+        """Whether each tile meets all the rows of one matrix."""
+        found = sum(gradient.shape[-1] for gradient in self._gradients)
+        return found == outputs and self._slots.shape[1] == 1
+
+    def hessian(self, count: int) -> jax.Array:
+        weights = jnp.where(self.information > 0, self.information ** (_DIRECTION_POWER / 2), 0)
+        tiles = jnp.concatenate(self._gradients, -1) * weights[..., None]
+        if count == 1:
+            rows = tiles.reshape(-1, tiles.shape[-1])
+            return dot(rows.T, rows)[None]
+        zeros = jnp.zeros((count, tiles.shape[-1], tiles.shape[-1]), jnp.float32)
+        totals = summed_by_matrix(lambda g: (dot(g.T, g), ()), (zeros, ()), tiles, self._slots)
+        return totals[0]

@@ -1,0 +1,1 @@
+"""A language model as a client of the calibration engine."""

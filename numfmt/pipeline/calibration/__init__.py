@@ -1,1 +1,0 @@
-"""Calibrated quantization of a whole decoder."""
