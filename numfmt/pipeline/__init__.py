@@ -24,8 +24,8 @@ from numfmt.pipeline.compressing import compress_checkpoint, decompress_checkpoi
 from numfmt.pipeline.evaluating import evaluate_checkpoint
 from numfmt.pipeline.generating import generate
 from numfmt.pipeline.inspecting import inspect_checkpoint
-from numfmt.pipeline.profiling import Profile, profile
 from numfmt.pipeline.quantizing import quantize_checkpoint
+from numfmt.transforms import Profile, profile
 
 __all__ = [
     "AWQ",

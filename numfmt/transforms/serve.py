@@ -16,9 +16,6 @@ from numfmt.ops.choice import Implementation
 from numfmt.ops.experts import by_group
 from numfmt.ops.prepared import Prepared, prepare
 from numfmt.ops.product import in_basis_of_codes, matmul, takes_quantized
-from numfmt.ops.transforming.laid_out import LaidOut
-from numfmt.ops.transforming.lora import Adapted, LowRank
-from numfmt.ops.transforming.quantized import WRONG_AXIS, Quantized, Unfit, as_stack
 from numfmt.quant import QArray, get_scheme, shaping
 from numfmt.quant.scheme import SchemeLike
 from numfmt.reporting import Report
@@ -29,6 +26,9 @@ from numfmt.tracing.program import Program, is_packed, traced
 from numfmt.tracing.rewriting import Rewriter, bound
 from numfmt.tracing.substitutes import Along, Held, whole
 from numfmt.tracing.walk import Product
+from numfmt.transforms.laid_out import LaidOut
+from numfmt.transforms.lora import Adapted, LowRank
+from numfmt.transforms.quantized import WRONG_AXIS, Quantized, Unfit, as_stack
 
 
 def transform(

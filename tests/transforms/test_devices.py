@@ -9,5 +9,5 @@ import pytest
 @pytest.mark.thorough
 def test_eight_devices(pytestconfig):
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "8", "JAX_PLATFORMS": "cpu"}
-    command = [sys.executable, "-m", "tests.tracing.on_devices"]
+    command = [sys.executable, "-m", "tests.transforms.on_devices"]
     assert subprocess.run(command, env=environment, cwd=pytestconfig.rootpath).returncode == 0

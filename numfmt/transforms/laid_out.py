@@ -10,13 +10,13 @@ import jax.numpy as jnp
 from numfmt.lossless import Compressed, decompress
 from numfmt.ops.experts import has_grouped_kernel
 from numfmt.ops.prepared import Prepared, columns
-from numfmt.ops.transforming.quantized import Multiply, Unfit, times
 from numfmt.quant.qarray import leaf_bytes, static
 from numfmt.tracing.axes import Axes
 from numfmt.tracing.matrices import Matmul
 from numfmt.tracing.program import Packed
 from numfmt.tracing.substitutes import Along
 from numfmt.tracing.views import Factors
+from numfmt.transforms.quantized import Multiply, Unfit, times
 
 
 @jax.tree_util.register_dataclass

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -12,9 +12,8 @@ import numpy as np
 from jax import lax
 
 from numfmt.native.launch import in_mesh_order, varying, varying_like
-from numfmt.pipeline.options import Schemes, listed
-from numfmt.ptq.statistics import dot
 from numfmt.quant import Scheme, dequantize, error_report, get_scheme, quantize
+from numfmt.quant.scheme import SchemeLike
 from numfmt.reporting import Parts, Progress, Record, Report, Rows, Table, printable, stages
 from numfmt.tracing.listing import coverage
 from numfmt.tracing.matrices import as_matmul
@@ -22,6 +21,7 @@ from numfmt.tracing.program import Program, is_packed, traced
 from numfmt.tracing.rewriting import Rewriter
 from numfmt.tracing.walk import Product
 
+dot = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 _FIGURES = {
     "error": "Output error",
     "saturation": "Saturated",
@@ -71,7 +71,7 @@ class Profile(Rows):
 
 def profile(
     function: Callable[..., Any],
-    schemes: Schemes,
+    schemes: SchemeLike | Sequence[SchemeLike],
     *args: Any,
     activations: bool = True,
     gradients: bool = False,
@@ -99,7 +99,10 @@ def profile(
     Raises:
       ValueError: if there is no product, or one cannot be rewritten.
     """
-    program, formats = traced(function, args), [*map(get_scheme, listed(schemes))]
+    if isinstance(schemes, str | Scheme):
+        schemes = [schemes]
+    formats = [get_scheme(scheme) for scheme in schemes]
+    program = traced(function, args)
     floats = [
         p
         for p in program.products

@@ -1,1 +1,0 @@
-"""Running a function of dense arrays on packed ones."""
