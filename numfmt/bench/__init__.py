@@ -1,7 +1,8 @@
 """Timing, energy, and benchmarks against peers."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from numfmt import lazy
 
 # Names load on first use, so that `make gpu` starts without the packages that models need.
 if TYPE_CHECKING:
@@ -9,6 +10,8 @@ if TYPE_CHECKING:
     from numfmt.bench.serving_report import time_serving
     from numfmt.bench.training_report import time_training
     from numfmt.planner import GPUS, Gpu, Option, Plan, plan
+else:
+    __getattr__, __dir__ = lazy.exports(__name__)
 
 __all__ = [
     "GPUS",
@@ -21,20 +24,3 @@ __all__ = [
     "time_serving",
     "time_training",
 ]
-_HOMES = {
-    "count_instructions": "bench.ops_report",
-    "time_ops": "bench.ops_report",
-    "time_serving": "bench.serving_report",
-    "time_training": "bench.training_report",
-}
-
-if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> Any:
-        if name not in __all__:
-            raise AttributeError(f"module 'numfmt.bench' has no attribute {name!r}")
-        home = _HOMES.get(name, "planner")  # 0.2.0 had the planner here
-        return getattr(importlib.import_module(f"numfmt.{home}"), name)
-
-    def __dir__() -> list[str]:
-        return __all__

@@ -1,14 +1,17 @@
 """Products with quantized weights."""
 
-import importlib
 from typing import TYPE_CHECKING
 
+from numfmt import lazy
 from numfmt.ops.choice import Choice
 from numfmt.ops.prepared import Prepared, prepare
 from numfmt.ops.product import choose_implementation, matmul
 
+# The manual lists these here, though they are built on this package.
 if TYPE_CHECKING:
     from numfmt.transforms import Transformed, init_lora, transform, with_lora
+else:
+    __getattr__, __dir__ = lazy.exports(__name__)
 
 __all__ = [
     "Choice",
@@ -21,10 +24,3 @@ __all__ = [
     "transform",
     "with_lora",
 ]
-
-
-def __getattr__(name: str) -> object:
-    """Find the names that the manual lists here, though `numfmt.transforms` defines them."""
-    if name in __all__:
-        return getattr(importlib.import_module("numfmt.transforms"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

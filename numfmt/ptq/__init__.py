@@ -1,8 +1,8 @@
 """Calibrated quantization: arrays in, arrays out. Weights are `[out, in]`."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from numfmt import lazy
 from numfmt.formats.hadamard import hadamard
 from numfmt.ptq.awq import awq, awq_scales
 from numfmt.ptq.distillation import distill
@@ -13,8 +13,11 @@ from numfmt.ptq.smoothquant import smoothquant_scales, static_scale
 from numfmt.ptq.statistics import Statistics
 from numfmt.ptq.two_sided import two_sided
 
+# `calibrate` lives with the engine, which is built on this package.
 if TYPE_CHECKING:
     from numfmt.calibration import calibrate
+else:
+    __getattr__, __dir__ = lazy.exports(__name__)
 
 __all__ = [
     "Mixed",
@@ -31,10 +34,3 @@ __all__ = [
     "static_scale",
     "two_sided",
 ]
-
-
-def __getattr__(name: str) -> Any:
-    """`calibrate` lives with the engine, which is built on this package."""
-    if name != "calibrate":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return importlib.import_module("numfmt.calibration").calibrate

@@ -1,4 +1,4 @@
-"""What is done to a whole function: serving it on packed weights, LoRA, and profiling."""
+"""What is done to a whole function: serving it on packed weights, training, LoRA, profiling."""
 
 from numfmt.transforms.lora import init_lora, with_lora
 from numfmt.transforms.profiling import Profile, profile
