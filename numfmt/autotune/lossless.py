@@ -16,7 +16,7 @@ from numfmt.lossless import Compressed, compress, decompress
 from numfmt.ops import matmul
 from numfmt.ops.layouts import lossless_tiles
 from numfmt.ops.layouts.lossless_tiles import LosslessTiles
-from pallas_kernels.lossless import layout as packing
+from pallas_kernels.weight_only import lossless_layout as packing
 from pallas_kernels.weight_only.config import Config
 
 _TOLERANCE = 2.0**-6

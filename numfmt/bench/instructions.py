@@ -13,9 +13,9 @@ from numfmt.ops import tuning_record
 from numfmt.ops.backends.pallas import untuned_config, why_not_on
 from pallas_kernels import architectures
 from pallas_kernels.block_scaled.blocks import Recipe
-from pallas_kernels.lossless.layout import Lists, LosslessLayout
 from pallas_kernels.weight_only.config import TILE_INPUTS, TILE_OUTPUTS
 from pallas_kernels.weight_only.layout import FLOAT_KINDS, Kind, Layout
+from pallas_kernels.weight_only.lossless_layout import Lists, LosslessLayout
 from pallas_kernels.weight_only.plan import AnyLayout, fitted
 
 Row = dict[str, Any]

@@ -50,8 +50,7 @@ def load(source: Source, *, where: Where | None = None) -> dict[str, Tensor]:
       FileNotFoundError: if neither the disk nor the hub has the source.
       ValueError: if a file is damaged, or has a setting that cannot be honoured.
     """
-    takes = predicate(where, offers_value=False)
-    checkpoint = Checkpoint(source, lambda name: takes(name, None))
+    checkpoint = Checkpoint(source, predicate(where))
     return {name: _on_device(tensor) for name, tensor in checkpoint.tensors()}
 
 

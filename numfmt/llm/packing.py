@@ -17,6 +17,7 @@ from numfmt.ops import Choice, choose_implementation
 from numfmt.quant import QArray, Scheme, get_scheme, platforms, qarray, quantize
 from numfmt.quant.qarray import leaf_bytes
 from numfmt.quant.sharding import is_sharded
+from numfmt.quant.storage import to_stored
 
 _EXACT = {jnp.dtype(jnp.bfloat16): get_scheme("bf16"), jnp.dtype(jnp.float16): get_scheme("fp16")}
 _MOST_OF_MEMORY = 0.25  # for a second copy of the weights
@@ -86,5 +87,5 @@ def backend_of(model: Decoder) -> Choice:
 
 @functools.partial(jax.jit, static_argnums=1)
 def _as_stored(w: jax.Array, axis: int) -> QArray:
-    codes, order = qarray.to_stored(w.view(jnp.uint16), axis)
+    codes, order = to_stored(w.view(jnp.uint16), axis)
     return qarray.assemble(codes, None, None, None, _EXACT[w.dtype], order)

@@ -1,7 +1,6 @@
 """bf16 in fewer bits, exactly."""
 
-from numfmt.lossless.array import Compressed, stack
-from numfmt.lossless.decoding import decompress
+from numfmt.lossless.array import Compressed, decompress, stack
 from numfmt.lossless.encoding import compress
 from numfmt.lossless.entropy import Entropy, entropy, exponent_entropy
 

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from numfmt.lossless.array import UNUSED
+from numfmt.lossless.layouts import UNUSED
 from numfmt.quant.leaves import check_dtype, check_shape
 from numfmt.quant.qarray import leaf_bytes
 from numfmt.quant.serialization import serializable

@@ -8,22 +8,18 @@ and a zero for code 0. A value that no code fits is stored as +0, and exactly in
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from numfmt.formats.printing import has_shapes
-from numfmt.quant.leaves import check_dtype, check_shape
+from numfmt.lossless.decoding import check_leaves, decoded
+from numfmt.lossless.layouts import GROWABLE, UNUSED, Layout
 from numfmt.quant.operators import Operand
 from numfmt.quant.qarray import decoded_array, leaf_bytes, size_text, static
 from numfmt.quant.serialization import serializable
-from pallas_kernels.lossless.runs import RUN
-
-Layout = Literal["fixed", "tiered", "raw"]
-UNUSED = np.iinfo(np.int32).max  # the position of a side list's padding
-_GROWABLE = "_stream", "_positions", "_values"
 
 
 @serializable
@@ -49,7 +45,7 @@ class Compressed(Operand):
     _values: jax.Array | None
     layout: Layout = static()
     _shape: tuple[int, ...] = static()
-    _transposed: bool = static(default=False)
+    _transposed: bool = static()
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -93,13 +89,7 @@ class Compressed(Operand):
             raise ValueError(f"mT needs a matrix or a stack of them, not {self}")
         return dataclasses.replace(self, _transposed=not self._transposed)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Pickles from 0.2.0 have another name for one field."""
-        vars(self).update({"_transposed" if k == "_turned" else k: v for k, v in state.items()})
-
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        from numfmt.lossless.decoding import decompress
-
         return decoded_array(decompress, self, dtype, copy)
 
     def __repr__(self) -> str:
@@ -108,16 +98,26 @@ class Compressed(Operand):
         return f"Compressed({self.layout}, shape={self.shape}, {size_text(self)})"
 
 
-def matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:
-    return math.prod(shape[:-1]), math.prod(shape[-1:])
+def decompress(c: Compressed) -> jax.Array:
+    """Return the bf16 array that was compressed, bit for bit. This works under `jit`.
 
+    Args:
+      c: a tensor from `compress` or `stack`.
 
-def lanes_and_runs(columns: int) -> tuple[int, int]:
-    """A row's lanes, and the runs in each. A lane is long enough for its index to cost little."""
-    runs = -(-columns // RUN)
-    divisors = (count for count in range(96, 31, -1) if runs % count == 0)
-    each = runs if runs <= 96 else next(divisors, 64)
-    return -(-runs // each), each
+    Returns:
+      A bfloat16 array of `c.shape`.
+
+    Raises:
+      TypeError: unless `c` is a `Compressed` whose leaves have their stored types.
+
+    Examples:
+      >>> import numfmt as nf
+      >>> decompress(nf.lossless.compress(jnp.array([1.5, -0.0], jnp.bfloat16))).tolist()
+      [1.5, -0.0]
+    """
+    if not isinstance(c, Compressed):
+        raise TypeError(f"decompress takes the result of compress, not {type(c).__name__}")
+    return decoded(c)
 
 
 def stack(tensors: Sequence[Compressed]) -> Compressed:
@@ -148,7 +148,7 @@ def padded_alike(tensors: Sequence[Compressed]) -> list[Compressed]:
 def padded(c: Compressed, length: Callable[[str, int], int]) -> Compressed:
     """With each list lengthened to `length(its name, its length)`."""
     lists: dict[str, Any] = {}
-    for name in _GROWABLE:
+    for name in GROWABLE:
         if (leaf := getattr(c, name)) is not None:
             extra = length(name, leaf.shape[-1]) - leaf.shape[-1]
             widths = [(0, 0)] * (leaf.ndim - 1) + [(0, extra)]
@@ -157,31 +157,6 @@ def padded(c: Compressed, length: Callable[[str, int], int]) -> Compressed:
     return dataclasses.replace(c, **lists)
 
 
-def leaf_types(layout: Layout, shape: tuple[int, ...]) -> dict[str, tuple[str, tuple[int, ...]]]:
-    """The dtype and shape of each leaf of a coded layout. Files hold these, so they must stay."""
-    rows, columns = matrix_shape(shape)
-    lanes, lane_runs = lanes_and_runs(columns)
-    width = lanes * lane_runs * RUN
-    exponents: dict[str, Any] = {"_codes": ("<u4", (width // 8, rows))}
-    if layout == "tiered":
-        exponents = {"_codes": ("<u4", (2,)), "_lengths": ("<u2", (rows, lanes))}
-        exponents["_stream"] = "<u4", (-1,)
-    side = {"_positions": ("<i4", (-1,)), "_values": ("<u2", (-1,))}
-    return {"_base": ("<i4", ()), "_plain": ("<u4", (width // 4, rows)), **exponents, **side}
-
-
-def check_leaves(c: Compressed) -> None:
-    """Refuse a tensor whose leaves were cast, cut or reshaped since `compress` made them."""
-    owner = f"this {c.layout} lossless tensor"
-    types = leaf_types(c.layout, c._shape) if c.layout != "raw" else _raw_types(c._shape)
-    for name, (dtype, _) in types.items():
-        check_dtype(owner, name, getattr(c, name), dtype)
-    for name, (_, shape) in types.items():
-        leaf = getattr(c, name)
-        if name in _GROWABLE:
-            shape = leaf.shape[-1:] if name == "_stream" else (c.capacity,)
-        check_shape(owner, name, leaf, (*c._base.shape, *shape))
-
-
-def _raw_types(shape: tuple[int, ...]) -> dict[str, tuple[str, tuple[int, ...]]]:
-    return {"_base": ("<i4", ()), "_plain": ("<u2", matrix_shape(shape))}
+def contracts_columns(w: Compressed) -> bool:
+    """Say whether `x @ w` sums along the stored columns, and not along the stored rows."""
+    return w._transposed or len(w._shape) == 1

@@ -1,37 +1,43 @@
 """Lossless layouts back to bf16, whole or a few rows at a time. All of it runs under `jit`."""
 
+from __future__ import annotations
+
 import functools
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from numfmt.lossless.array import Compressed, check_leaves, lanes_and_runs, matrix_shape
+from numfmt.lossless.layouts import GROWABLE, lanes_and_runs, leaf_types, matrix_shape
+from numfmt.quant.leaves import check_dtype, check_shape
 from pallas_kernels.lossless import runs
 from pallas_kernels.lossless.runs import RUN
 
+if TYPE_CHECKING:
+    from numfmt.lossless.array import Compressed
 
-def decompress(c: Compressed) -> jax.Array:
-    """The bf16 array that was compressed, bit for bit.
 
-    Returns:
-      A bfloat16 array.
-
-    Raises:
-      TypeError: unless it is given a `Compressed`.
-    """
-    if not isinstance(c, Compressed):
-        raise TypeError(f"decompress takes the result of compress, not {type(c).__name__}")
-    return _decompress(c)
+def check_leaves(c: Compressed) -> None:
+    """Refuse a tensor whose leaves were cast, cut or reshaped since `compress` made them."""
+    owner = f"this {c.layout} lossless tensor"
+    types = leaf_types(c.layout, c._shape)
+    for name, (dtype, _) in types.items():
+        check_dtype(owner, name, getattr(c, name), dtype)
+    for name, (_, shape) in types.items():
+        leaf = getattr(c, name)
+        if name in GROWABLE:
+            shape = leaf.shape[-1:] if name == "_stream" else (c.capacity,)
+        check_shape(owner, name, leaf, (*c._base.shape, *shape))
 
 
 @jax.jit
-def _decompress(c: Compressed) -> jax.Array:
+def decoded(c: Compressed) -> jax.Array:
+    """Return the values of a tensor, or of each tensor of a stack."""
     check_leaves(c)
     if c._base.shape:
-        return lax.map(_decompress, c)
+        return lax.map(decoded, c)
     rows, columns = matrix_shape(c._shape)
     bits = c._plain
     if c.layout != "raw":

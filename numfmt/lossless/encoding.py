@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from numfmt.lossless.array import UNUSED, Compressed, lanes_and_runs, leaf_types, matrix_shape
+from numfmt.lossless.array import Compressed
 from numfmt.lossless.entropy import by_field, code_counts
+from numfmt.lossless.layouts import UNUSED, lanes_and_runs, leaf_types, matrix_shape
 from numfmt.quant.platforms import likely_device
 from pallas_kernels.lossless import runs
 from pallas_kernels.lossless.runs import RUN
@@ -62,7 +63,7 @@ def outline(w: np.ndarray, layout: str, capacity: int | None = None) -> Compress
     """What `compress` would give, with only shapes for its large leaves. It takes little memory."""
     rows, columns = matrix_shape(w.shape)
     raw: Any = np.int32(0), jax.ShapeDtypeStruct((rows, columns), np.uint16), *[None] * 5
-    forms = [Compressed(*raw, "raw", w.shape)]  # type: ignore[call-arg]
+    forms = [Compressed(*raw, "raw", w.shape, False)]  # type: ignore[call-arg]
     width = math.prod(lanes_and_runs(columns)) * RUN if w.size else math.inf
     if width > 2 * columns:  # padding alone would outweigh the saving
         return forms[0]
@@ -90,7 +91,7 @@ def outline(w: np.ndarray, layout: str, capacity: int | None = None) -> Compress
         leaves["_base"] = np.int32(base)
         if name == "tiered":
             leaves["_codes"] = (by_rank.reshape(2, 8) << _NIBBLES).sum(1).astype(np.uint32)
-        forms.append(Compressed(**leaves, layout=name, _shape=w.shape))  # type: ignore[arg-type]
+        forms.append(Compressed(**leaves, layout=name, _shape=w.shape, _transposed=False))  # type: ignore[arg-type]
     return min(forms, key=lambda form: form.nbytes)
 
 

@@ -28,7 +28,7 @@ def lossless_kernels(
     kernels = {
         name: compressed(layer.kernel[...])
         for name, layer in layers.items()
-        if isinstance(layer, nnx.Linear) and predicate(where)(name, layer)
+        if isinstance(layer, nnx.Linear) and predicate(where)(name)
     }
     shared = sharing_compilations(kernels)
     return lambda name, _: shared[name]

@@ -118,7 +118,7 @@ def replace_layers(
 
     def visit(path: tuple, node: Any) -> Any:
         name = "/".join(map(str, path))
-        if not isinstance(node, kinds) or not takes(name, node):
+        if not isinstance(node, kinds) or not takes(name):
             return node
         if _has_own_product(node, kinds):
             warnings.warn(f"{name} has its own product, so it is left alone", stacklevel=2)

@@ -9,7 +9,8 @@ from jax import lax
 
 from numfmt.formats.bits import from_bits
 from numfmt.lossless import Compressed, decoding
-from numfmt.lossless.array import lanes_and_runs, matrix_shape
+from numfmt.lossless.array import contracts_columns
+from numfmt.lossless.layouts import lanes_and_runs, matrix_shape
 from numfmt.ops import xla
 from pallas_kernels.lossless.runs import RUN
 
@@ -74,10 +75,6 @@ def _patched(bits: jax.Array, w: Compressed, start: jax.Array) -> jax.Array:
     row, column = jnp.divmod(w._positions, matrix_shape(w._shape)[1])
     row = jnp.where(row < start, bits.shape[1], row - start)
     return bits.at[column, row].set(w._values, mode="drop").view(jnp.bfloat16)
-
-
-def contracts_columns(w: Compressed) -> bool:
-    return w._transposed or len(w._shape) == 1
 
 
 def _padded(x: jax.Array, w: Compressed) -> jax.Array:

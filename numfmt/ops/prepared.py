@@ -11,7 +11,7 @@ import numpy as np
 
 from numfmt.formats.hadamard import hadamard
 from numfmt.lossless import Compressed
-from numfmt.lossless import array as lossless_array
+from numfmt.lossless import decoding as lossless_decoding
 from numfmt.ops import backends
 from numfmt.ops.choice import Choice, Implementation, Problem
 from numfmt.ops.layouts import unpacked
@@ -22,6 +22,7 @@ from numfmt.quant.qarray import leaf_bytes, static
 from numfmt.quant.scheme import difference, without_rule
 from numfmt.quant.serialization import serializable
 from numfmt.quant.sharding import is_sharded, partitioned, spec_of
+from numfmt.quant.storage import check_one_axis, moves_inputs
 
 Weight = QArray | Compressed
 
@@ -208,11 +209,11 @@ def check_weight(w: Any) -> None:
         return
     if not isinstance(w, QArray):
         raise TypeError(f"the weight must be a QArray, not {type(w).__name__}; quantize it first")
-    qarray.check_one_axis(w)
+    check_one_axis(w)
     if w.ndim == 0:
         raise ValueError("the weight must have at least one axis")
     contracted = max(-w.ndim, -2)
-    if w.axis != contracted and (not w.scheme.transposable or qarray.moves_inputs(w)):
+    if w.axis != contracted and (not w.scheme.transposable or moves_inputs(w)):
         raise ValueError(
             f"the weight's blocks run along axis {w.axis} of {w.shape}, but matmul contracts axis "
             f"{contracted}; pass w.T if it is [out, in], or else quantize with axis={contracted}"
@@ -232,7 +233,7 @@ def check_leaves(w: Weight | Prepared) -> None:
     if isinstance(w, QArray):
         leaves.check_leaves(w)
     elif isinstance(w, Compressed):
-        lossless_array.check_leaves(w)
+        lossless_decoding.check_leaves(w)
     else:
         _check_prepared(w)
 

@@ -27,9 +27,10 @@ from numfmt.ops.prepared import (
     matrix_shape,
     stored,
 )
-from numfmt.quant import QArray, Scheme, dequantize, platforms, qarray
+from numfmt.quant import QArray, Scheme, dequantize, platforms
 from numfmt.quant.scheme import is_fitted
 from numfmt.quant.sharding import is_sharded, partitioned, spec_of
+from numfmt.quant.storage import check_one_axis, moves_inputs
 from numfmt.tracing.differentiating import differentiated_as
 
 Choices = tuple[tuple[str, Choice], ...]  # by platform
@@ -67,7 +68,7 @@ def matmul(
     """
     x = x if isinstance(x, QArray) else jnp.asarray(x)
     if isinstance(x, QArray):
-        qarray.check_one_axis(x)
+        check_one_axis(x)
     problem = _problem(x, w)
     choices = _choices(implementation, problem, platforms.possible_platforms((x, w)))
     if 0 in x.shape + w.shape:
@@ -137,7 +138,7 @@ def _takes_quantized(x: Any, w: Weight | Prepared, choice: Choice, problem: Prob
     if not isinstance(x, QArray) or len(w.shape) != 2 or has_offsets(w) or is_fitted(x.scheme):
         return False
     permuted = isinstance(w, Prepared) and w._permutation is not None
-    moved = permuted or qarray.moves_inputs(x) or qarray.moves_inputs(w)
+    moved = permuted or moves_inputs(x) or moves_inputs(w)
     by_row = x.tensor_scale is not None and x.tensor_scale.ndim > 0
     along_inputs = (x.axis == -1 or x.scheme.transposable) and not moved and not by_row
     return along_inputs and backends.named(choice.implementation).takes_quantized(x.scheme, problem)

@@ -11,8 +11,10 @@ from numfmt.formats import IntFormat, decode
 from numfmt.formats.registry import E4M3, E5M2, native_dtype
 from numfmt.native.launch import per_device
 from numfmt.ops import blackwell
-from numfmt.quant import QArray, Scheme, dequantize, platforms, qarray
+from numfmt.quant import QArray, Scheme, dequantize, platforms
 from numfmt.quant.blocks import spread
+from numfmt.quant.decoding import stored_scale
+from numfmt.quant.storage import from_stored, moves_inputs, stored_codes
 from pallas_kernels import architectures
 
 
@@ -46,8 +48,8 @@ def xla_product(a: QArray, b: QArray) -> jax.Array:
 def _product(a: QArray, b: QArray, on_gpu: bool) -> jax.Array:
     if not a.size * b.size:  # an empty axis has no scales to broadcast
         return element_product(a, b, False)
-    if all(has_outer_scales(q.scheme) and not qarray.moves_inputs(q) for q in (a, b)):
-        left, right = (qarray.from_stored(q, qarray.stored_scale(q)) for q in (a, b))
+    if all(has_outer_scales(q.scheme) and not moves_inputs(q) for q in (a, b)):
+        left, right = (from_stored(q, stored_scale(q)) for q in (a, b))
         right = right.reshape((*[1] * left.ndim, *right.shape)[-left.ndim :])
         return element_product(a, b, on_gpu) * left * right
     if not (on_gpu and _fits_bf16(a.scheme) and _fits_bf16(b.scheme)):
@@ -74,9 +76,7 @@ def element_product(a: QArray, b: QArray, on_gpu: bool) -> jax.Array:
         on_gpu and formats == {IntFormat(8)} and a.shape[-1] < 2**17
     ):  # so that int32 cannot overflow
         return _dot(a.codes.view(jnp.int8), b.codes.view(jnp.int8), jnp.int32, None)
-    left, right = (
-        qarray.from_stored(q, decode(qarray.stored_codes(q), q.scheme.element)) for q in (a, b)
-    )
+    left, right = (from_stored(q, decode(stored_codes(q), q.scheme.element)) for q in (a, b))
     return _dot(left, right, jnp.float32, "highest")
 
 
@@ -98,9 +98,9 @@ def kernel_product(a: QArray, b: QArray, config: Any, interpret: bool) -> jax.Ar
 
     def by_row(q: QArray) -> tuple[jax.Array, jax.Array]:
         """The codes and scales of `q`, which is `[rows, K]`."""
-        scale = qarray.stored_scale(q)
+        scale = stored_scale(q)
         if isinstance(q.scheme.block, tuple):
-            scale = qarray.from_stored(q, scale)
+            scale = from_stored(q, scale)
             scale = spread(scale, (q.scheme.block[0], 1), (q.shape[0], scale.shape[1]))
         return q.codes.view(native_dtype(q.scheme.element)), scale
 

@@ -19,9 +19,11 @@ from numfmt.formats.bits import INFINITY, MAGNITUDE, from_bits, to_bits
 from numfmt.formats.registry import BF16, E4M3, FP32, native_dtype
 from numfmt.quant import QArray, Scheme, qarray
 from numfmt.quant.blocks import from_blocks, spread
+from numfmt.quant.decoding import stored_scale
 from numfmt.quant.elements import SMALLEST_NORMAL
 from numfmt.quant.scales import block_max
 from numfmt.quant.scheme import is_fitted
+from numfmt.quant.storage import from_stored
 
 # The usual format and the wide one. The wide ones span 2^126, as the roots of all float32s do.
 _SIGNED = E4M3, FloatFormat(7, 0, bias=119, specials="finite")
@@ -77,21 +79,21 @@ def quantized(
     marked = jnp.where(jnp.isfinite(amax), scale, jnp.nan)
     marked = jnp.where(wide, -marked, marked)[..., 0]
     assert scheme.scale_format is not None
-    stored_scale = marked.astype(native_dtype(scheme.scale_format))
+    held = marked.astype(native_dtype(scheme.scale_format))
     codes = from_blocks(codes, scheme.block, shape)
-    return qarray.assemble(codes, stored_scale, None, None, scheme, order)
+    return qarray.assemble(codes, held, None, None, scheme, order)
 
 
 def dequantized(q: QArray, is_root: jax.Array) -> jax.Array:
     codes = q.data
-    scale = spread(qarray.stored_scale(q), q.scheme.block, codes.shape)
+    scale = spread(stored_scale(q), q.scheme.block, codes.shape)
 
     def elements(codes: jax.Array, formats: tuple[FloatFormat, FloatFormat]) -> jax.Array:
         return jnp.where(scale < 0, decode(codes, formats[1]), decode(codes, formats[0]))
 
     roots = elements(codes << 1 | codes >> 7, _ROOT)
     values = jnp.where(is_root, roots, elements(codes, _SIGNED)) * jnp.abs(scale)
-    return qarray.from_stored(q, values)
+    return from_stored(q, values)
 
 
 def _power_of_two_above(x: jax.Array) -> jax.Array:

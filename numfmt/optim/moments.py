@@ -10,12 +10,13 @@ import numpy as np
 
 from numfmt.formats import decode
 from numfmt.optim import eight_bits
-from numfmt.quant import QArray, Scheme, dequantize, get_scheme, qarray, quantize
+from numfmt.quant import QArray, Scheme, dequantize, get_scheme, quantize
 from numfmt.quant.blocks import from_blocks, to_blocks
 from numfmt.quant.leaves import check_leaves
 from numfmt.quant.scheme import is_fitted
 from numfmt.quant.serialization import serializable
 from numfmt.quant.sharding import partitioned, spec_of
+from numfmt.quant.storage import to_stored
 
 EIGHT_BITS = Scheme("e4m3", block=256, scale_format="bf16", scale="ceil", name="fp8-256")
 
@@ -63,7 +64,7 @@ def _rounded(
     scheme: Scheme, axis: int, first: jax.Array | None, second: jax.Array | None, key: jax.Array
 ) -> tuple[Moment | None, Moment | None]:
     like: Any = second if first is None else first
-    stored, order = qarray.to_stored(like, axis)
+    stored, order = to_stored(like, axis)
     first_key, second_key = jax.random.split(key)
 
     def blocks_of(moment: jax.Array) -> jax.Array:

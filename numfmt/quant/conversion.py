@@ -9,21 +9,22 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 from numpy.lib.array_utils import normalize_axis_index
 
-from numfmt.formats import FloatFormat, decode, encode
+from numfmt.formats import encode
 from numfmt.formats.encoding import straight_through
-from numfmt.formats.hadamard import hadamard
-from numfmt.formats.narrowing import is_narrower, within_both
+from numfmt.formats.narrowing import is_narrower
 from numfmt.formats.registry import native_dtype
 from numfmt.formats.rounding import Rounding, check_rounding
 from numfmt.formats.widening import as_real, to_device, widen
 from numfmt.native import library
 from numfmt.quant import fitting, native, platforms, qarray
-from numfmt.quant.blocks import from_blocks, spread, to_blocks
-from numfmt.quant.elements import Grid, decode_elements, encode_elements
+from numfmt.quant.blocks import from_blocks, to_blocks
+from numfmt.quant.decoding import decoded
+from numfmt.quant.elements import encode_elements
 from numfmt.quant.qarray import QArray
 from numfmt.quant.scales import Scales, choose_scales
 from numfmt.quant.scheme import Scheme, SchemeLike, get_scheme, is_fitted
 from numfmt.quant.sharding import is_sharded, partitioned, spec_of
+from numfmt.quant.storage import to_stored
 
 
 def quantize(
@@ -77,9 +78,7 @@ def dequantize(q: QArray, dtype: DTypeLike = jnp.float32) -> jax.Array:
     """
     if not isinstance(q, QArray):
         raise TypeError(f"dequantize takes a QArray, not {type(q).__name__}")
-    spare = [None] * (len(q._span) - 1)
-    spec = [n for axis in q._axes for n in [spec_of(q.data)[axis], *spare * (axis == -1)]]
-    return partitioned(lambda q: _dequantize(q, jnp.dtype(dtype)), spec, q)
+    return decoded(q, dtype)
 
 
 def fake_quantize(
@@ -104,35 +103,6 @@ def fake_quantize(
         return dequantize(q, w.dtype if is_narrower(w.dtype) else jnp.float32)
 
     return straight_through(round_trip, to_device(as_real(w)), key)
-
-
-def stored_grid(q: QArray, shape: tuple[int, ...]) -> Grid:
-    """The step and zero point of each code, broadcastable to the stored `shape`."""
-    step = qarray.stored_scale(q)
-    if q.tensor_scale is not None:
-        step *= lax.expand_dims(q.tensor_scale, range(q.tensor_scale.ndim, step.ndim))
-    zero: jax.Array | int = q.scheme.implied_zero
-    if not q.scheme.symmetric:
-        zero = spread(decode(qarray.stored_zero_codes(q), q.scheme.element), q.scheme.block, shape)
-    return Grid(spread(step, q.scheme.block, shape), zero)
-
-
-def stored_offset(q: QArray, shape: tuple[int, ...]) -> jax.Array:
-    return spread(qarray.stored_terms(q, q._offset), q.scheme.block, shape)
-
-
-def in_place(q: QArray, stored: jax.Array) -> jax.Array:
-    """Per-element data in stored order, moved, rotated and scaled to where `q`'s values are."""
-    if q.permutation is not None:
-        index = jnp.argsort(q.permutation)
-        index = lax.expand_dims(index, range(index.ndim - 1, stored.ndim - 1))
-        stored = jnp.take_along_axis(stored, index, -1)
-    if q.rotation > 1:
-        stored = hadamard(stored, q.rotation)
-    if q.channel_scale is not None:
-        factors = q.channel_scale.astype(jnp.float32)
-        stored *= lax.expand_dims(factors, range(factors.ndim - 1, stored.ndim - 1))
-    return qarray.from_stored(q, stored).reshape(q.shape)
 
 
 def quantize_with(
@@ -175,7 +145,7 @@ def _quantize(
     given: jax.Array | None,
 ) -> QArray:
     """The platform "cpu" has the native kernels, and "default" the JAX form."""
-    x, order = qarray.to_stored(lax.stop_gradient(w), axis)
+    x, order = to_stored(lax.stop_gradient(w), axis)
 
     def in_jax(x: jax.Array) -> QArray:
         x = widen(x)
@@ -206,32 +176,3 @@ def with_scales(
     scale = scales.codes[..., 0].view(native_dtype(scheme.scale_format))
     zero = None if scheme.symmetric else encode(scales.zero, scheme.element)[..., 0]
     return qarray.assemble(codes, scale, zero, scales.tensor, scheme, order)
-
-
-@functools.partial(jax.jit, static_argnums=1)
-def _dequantize(q: QArray, dtype: DTypeLike) -> jax.Array:
-    values, element = in_place(q, stored_values(q)), q.scheme.element
-    if not is_narrower(dtype):
-        return values.astype(dtype)
-    top_step = 2.0 ** (
-        -element.mantissa_bits if isinstance(element, FloatFormat) else 2 - element.bits
-    )
-    largest = float(jnp.finfo(dtype).max)
-    # Anything further out was never in this type's range, and overflows as in any cast.
-    rounded_out = (jnp.abs(values) > largest) & (jnp.abs(values) / (1 + top_step) <= largest)
-    if q.scheme.scale_format is None and not qarray.moves_inputs(q):
-        fits = rounded_out | (jnp.abs(values) <= largest)
-        return jnp.where(fits, within_both(values, element, dtype), values).astype(dtype)
-    return jnp.where(rounded_out, jnp.copysign(largest, values), values).astype(dtype)
-
-
-def stored_values(q: QArray) -> jax.Array:
-    codes = qarray.stored_codes(q)
-    if q.scheme.scale_format is None:
-        values = decode(codes, q.scheme.element)
-    else:
-        values = decode_elements(codes, stored_grid(q, codes.shape), q.scheme)
-    if q.scheme.offsets:
-        # The select stops a fused multiply-add, which would skip a rounding.
-        values = jnp.where(values == values, values, jnp.nan) - stored_offset(q, codes.shape)
-    return values

@@ -1,16 +1,28 @@
 """`q[index]`: integers, slices, None, an ellipsis and at most one array of integers."""
 
+from __future__ import annotations
+
 import dataclasses
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from numfmt.quant import qarray, shaping
+from numfmt.quant import shaping
 from numfmt.quant.blocks import block_shape
-from numfmt.quant.qarray import QArray
 from numfmt.quant.shaping import PER_BLOCK, PER_TENSOR, changed
+from numfmt.quant.storage import (
+    merged,
+    moves_inputs,
+    spanning,
+    stored_codes,
+    stored_zero_codes,
+    with_codes,
+)
+
+if TYPE_CHECKING:
+    from numfmt.quant.qarray import QArray
 
 
 def indexed(q: QArray, index: Any) -> QArray:
@@ -24,8 +36,8 @@ def indexed(q: QArray, index: Any) -> QArray:
             shaping.stored_axis(q, axis)
             q = _cut_blocks(q, item)
         else:
-            q = _taken(qarray.merged(q), axis - (len(spanned) - 1) * (axis > spanned[0]), item)
-            q = qarray.spanning(q, span)
+            q = _taken(merged(q), axis - (len(spanned) - 1) * (axis > spanned[0]), item)
+            q = spanning(q, span)
     return shaping.settled(q if q.shape == tuple(shape) else shaping.reshaped(q, shape))
 
 
@@ -98,15 +110,15 @@ def _cut_blocks(q: QArray, item: Any) -> QArray:
         raise ValueError(
             f"blocks run along axis {q.axis} of {q}, so it takes {wanted}; or dequantize it first"
         )
-    if qarray.moves_inputs(q):
+    if moves_inputs(q):
         raise ValueError(
             f"the blocks along axis {q.axis} of {q} are permuted, rotated or scaled; "
             "dequantize it first"
         )
     blocks = slice(kept.start // length, -(-kept.stop // length))
     blocks = slice(min(len(kept), 1)) if whole or not kept else blocks
-    zero = None if q.scheme.symmetric else qarray.stored_zero_codes(q)[..., blocks]
+    zero = None if q.scheme.symmetric else stored_zero_codes(q)[..., blocks]
     scale = None if q._scale is None else q._scale[..., blocks]
-    codes = qarray.stored_codes(q)[..., item]
-    cut = qarray.assemble(codes, scale, zero, q.tensor_scale, q.scheme, q._order)
-    return dataclasses.replace(cut, _offset=None if q._offset is None else q._offset[..., blocks])
+    codes = stored_codes(q)[..., item]
+    offset = None if q._offset is None else q._offset[..., blocks]
+    return dataclasses.replace(with_codes(q, codes, zero), _scale=scale, _offset=offset)

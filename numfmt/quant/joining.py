@@ -16,6 +16,7 @@ from numfmt.quant.platforms import is_traced
 from numfmt.quant.qarray import QArray
 from numfmt.quant.scheme import difference
 from numfmt.quant.shaping import PER_BLOCK, PER_TENSOR
+from numfmt.quant.storage import merged, stored_codes, stored_zero_codes
 
 
 def stack(tensors: Sequence[QArray], axis: int = 0) -> QArray:
@@ -81,7 +82,7 @@ def _along_blocks(tensors: list[QArray]) -> QArray:
     first, block = tensors[0], tensors[0].scheme.block
     length = block[1] if isinstance(block, tuple) else block
     shared = isinstance(length, str)
-    zeros = [None if q.scheme.symmetric else qarray.stored_zero_codes(q) for q in tensors]
+    zeros = [None if q.scheme.symmetric else stored_zero_codes(q) for q in tensors]
     scales = [q._scale for q in tensors]
     obstacle = None
     if first.permutation is not None:
@@ -100,7 +101,7 @@ def _along_blocks(tensors: list[QArray]) -> QArray:
             return concatenate(parts, -1)
         return parts[0] if shared or parts[0] is None else jnp.concatenate(parts, -1)
 
-    codes = jnp.concatenate([qarray.stored_codes(q) for q in tensors], -1)
+    codes = jnp.concatenate([stored_codes(q) for q in tensors], -1)
     parts = joined(scales), joined(zeros), first.tensor_scale
     whole = qarray.assemble(codes, *parts, first.scheme, first._order)
     offset = joined([q._offset for q in tensors])
@@ -156,7 +157,7 @@ def _alike(given: Sequence[QArray], free: int | None) -> list[QArray]:
 def _with_channel_scale(q: QArray) -> QArray:
     if q.channel_scale is not None:
         return q
-    ones = jnp.ones(qarray.merged(q).shape[q.axis], qarray.CHANNEL_SCALE_DTYPE)
+    ones = jnp.ones(merged(q).shape[q.axis], qarray.CHANNEL_SCALE_DTYPE)
     return dataclasses.replace(q, channel_scale=ones)
 
 

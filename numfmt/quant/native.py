@@ -19,8 +19,9 @@ from numfmt.formats.widening import widen
 from numfmt.native import library
 from numfmt.quant import scales
 from numfmt.quant.blocks import block_shape
-from numfmt.quant.qarray import QArray, spare_codes
+from numfmt.quant.qarray import QArray
 from numfmt.quant.scheme import Scheme, is_fitted
+from numfmt.quant.storage import spare_codes
 
 _WIDEST_VECTOR = 16
 _FLOAT, _INTEGER, _TABLE = range(3)  # as in csrc/quantize.cc

@@ -9,19 +9,28 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
-from numpy.lib.array_utils import normalize_axis_index
 
-from numfmt.formats import pack, unpack
-from numfmt.formats.decoding import codes_of, decode
+from numfmt.formats.decoding import decode
 from numfmt.formats.hadamard import check_block
-from numfmt.formats.packing import packed_length
 from numfmt.formats.printing import has_shapes
 from numfmt.quant.blocks import scale_shape
 from numfmt.quant.checks import checked_codes, checked_permutation, checked_scale
+from numfmt.quant.decoding import decoded, stored_scale, stored_terms, unnested
+from numfmt.quant.indexing import indexed
 from numfmt.quant.leaves import check_leaves
 from numfmt.quant.operators import Operand
 from numfmt.quant.scheme import Scheme, SchemeLike, get_scheme, without_rule
 from numfmt.quant.serialization import serializable
+from numfmt.quant.shaping import reshaped
+from numfmt.quant.storage import (
+    check_one_axis,
+    from_stored,
+    shortest_order,
+    stored_codes,
+    stored_zero_codes,
+    to_stored,
+    with_codes,
+)
 
 
 def static(**options: Any) -> Any:
@@ -235,13 +244,13 @@ class QArray(Operand):
     def scale(self) -> jax.Array | None:
         """One entry a block, in the stored scale type and with this tensor's rank."""
         check_leaves(self)
-        return None if self._scale is None else from_stored(self, _decoded(self._scale))
+        return None if self._scale is None else from_stored(self, unnested(self._scale))
 
     @property
     def offset(self) -> jax.Array | None:
         """Like `scale`, or None unless the scheme has offsets. Nested ones come decoded."""
         check_leaves(self)
-        return None if self._offset is None else from_stored(self, _decoded(self._offset))
+        return None if self._offset is None else from_stored(self, unnested(self._offset))
 
     @property
     def zero_point(self) -> jax.Array | None:
@@ -265,13 +274,9 @@ class QArray(Operand):
 
     def reshape(self, *shape: Any) -> "QArray":
         """The quantized axis may be split into several, but not joined to another."""
-        from numfmt.quant.shaping import reshaped
-
         return reshaped(self, shape[0] if len(shape) == 1 and np.ndim(shape[0]) else shape)
 
     def __getitem__(self, index: Any) -> "QArray":
-        from numfmt.quant.indexing import indexed
-
         return indexed(self, index)
 
     def __len__(self) -> int:
@@ -286,9 +291,7 @@ class QArray(Operand):
         return True
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        from numfmt.quant.conversion import dequantize
-
-        return decoded_array(dequantize, self, dtype, copy)
+        return decoded_array(decoded, self, dtype, copy)
 
     def __repr__(self) -> str:
         if not has_shapes(self):
@@ -302,59 +305,20 @@ class QArray(Operand):
 
     def _transposed(self, axes: Sequence[int]) -> "QArray":
         check_one_axis(self)
-        return self if self._scalar else dataclasses.replace(self, _order=_shortest(axes))
-
-
-def to_stored(x: jax.Array, axis: int) -> tuple[jax.Array, tuple[int, ...]]:
-    """`x` with `axis` last, and the order that undoes the move."""
-    x = jnp.atleast_1d(x)
-    axes = list(range(-x.ndim, -1))
-    axes.insert(normalize_axis_index(axis, x.ndim), -1)
-    return jnp.moveaxis(x, axis, -1), _shortest(axes)
-
-
-def from_stored(q: QArray, stored: jax.Array) -> jax.Array:
-    """An array laid out like `q`'s leaves, in the order of `q`'s own axes."""
-    return stored[..., 0] if q._scalar else stored.transpose(q._axes)
+        return self if self._scalar else dataclasses.replace(self, _order=shortest_order(axes))
 
 
 def assemble(
     codes: jax.Array,
-    scale: Any,
-    zero_codes: Any,
-    tensor_scale: Any,
+    scale: jax.Array | QArray | None,
+    zero_codes: jax.Array | None,
+    tensor_scale: jax.Array | None,
     scheme: Scheme,
     order: tuple[int, ...],
 ) -> QArray:
-    """Pack parts that have the quantized axis last."""
-    bits = scheme.element.bits
-
-    def packed(array: Any) -> tuple[Any, int]:
-        if array is None or bits >= 8:
-            return array, 0
-        return pack(array, bits), spare_codes(array.shape[-1], bits)
-
-    (data, spare), (zeros, spare_zeros) = packed(codes), packed(zero_codes)
-    return QArray(data, scale, zeros, tensor_scale, None, scheme, order, (spare, spare_zeros))
-
-
-def spare_codes(length: int, bits: int) -> int:
-    return packed_length(length, bits) * 8 // bits - length
-
-
-def merged(q: QArray) -> QArray:
-    """With one quantized axis."""
-    return spanning(q, ())
-
-
-def spanning(q: QArray, span: Sequence[int]) -> QArray:
-    span = tuple(span) if len(span) > 1 else ()
-    return q if span == q._span else dataclasses.replace(q, _span=span)
-
-
-def check_one_axis(q: QArray) -> None:
-    if q._span:
-        raise ValueError(f"the blocks of {q} run over {len(q._span)} axes; reshape those to one")
+    """Make a tensor from unpacked parts that have the quantized axis last."""
+    unpacked = QArray(codes, scale, zero_codes, tensor_scale, None, scheme, order, (0, 0))
+    return with_codes(unpacked, codes, zero_codes)
 
 
 def labelled(q: QArray, scheme: Scheme) -> QArray:
@@ -368,13 +332,6 @@ def with_rotation(q: QArray, block: int) -> QArray:
         return q
     check_block(block, math.prod(q._span) if q._span else q.shape[q.axis])
     return dataclasses.replace(q, rotation=int(block))
-
-
-def moves_inputs(q: Any) -> bool:
-    """Whether activations must be scaled, rotated or permuted before they meet its codes."""
-    if getattr(q, "permutation", None) is not None or getattr(q, "channel_scale", None) is not None:
-        return True
-    return getattr(q, "rotation", 1) > 1
 
 
 def as_scalar(q: QArray, scalar: bool) -> QArray:
@@ -408,54 +365,16 @@ def as_matrices(q: QArray) -> QArray:
     return dataclasses.replace(stack, permutation=permutation, channel_scale=channel_scale)
 
 
-def stored_codes(q: QArray) -> jax.Array:
-    check_leaves(q)
-    return _unpacked(q.data, q.scheme, q._spare[0])
-
-
-def stored_scale(q: QArray) -> jax.Array:
-    """The block scales in float32, without the tensor scale."""
-    return stored_terms(q, q._scale)
-
-
-def stored_terms(q: QArray, leaf: Any) -> jax.Array:
-    assert leaf is not None and q.scheme.scale_format is not None
-    return decode(codes_of(_decoded(leaf), q.scheme.scale_format), q.scheme.scale_format)
-
-
-def _decoded(leaf: Any) -> jax.Array:
-    from numfmt.quant.conversion import dequantize
-
-    return dequantize(leaf) if isinstance(leaf, QArray) else leaf
-
-
 def in_one_level(q: QArray) -> tuple[QArray, QArray | None]:
     """A tensor with plain scales; and if `q` has offsets, what to add to each of its blocks."""
     scheme = q.scheme
     if not (scheme.offsets or scheme.nested):
         return q, None
     plain = get_scheme(scheme, offsets=False, nested=None, scale="absmax")
-    main = dataclasses.replace(q, _scale=_decoded(q._scale), _offset=None, scheme=plain)
+    main = dataclasses.replace(q, _scale=unnested(q._scale), _offset=None, scheme=plain)
     if not scheme.offsets:
         return main, None
     # Centred on zero, its codes leave no two large sums to cancel.
     added = plain.implied_zero * stored_scale(q) - stored_terms(q, q._offset)
     exact = Scheme("fp32", scale_format=None)
     return main, assemble(added.view(jnp.uint32), None, None, None, exact, q._order)
-
-
-def stored_zero_codes(q: QArray) -> jax.Array:
-    check_leaves(q)
-    assert q._zero_point is not None
-    return _unpacked(q._zero_point, q.scheme, q._spare[1])
-
-
-def _unpacked(data: jax.Array, scheme: Scheme, spare: int) -> jax.Array:
-    bits = scheme.element.bits
-    return data if bits >= 8 else unpack(data, bits, length=data.shape[-1] * 8 // bits - spare)
-
-
-def _shortest(axes: Sequence[int]) -> tuple[int, ...]:
-    """Drop the leading axes that stay in place, so that stacking does not change the order."""
-    moved = (i for i, axis in enumerate(axes) if axis != i - len(axes))
-    return tuple(axes[next(moved, len(axes) - 1) :])

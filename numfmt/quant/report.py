@@ -13,10 +13,12 @@ from numfmt.formats.bits import MAGNITUDE, to_bits
 from numfmt.formats.hadamard import hadamard
 from numfmt.formats.printing import shown
 from numfmt.formats.widening import as_real, to_device, widen
-from numfmt.quant.conversion import dequantize, in_place, quantize, stored_grid, stored_offset
+from numfmt.quant.conversion import dequantize, quantize
+from numfmt.quant.decoding import in_place, stored_grid, stored_offset
 from numfmt.quant.elements import in_steps
-from numfmt.quant.qarray import QArray, merged, stored_codes, with_rotation
+from numfmt.quant.qarray import QArray, with_rotation
 from numfmt.quant.scheme import SchemeLike
+from numfmt.quant.storage import merged, stored_codes
 
 
 class ErrorReport(NamedTuple):

@@ -1,85 +1,74 @@
 """Our pytrees as nested dicts of arrays, for `flax.serialization` and for Orbax with no target."""
 
-import importlib.abc
-import importlib.util
-import sys
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
+import flax.serialization
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 Class = TypeVar("Class", bound=type)
-_FLAX = "flax.serialization"
-_CLASSES: list[type] = []
 
 
 def serializable(cls: Class) -> Class:
-    """Tell Flax of a pytree class, now or whenever Flax is imported."""
-    _CLASSES.append(cls)
-    if _FLAX in sys.modules:
-        _register(sys.modules[_FLAX])
+    """Register a pytree class with `flax.serialization`. This is a class decorator."""
+    flax.serialization.register_serialization_state(
+        cls, to_state_dict, from_state_dict, override=True
+    )
     return cls
 
 
 def to_state_dict(node: Any) -> Any:
-    if node is None or jax.tree_util.all_leaves([node]):
+    """Turn a pytree into dicts and lists of its arrays. What is static is left out."""
+    if _is_leaf(node):
         return node
-    children = {name: to_state_dict(child) for name, child in _children(node)[0].items()}
-    return [*children.values()] if "0" in children else children
+    children, _ = _children(node)
+    stored = {name: to_state_dict(child) for name, child in children.items()}
+    is_sequence = "0" in stored
+    return list(stored.values()) if is_sequence else stored
 
 
 def from_state_dict(target: Any, stored: Any, place: str = "") -> Any:
-    """`target` with the stored arrays. What is static, such as a scheme, stays the target's."""
+    """Fill `target` with the stored arrays. What is static, such as a scheme, stays the target's.
+
+    Raises:
+      ValueError: if a stored array differs from the target's in type or shape. The message names
+        it by its path below `place`.
+    """
     place = place or type(target).__name__
-    if target is None or stored is None or jax.tree_util.all_leaves([target]):
-        # Only a lossless tensor has lists whose length depends on its values.
-        kinds = [_kind(each, not place.startswith("Compressed")) for each in (stored, target)]
-        if kinds[0] != kinds[1]:
-            raise ValueError(f"{place} is stored as {kinds[0]}, but the target has {kinds[1]}")
+    if stored is None or _is_leaf(target):
+        _check_alike(target, stored, place)
         return jnp.asarray(stored) if isinstance(stored, np.ndarray | np.generic) else stored
     children, structure = _children(target)
-    named = stored if isinstance(stored, Mapping) else dict(zip(children, stored, strict=True))
+    if not isinstance(stored, Mapping):
+        stored = dict(zip(children, stored, strict=True))
     return structure.unflatten(
-        from_state_dict(child, named.get(name), f"{place}.{name}")
+        from_state_dict(child, stored.get(name), f"{place}.{name}")
         for name, child in children.items()
     )
 
 
-def _kind(leaf: Any, with_shape: bool) -> str:
+def _is_leaf(node: object) -> bool:
+    return node is None or jax.tree_util.all_leaves([node])
+
+
+def _check_alike(target: object, stored: object, place: str) -> None:
+    # Only a lossless tensor has lists whose length depends on its values.
+    with_shape = not place.startswith("Compressed")
+    found = _described(stored, with_shape)
+    wanted = _described(target, with_shape)
+    if found != wanted:
+        raise ValueError(f"{place} is stored as {found}, but the target has {wanted}")
+
+
+def _described(leaf: Any, with_shape: bool) -> str:
     if not hasattr(leaf, "dtype"):
         return "nothing" if leaf is None else type(leaf).__name__
-    return f"{leaf.dtype}{[*leaf.shape] if with_shape else ''}"
+    return f"{leaf.dtype}{list(leaf.shape)}" if with_shape else str(leaf.dtype)
 
 
-def _children(node: Any) -> tuple[dict[str, Any], Any]:
+def _children(node: object) -> tuple[dict[str, Any], Any]:
+    """Return a node's direct children by name, and the structure that puts them back."""
     pairs, structure = jax.tree.flatten_with_path(node, is_leaf=lambda each: each is not node)
     return {jax.tree_util.keystr(path, simple=True): child for path, child in pairs}, structure
-
-
-def _register(flax: Any) -> None:
-    for cls in _CLASSES:
-        flax.register_serialization_state(cls, to_state_dict, from_state_dict, override=True)
-
-
-class _AfterImport(importlib.abc.MetaPathFinder):
-    """Flax has only a registry, and importing it here would cost every user a second."""
-
-    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
-        if name != _FLAX:
-            return None
-        sys.meta_path.remove(self)
-        spec: Any = importlib.util.find_spec(name)
-        execute = spec.loader.exec_module
-
-        def execute_and_register(module: Any) -> None:
-            execute(module)
-            _register(module)
-
-        spec.loader.exec_module = execute_and_register
-        return spec
-
-
-if _FLAX not in sys.modules:
-    sys.meta_path.insert(0, _AfterImport())

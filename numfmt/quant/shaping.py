@@ -1,18 +1,22 @@
 """A `QArray` with other free axes: those that its blocks do not run along."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from numfmt.quant import qarray
-from numfmt.quant.qarray import QArray
 from numfmt.quant.scheme import get_scheme
+from numfmt.quant.storage import check_one_axis, merged, spanning
+
+if TYPE_CHECKING:
+    from numfmt.quant.qarray import QArray
 
 PER_BLOCK = "_scale", "_zero_point", "_offset"
 # These have only the leading axes that they differ along, and then so many of their own.
@@ -31,7 +35,7 @@ def changed(q: QArray, names: Any, change: Callable[[str, jax.Array], jax.Array]
 def stored_axis(q: QArray, axis: int) -> int:
     if q._scalar:
         raise ValueError("each value of this QArray was quantized alone; dequantize it first")
-    qarray.check_one_axis(q)
+    check_one_axis(q)
     return q._axes[axis] + q.ndim
 
 
@@ -52,7 +56,7 @@ def by_row(q: QArray) -> QArray:
         return jnp.broadcast_to(leaf, (*rows, leaf.shape[-1]))
 
     scheme = get_scheme(q.scheme, block=block[1] if isinstance(block, tuple) else "channel")
-    return qarray.labelled(changed(q, PER_BLOCK, repeated), scheme)
+    return dataclasses.replace(changed(q, PER_BLOCK, repeated), scheme=scheme)
 
 
 def settled(q: QArray) -> QArray:
@@ -81,7 +85,7 @@ def reshaped(q: QArray, wanted: Sequence[int]) -> QArray:
     shape = np.broadcast_to(False, q.shape).reshape(tuple(wanted)).shape
     if shape == (given := q.shape):
         return q
-    stored_axis(q := qarray.merged(q), -1)
+    stored_axis(q := merged(q), -1)
     axis = q.axis + q.ndim
     fitting = [
         (start, stop)
@@ -122,7 +126,7 @@ def reshaped(q: QArray, wanted: Sequence[int]) -> QArray:
 
     q = changed(changed(q, PER_TENSOR, per_tensor), PER_BLOCK, per_block)
     q = dataclasses.replace(q, data=q.data.reshape(*free, q.data.shape[-1]))
-    return qarray.spanning(settled(with_quantized_axis(q, start)), shape[start:stop])
+    return spanning(settled(with_quantized_axis(q, start)), shape[start:stop])
 
 
 def _in_order(q: QArray) -> QArray:
@@ -146,8 +150,8 @@ def _if_stacked(q: QArray, name: str, leaf: jax.Array, count: int) -> jax.Array:
 
 def transposed(q: QArray, order: Sequence[int]) -> QArray:
     """`order` counts the axes that blocks run over as one."""
-    plain = qarray.merged(q)
-    return qarray.spanning(plain._transposed([plain._axes[axis] for axis in order]), q._span)
+    plain = merged(q)
+    return spanning(plain._transposed([plain._axes[axis] for axis in order]), q._span)
 
 
 def quantized_axes(q: QArray) -> range:

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 
 from numfmt.quant import shaping
 from numfmt.quant.conversion import quantize
-from numfmt.quant.qarray import QArray, spanning
+from numfmt.quant.qarray import QArray
 from numfmt.quant.scheme import Scheme, SchemeLike, get_scheme
+from numfmt.quant.storage import spanning
 from numfmt.quant.where import Where, predicate
 from numfmt.tracing.axes import Axes, contracted_axes
 from numfmt.tracing.program import Program, is_packed, traced
@@ -62,7 +63,7 @@ def quantize_tree(
         if not hasattr(leaf, "dtype") or is_packed(leaf):
             return leaf
         name = jax.tree_util.keystr(path, simple=True, separator="/")
-        chosen = jnp.issubdtype(leaf.dtype, jnp.floating) and takes(name, leaf)
+        chosen = jnp.issubdtype(leaf.dtype, jnp.floating) and takes(name, leaf.shape)
         if not chosen:
             return leaf
         if axis is None:
@@ -96,7 +97,7 @@ def weights_of(program: Program, where: Where | None, packed: bool = False) -> d
     takes, chosen = _matrices_unless(where), {}
     for index, axes in contracted_axes(program).items():
         name, leaf = program.paths[index], program.leaves[index]
-        if (is_packed(leaf) and not packed) or not takes(name, leaf):
+        if (is_packed(leaf) and not packed) or not takes(name, leaf.shape):
             continue
         if axes is None:
             cause = "its product takes something computed from it, or contracts part of an axis"
@@ -123,5 +124,9 @@ def as_leaf(matrices: QArray, shape: Sequence[int], axes: Axes) -> QArray:
     return spanning(q, [shape[axis] for axis in axes.inputs])
 
 
-def _matrices_unless(where: Where | None) -> Callable[[str, Any], bool]:
-    return predicate(where or (lambda _, leaf: len(leaf.shape) >= 2))
+def _matrices_unless(where: Where | None) -> Callable[[str, tuple[int, ...]], bool]:
+    """Return a test of a leaf's name and shape. With no `where`, it takes two or more axes."""
+    if where is None:
+        return lambda name, shape: len(shape) >= 2
+    accepts = predicate(where)
+    return lambda name, shape: accepts(name)

@@ -1,35 +1,28 @@
-"""`where=`: a function that gets a name, and says whether to take what has it."""
+"""The `where=` argument: a function that gets a name, and says whether to take what has it."""
 
 import inspect
 from collections.abc import Callable
-from typing import Any
 
-Where = Callable[..., Any]
+Where = Callable[[str], object]
 
 
-def predicate(where: Where | None, offers_value: bool = True) -> Callable[[str, Any], bool]:
-    """As a function of the name and the value, which `where` gets if it has a place for it.
+def predicate(where: Where | None) -> Callable[[str], bool]:
+    """Check a user's `where`, and return it as a test of a name. None accepts every name.
 
-    Without `offers_value`, only a function that cannot do without gets a second argument.
+    Raises:
+      TypeError: if `where` is no function, or cannot be called with a name alone.
     """
     if where is None:
-        return lambda name, value: True
+        return lambda name: True
     if not callable(where):
         raise TypeError(f"where is a function of a name, not a {type(where).__name__}")
-    both = _takes(where, 2) and ((offers_value and not _is_builtin(where)) or not _takes(where, 1))
-    return lambda name, value: bool(where(name, value) if both else where(name))
-
-
-def _is_builtin(function: Where) -> bool:
-    """The second argument of a pattern's `match` is a position."""
-    return inspect.isbuiltin(function) or inspect.ismethodwrapper(function)
-
-
-def _takes(function: Where, count: int) -> bool:
     try:
-        inspect.signature(function).bind(*[None] * count)
-    except TypeError:
-        return False
-    except ValueError:  # a built-in with no signature
-        return count == 1
-    return True
+        inspect.signature(where).bind("name")
+    except ValueError:
+        pass  # Some built-in functions publish no signature.
+    except TypeError as error:
+        raise TypeError(
+            f"where is called with a name alone, but this function cannot be ({error}); to choose "
+            "by array or by layer, collect the names first and pass lambda name: name in names"
+        ) from None
+    return lambda name: bool(where(name))

@@ -8,8 +8,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from numfmt.quant import QArray, dequantize, qarray, shaping
+from numfmt.quant import QArray, dequantize, shaping
 from numfmt.quant.blocks import block_shape
+from numfmt.quant.storage import merged, moves_inputs
 from numfmt.tracing.matrices import Matmul
 from numfmt.tracing.substitutes import sizes
 from numfmt.tracing.views import Factors
@@ -41,7 +42,7 @@ class Quantized:
         inner = shaping.quantized_axes(q)
         if any(spec[axis] for axis in inner[1:]):
             raise ValueError("shard_map splits its blocks")
-        q, kept = qarray.merged(q), [a for a in range(len(spec)) if a not in inner[1:]]
+        q, kept = merged(q), [a for a in range(len(spec)) if a not in inner[1:]]
         stored = [kept[q._axes.index(axis - q.ndim)] for axis in range(q.ndim)]
         names, parts = [spec[axis] for axis in stored], [counts[axis] for axis in stored]
         if parts[-2:-1] > [1] and q.data.shape[-2] % (parts[-2] * shaping.tile_rows(q)):
@@ -56,7 +57,7 @@ class Quantized:
         aligned = length % (parts[-1] * block) == 0 and not any(
             n % (8 * parts[-1]) for n in whole_bytes
         )
-        if parts[-1] > 1 and (not aligned or qarray.moves_inputs(q) or q.scheme.nested):
+        if parts[-1] > 1 and (not aligned or moves_inputs(q) or q.scheme.nested):
             raise ValueError("shard_map splits its blocks")
 
         def of(name: str, leaf: jax.Array) -> Any:
@@ -75,7 +76,7 @@ class Quantized:
         except ValueError as error:  # its blocks run along an axis of length 1
             raise Unfit(WRONG_AXIS) from error
         inner = [*shaping.quantized_axes(q)]
-        if inner == product.outputs and q.scheme.transposable and not qarray.moves_inputs(q):
+        if inner == product.outputs and q.scheme.transposable and not moves_inputs(q):
             return times(x, as_stack(q, product.batch, product.inputs), multiply)
         if not {*inner} <= {*product.inputs}:
             raise Unfit(WRONG_AXIS)
@@ -96,7 +97,7 @@ def as_stack(q: QArray, first: list[int], second: list[int]) -> QArray:
     places = [axis for axis in range(q.ndim) if axis not in inner[1:]]
     shape = [math.prod(q.shape[axis] for axis in group) for group in (first, second, inner)]
     order = [places.index(axis) for axis in (*first, *second, inner[0])]
-    return shaping.transposed(qarray.merged(q), order).reshape(shape[not first :])
+    return shaping.transposed(merged(q), order).reshape(shape[not first :])
 
 
 def times(x: jax.Array, w: Any, multiply: Multiply) -> jax.Array:

@@ -1,1 +1,1 @@
-"""Exact bf16 weights in fewer bits, decoded in registers by the weight-only pipeline."""
+"""The tiered code of exact bf16 weights, which the kernels and `numfmt.lossless` both read."""

@@ -9,8 +9,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.lossless import decoders as lossless
 from pallas_kernels.weight_only import decoders
+from pallas_kernels.weight_only import lossless_decoders as lossless
 from pallas_kernels.weight_only.config import CHUNKS, TILE_INPUTS, TILE_OUTPUTS
 from pallas_kernels.weight_only.layout import Layout
 from pallas_kernels.weight_only.plan import AnyLayout, Plan

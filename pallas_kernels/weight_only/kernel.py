@@ -15,11 +15,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import architectures
 from pallas_kernels.common import interpreter, padded, swizzled
-from pallas_kernels.lossless.layout import Lists, LosslessLayout, reordered
 from pallas_kernels.weight_only import decoders, mma, wgmma
 from pallas_kernels.weight_only.block import Block, Buffers, Operands
 from pallas_kernels.weight_only.config import CHUNK_INPUTS, TILE_INPUTS, TILE_OUTPUTS, Config
 from pallas_kernels.weight_only.layout import Layout
+from pallas_kernels.weight_only.lossless_layout import Lists, LosslessLayout, reordered
 from pallas_kernels.weight_only.plan import STORED_ROWS, AnyLayout, fitted
 
 

@@ -5,9 +5,9 @@ import math
 from typing import NamedTuple
 
 from pallas_kernels import architectures
-from pallas_kernels.lossless.layout import STREAM_WINDOW, LosslessLayout
 from pallas_kernels.weight_only.config import BLOCK_ROWS, TILE_INPUTS, TILE_OUTPUTS, Config
 from pallas_kernels.weight_only.layout import Layout
+from pallas_kernels.weight_only.lossless_layout import STREAM_WINDOW, LosslessLayout
 
 AnyLayout = Layout | LosslessLayout
 STORED_ROWS = 64  # written out at a time

@@ -11,12 +11,12 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.common import copy_through_registers, interpreter, padded
-from pallas_kernels.lossless.layout import STREAM_WINDOW, Lists
 from pallas_kernels.threads import THREADS
 from pallas_kernels.weight_only import decoders
 from pallas_kernels.weight_only.block import chunks
 from pallas_kernels.weight_only.config import CHUNK_INPUTS, TILE_INPUTS, TILE_OUTPUTS
 from pallas_kernels.weight_only.layout import Kind, Layout, pack
+from pallas_kernels.weight_only.lossless_layout import STREAM_WINDOW, Lists
 from pallas_kernels.weight_only.plan import AnyLayout
 
 

@@ -10,9 +10,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.common import new_stand_in, total, wgmma_from_registers
-from pallas_kernels.lossless.layout import STREAM_WINDOW
 from pallas_kernels.weight_only.block import Block
 from pallas_kernels.weight_only.config import CHUNK_INPUTS, CHUNKS, TILE_OUTPUTS
+from pallas_kernels.weight_only.lossless_layout import STREAM_WINDOW
 from pallas_kernels.weight_only.plan import AnyLayout, Plan
 
 

@@ -133,7 +133,7 @@ def test_version(capsys):
 
 
 def test_the_core_loads_no_heavy_library():
-    heavy = "flax", "jax.experimental.pallas", "matplotlib", "huggingface_hub"
+    heavy = "flax.nnx", "jax.experimental.pallas", "matplotlib", "huggingface_hub"
     code = f"import sys; from numfmt import *; print([m for m in {heavy} if m in sys.modules])"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
 

@@ -35,7 +35,7 @@ def test_every_linear_is_swapped_and_the_original_is_unchanged():
 def test_a_filter_and_quantized_activations():
     model, x = Net(), normal(3, 32)
     quantized = nf.nn.quantize_model(
-        model, "int8", where=lambda path, _: path == "heads/out", activations="mxfp4"
+        model, "int8", where=lambda path: path == "heads/out", activations="mxfp4"
     )
     assert type(quantized.first) is nnx.Linear
     expected = rounded(x, "mxfp4", -1) @ rounded(model.heads["out"].kernel, "int8", 0)

@@ -38,7 +38,7 @@ def train(model, optimizer, x):
 
 
 def start(recipe, seed=0):
-    model = nf.nn.convert_for_training(Model(seed), recipe, where=lambda path, _: path != "head")
+    model = nf.nn.convert_for_training(Model(seed), recipe, where=lambda path: path != "head")
     transform = optax.chain(optax.clip_by_global_norm(1), optax.adamw(0.02, weight_decay=0.5))
     return model, nnx.Optimizer(model, transform, wrt=nnx.Param)
 

@@ -7,7 +7,7 @@ import pytest
 
 import numfmt as nf
 from numfmt.ops.layouts import lossless_tiles
-from pallas_kernels.lossless import layout as packing
+from pallas_kernels.weight_only import lossless_layout as packing
 from pallas_kernels.weight_only.config import Config
 from tests.lossless.samples import LAYOUTS, weights
 from tests.support import EVERYWHERE, normal, relative_error

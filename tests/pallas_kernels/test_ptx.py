@@ -9,9 +9,9 @@ import pytest
 
 from numfmt.bench.offline import machine_code
 from pallas_kernels.block_scaled import blocks
-from pallas_kernels.lossless.layout import reordered
 from pallas_kernels.weight_only.config import Config
 from pallas_kernels.weight_only.layout import Layout, pack
+from pallas_kernels.weight_only.lossless_layout import reordered
 from tests.lossless.samples import weights
 from tests.pallas_kernels import ptx
 from tests.pallas_kernels.test_lossless import tiles as lossless_tiles

@@ -11,9 +11,9 @@ import pytest
 from pallas_kernels import architectures
 from pallas_kernels.block_scaled.blocks import Recipe
 from pallas_kernels.fp8.config import Config as Fp8Config
-from pallas_kernels.lossless.layout import Lists, LosslessLayout
 from pallas_kernels.weight_only.config import Config
 from pallas_kernels.weight_only.layout import Layout
+from pallas_kernels.weight_only.lossless_layout import Lists, LosslessLayout
 
 pytestmark = pytest.mark.kernel
 of = jax.ShapeDtypeStruct

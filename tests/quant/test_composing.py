@@ -1,7 +1,8 @@
 """A QArray under indexing, reshaping and joining, against NumPy on its decoded values."""
 
-import pickle
 import re
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -148,14 +149,8 @@ def test_the_matmul_operator():
     assert nf.quantize_tree({"c": c, "q": q}, "int4") == {"c": c, "q": q}
 
 
-def test_a_pickle_from_the_last_release_keeps_its_transpose():
-    c = nf.lossless.compress(normal(4, 32).astype(jnp.bfloat16)).T
-    vars(c)["_turned"] = vars(c).pop("_transposed")
-    assert pickle.loads(pickle.dumps(c)).shape == (32, 4)
-
-
 @pytest.mark.parametrize(
-    "where", [lambda name: name == "a", lambda name, _: name == "a", re.compile("a").match]
+    "where", [lambda name: name == "a", {"a"}.__contains__, re.compile("a").match]
 )
 def test_every_where_takes_the_same_forms(where, tmp_path):
     from flax import nnx
@@ -170,3 +165,24 @@ def test_every_where_takes_the_same_forms(where, tmp_path):
     model = nnx.Dict({name: nnx.Linear(4, 4, rngs=nnx.Rngs(0)) for name in tree})
     small = nf.nn.quantize_model(model, "int8", where=where)
     assert (type(small["a"]), type(small["b"])) == (nf.nn.QuantizedLinear, nnx.Linear)
+
+
+def test_a_where_that_needs_more_than_a_name_is_refused():
+    with pytest.raises(TypeError, match="collect the names first"):
+        nf.quantize_tree({"a": normal(4, 4)}, "int8", where=lambda name, leaf: leaf.ndim == 2)
+
+
+def test_a_tensor_works_with_no_other_import():
+    code = """
+import sys
+import numfmt
+assert "flax" not in sys.modules
+import numpy as np
+finders = list(sys.meta_path)
+from numfmt.quant import quantize
+assert not [f for f in sys.meta_path if f not in finders and "numfmt" in type(f).__module__]
+assert "numfmt.ops" not in sys.modules
+q = quantize(np.full((2, 32), 3.0), "mxfp4", implementation="xla")
+assert (np.asarray(q[0]) == 3).all() and (np.ones(32, np.float32) @ q.T == 96).all()
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -190,7 +190,7 @@ def test_quantize_tree_picks_float_matrices_or_what_where_says():
     assert relative_error(nf.dequantize(tree["a"]["kernel"]), params["a"]["kernel"]) < 0.01
     assert tree["a"]["bias"] is params["a"]["bias"] and tree["ids"] is params["ids"]
     assert nf.quantize_tree(tree, "nvfp4")["a"]["kernel"] is tree["a"]["kernel"]
-    chosen = nf.quantize_tree(params, "int8", where=lambda path, _: path == "a/bias")["a"]
+    chosen = nf.quantize_tree(params, "int8", where=lambda path: path == "a/bias")["a"]
     assert isinstance(chosen["bias"], nf.QArray) and chosen["kernel"] is params["a"]["kernel"]
 
 

@@ -25,9 +25,10 @@ from numfmt.checkpoints.containers.safetensors_file import Entry
 from numfmt.checkpoints.faults import interpreting, refuse_lfs_pointer
 from numfmt.checkpoints.finite import is_finite
 from numfmt.lossless import Compressed, archive, compress, decompress
-from numfmt.lossless.array import leaf_types, padded
+from numfmt.lossless.array import padded
 from numfmt.lossless.decoding import decompress_on_host
 from numfmt.lossless.encoding import MOST_VALUES, outline
+from numfmt.lossless.layouts import leaf_types
 
 SUFFIX = ".nfz"
 _RAW_BYTES, _EXPANDED_AT_ONCE = 2**23, 2**24

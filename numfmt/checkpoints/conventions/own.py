@@ -26,6 +26,7 @@ from numfmt.lossless import Compressed, decompress
 from numfmt.ops.prepared import check_leaves
 from numfmt.quant import QArray, Scheme, dequantize, qarray
 from numfmt.quant.blocks import scale_shape
+from numfmt.quant.storage import spanning
 
 NAME = "numfmt"
 # 2 added a `span`, offsets, nested scales and the signed rule; 3, a `rotation`; 4, channel scales.
@@ -152,7 +153,7 @@ def assembled(entry: Json, parts: Mapping[str, np.ndarray]) -> QArray | Compress
     if isinstance(tensor, QArray):
         _check_scales(tensor)
         tensor = qarray.with_rotation(tensor, entry.get("rotation", 1))
-        tensor = qarray.spanning(tensor, entry.get("span", ()))
+        tensor = spanning(tensor, entry.get("span", ()))
     if jax.eval_shape(dequantize if kind == "quantized" else decompress, tensor).shape != (
         tensor.shape
     ):

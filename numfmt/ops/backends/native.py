@@ -17,8 +17,10 @@ from numfmt.ops.layouts import lossless_panels, panels
 from numfmt.ops.layouts.lossless_panels import LosslessPanels
 from numfmt.ops.layouts.panels import Panels
 from numfmt.ops.layouts.unpacked import Unpacked, from_compressed, interchanged
-from numfmt.quant import QArray, Scheme, qarray
+from numfmt.quant import QArray, Scheme
+from numfmt.quant.decoding import stored_scale
 from numfmt.quant.platforms import is_traced
+from numfmt.quant.storage import from_stored
 
 _LAYOUTS = Panels, LosslessPanels
 
@@ -68,9 +70,7 @@ def _takes_quantized(scheme: Scheme, problem: Problem) -> bool:
 def _multiply_quantized(x: QArray, w: Panels | LosslessPanels) -> jax.Array:
     assert x.scale is not None
     codes = x.codes
-    scale = (
-        x.scale if x.scale.dtype == jnp.float32 else qarray.from_stored(x, qarray.stored_scale(x))
-    )
+    scale = x.scale if x.scale.dtype == jnp.float32 else from_stored(x, stored_scale(x))
     scale = jnp.broadcast_to(scale, (*x.shape[:-1], scale.shape[-1]))
     rows = codes.reshape(-1, codes.shape[-1]), scale.reshape(-1, scale.shape[-1])
     block = x.scheme.block if isinstance(x.scheme.block, int) else 0

@@ -11,12 +11,12 @@ from jax import lax
 
 from numfmt.formats.packing import pad_axis
 from numfmt.lossless import Compressed, decoding
-from numfmt.lossless.array import matrix_shape
+from numfmt.lossless.array import contracts_columns
+from numfmt.lossless.layouts import matrix_shape
 from numfmt.native import panels as packing
 from numfmt.native import tiers
 from numfmt.native.panels import RUN, STEP, Decoder, Settings, Weight
 from numfmt.ops.layouts.unpacked import LOSSLESS, Unpacked, from_bf16
-from numfmt.ops.lossless_xla import contracts_columns
 from numfmt.quant.qarray import static
 
 _UNUSED = np.uint32(2**32 - 1)

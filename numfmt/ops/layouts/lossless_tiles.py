@@ -10,9 +10,9 @@ from numfmt.lossless import Compressed, decoding
 from numfmt.native.launch import per_device
 from numfmt.ops.layouts.unpacked import LOSSLESS, Unpacked, from_bf16
 from numfmt.quant.qarray import static
-from pallas_kernels.lossless import layout as packing
-from pallas_kernels.lossless.layout import Lists, LosslessLayout
+from pallas_kernels.weight_only import lossless_layout as packing
 from pallas_kernels.weight_only.config import TILE_OUTPUTS, Config
+from pallas_kernels.weight_only.lossless_layout import Lists, LosslessLayout
 
 _BF16 = LosslessLayout("bf16")
 

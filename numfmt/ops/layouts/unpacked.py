@@ -11,11 +11,13 @@ from jax import lax
 from numfmt.formats import decode, unpack
 from numfmt.formats.decoding import codes_of
 from numfmt.lossless import Compressed, decompress
-from numfmt.quant import QArray, Scheme, get_scheme, qarray
+from numfmt.quant import QArray, Scheme, get_scheme
 from numfmt.quant.blocks import block_shape
+from numfmt.quant.decoding import stored_scale
 from numfmt.quant.elements import Grid, decode_elements
 from numfmt.quant.qarray import static
 from numfmt.quant.scheme import without_rule
+from numfmt.quant.storage import stored_zero_codes
 
 LOSSLESS = get_scheme("bf16", name="lossless")
 
@@ -116,11 +118,11 @@ def from_qarray(q: QArray) -> Stored:
     column_scale = jnp.full(outputs, 1 if q.tensor_scale is None else q.tensor_scale, jnp.float32)
     scale = zero = None
     if q._scale is not None and q._scale.shape[-1] == 1 and not scheme.two_level:
-        column_scale *= by_column(qarray.stored_scale(q))[:, 0]
+        column_scale *= by_column(stored_scale(q))[:, 0]
     elif q._scale is not None:
         scale = by_column(codes_of(q._scale, scheme.scale_format))  # type: ignore[arg-type]
     if not scheme.symmetric:
-        zero = by_column(qarray.stored_zero_codes(q))
+        zero = by_column(stored_zero_codes(q))
     rest = Unpacked(q.data[:, :0], scale, zero, column_scale, scheme, block)
     return Stored(q.data, rest, inputs)
 

@@ -9,7 +9,10 @@ import numpy as np
 from jax import lax
 
 from pallas_kernels.lossless import runs
-from pallas_kernels.lossless.layout import (
+from pallas_kernels.threads import THREADS, thread_index, thread_zeros
+from pallas_kernels.weight_only.config import CHUNKS
+from pallas_kernels.weight_only.fragments import Plain, Ptx, load_by_thread
+from pallas_kernels.weight_only.lossless_layout import (
     BOUNDS,
     FACTORS,
     FIRST_PATCHES,
@@ -19,9 +22,6 @@ from pallas_kernels.lossless.layout import (
     TABLE,
     LosslessLayout,
 )
-from pallas_kernels.threads import THREADS, thread_index, thread_zeros
-from pallas_kernels.weight_only.config import CHUNKS
-from pallas_kernels.weight_only.fragments import Plain, Ptx, load_by_thread
 
 
 def operands(
