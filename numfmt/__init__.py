@@ -71,6 +71,7 @@ if TYPE_CHECKING:
     from numfmt.training import NVFP4Scaling as NVFP4Scaling
     from numfmt.transforms import Transformed as Transformed
     from numfmt.transforms import init_lora as init_lora
+    from numfmt.transforms import merge_lora as merge_lora
     from numfmt.transforms import transform as transform
     from numfmt.transforms import with_lora as with_lora
 else:

@@ -1,16 +1,20 @@
 """Arrays to `QArray`s and back."""
 
+import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 from numpy.lib.array_utils import normalize_axis_index
 
 from numfmt.formats import encode
 from numfmt.formats.encoding import straight_through
+from numfmt.formats.hadamard import hadamard
 from numfmt.formats.narrowing import is_narrower
 from numfmt.formats.registry import native_dtype
 from numfmt.formats.rounding import Rounding, check_rounding
@@ -24,7 +28,7 @@ from numfmt.quant.qarray import QArray
 from numfmt.quant.scales import Scales, choose_scales
 from numfmt.quant.scheme import Scheme, SchemeLike, get_scheme, is_fitted
 from numfmt.quant.sharding import is_sharded, partitioned, spec_of
-from numfmt.quant.storage import to_stored
+from numfmt.quant.storage import merged, to_stored
 
 
 def quantize(
@@ -103,6 +107,49 @@ def fake_quantize(
         return dequantize(q, w.dtype if is_narrower(w.dtype) else jnp.float32)
 
     return straight_through(round_trip, to_device(as_real(w)), key)
+
+
+def quantize_like(w: jax.Array, like: QArray) -> QArray:
+    """Quantize `w` with new scales, and store it as `like` is stored.
+
+    The result has `like`'s scheme, axes, permutation, rotation and channel scales. Where `like` is
+    a stack whose matrices have a tensor-wide scale each, so is the result.
+    """
+    x = w.reshape(merged(like).shape)
+    x = x.transpose(np.argsort(like._axes))
+
+    def by_input(leaf: jax.Array) -> jax.Array:
+        return lax.expand_dims(leaf, range(leaf.ndim - 1, x.ndim - 1))
+
+    # These three steps undo those of `decoding.in_place`.
+    if like.channel_scale is not None:
+        factors = by_input(like.channel_scale.astype(jnp.float32))
+        x = jnp.where(factors == 0, 0, x / factors)
+    if like.rotation > 1:
+        x = hadamard(x, like.rotation)
+    if like.permutation is not None:
+        x = jnp.take_along_axis(x, by_input(like.permutation), -1)
+
+    quantize_each: Callable[[jax.Array], QArray] = functools.partial(quantize, scheme=like.scheme)
+    for _ in range(_stack_axes(like)):
+        quantize_each = jax.vmap(quantize_each)
+    return dataclasses.replace(
+        quantize_each(x),
+        permutation=like.permutation,
+        rotation=like.rotation,
+        channel_scale=like.channel_scale,
+        _order=like._order,
+        _span=like._span,
+    )
+
+
+def _stack_axes(q: QArray) -> int:
+    """Count the leading stored axes along which a scale for a whole tensor differs."""
+    count = 0 if q.tensor_scale is None else q.tensor_scale.ndim
+    if q.scheme.block == "tensor":
+        differing = [axis + 1 for axis, size in enumerate(q._scale.shape[:-1]) if size > 1]
+        count = max([count, *differing])
+    return count
 
 
 def quantize_with(

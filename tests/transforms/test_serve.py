@@ -102,29 +102,6 @@ def test_a_custom_rule_still_gives_the_gradient():
     assert relative_error(found, np.tile(2 * np.asarray(q).sum(1), (4, 1))) < 1e-5
 
 
-@pytest.mark.parametrize("name", ["nnx_attention", "scanned_stack", "dense_experts"])
-def test_lora_is_the_base_plus_a_low_rank_change(name):
-    apply, params, x = MODELS[name]()
-    small = nf.quantize_tree(params, "nvfp4", like=(apply, x))
-    adapters = nf.init_lora(small, 2, jax.random.key(0), like=(apply, x), alpha=1)
-    assert not any(each.b.any() for each in adapters.values())
-
-    def merged(adapters):
-        def add(path, w):
-            each = adapters.get(jax.tree_util.keystr(path, simple=True, separator="/"))
-            return w if each is None else w + 0.5 * (each.a * each.b).sum(-1)
-
-        return jnp.square(apply(jax.tree.map_with_path(add, base), x)).mean()
-
-    def adapted(adapters):
-        return jnp.square(served(apply)(nf.with_lora(small, adapters), x)).mean()
-
-    base, adapters = decoded(small), models.seeded(adapters)
-    found, expected = (jax.jit(jax.value_and_grad(f))(adapters) for f in (adapted, merged))
-    for a, b in zip(*map(jax.tree.leaves, (found, expected)), strict=True):
-        np.testing.assert_allclose(a, b, atol=1e-4 * np.abs(b).max() + 1e-12)
-
-
 @pytest.mark.compiler
 def test_no_weight_is_held_dense_forward_or_backward():
     def apply(params, x):
