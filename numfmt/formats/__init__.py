@@ -1,4 +1,4 @@
-"""Element formats as data; encode, decode, round and pack."""
+"""Element formats as data, and functions that encode, decode, round and pack them."""
 
 from numfmt.formats.decoding import decode
 from numfmt.formats.encoding import encode, round_to

@@ -1,4 +1,4 @@
-"""Codes to float32."""
+"""Decoding codes to float32."""
 
 import functools
 from collections.abc import Sequence
@@ -14,13 +14,18 @@ from numfmt.formats.types import FloatFormat, Format, IntFormat, code_dtype
 
 
 def decode(codes: ArrayLike, fmt: FormatLike) -> jax.Array:
-    """The float32 values of unpacked integer codes. Bits above the format's width are ignored.
+    """Turn codes into their float32 values.
+
+    Args:
+      codes: unpacked integers. Bits above the format's width are ignored.
+      fmt: a format, or its name or dtype.
 
     Returns:
-      float32, in the shape of `codes`.
+      A float32 array, in the shape of `codes`.
 
     Raises:
       TypeError: if the codes are not integers.
+      ValueError: if the format is unknown.
 
     Examples:
       >>> float(decode(0b0_0111_100, "e4m3"))
@@ -30,7 +35,7 @@ def decode(codes: ArrayLike, fmt: FormatLike) -> jax.Array:
 
 
 def as_codes(codes: ArrayLike) -> jax.Array:
-    """`codes` as an array, which must hold integers."""
+    """Convert `codes` to an array, and refuse it unless it holds integers."""
     array = jnp.asarray(codes)
     if not jnp.issubdtype(array.dtype, jnp.integer):
         raise TypeError(f"codes must be integers, not {array.dtype}; encode values to get codes")
@@ -38,7 +43,7 @@ def as_codes(codes: ArrayLike) -> jax.Array:
 
 
 def codes_of(x: jax.Array, fmt: Format) -> jax.Array:
-    """The codes of an array that already has the format's own dtype."""
+    """View an array that already has the format's own dtype as its codes."""
     if fmt.bits == 4:
         return x.view(jnp.uint4).astype(jnp.uint8)
     return x.view(code_dtype(fmt.bits))
@@ -46,30 +51,34 @@ def codes_of(x: jax.Array, fmt: Format) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnames="fmt")
 def _decode(codes: jax.Array, fmt: Format) -> jax.Array:
-    codes = codes.astype(jnp.uint32) & np.uint32((1 << fmt.bits) - 1)
+    mask = (1 << fmt.bits) - 1
+    codes = codes.astype(jnp.uint32) & np.uint32(mask)
     if isinstance(fmt, FloatFormat):
         return from_bits(_float_bits(codes, fmt))
     if isinstance(fmt, IntFormat):
-        return (((codes.astype(jnp.int32) - fmt.min) & (1 << fmt.bits) - 1) + fmt.min).astype(
-            jnp.float32
-        )
+        above_least = (codes.astype(jnp.int32) - fmt.min) & mask
+        return (above_least + fmt.min).astype(jnp.float32)
     return look_up(codes, fmt.values)
 
 
 def look_up(index: jax.Array, table: Sequence[float]) -> jax.Array:
-    """`table[index]` in float32. A short table is a tree of selects, which XLA can vectorize."""
+    """Compute `table[index]` in float32.
+
+    A short table becomes a tree of selects, which XLA can vectorize.
+    """
     if len(table) > 16:
         return jnp.asarray(table, jnp.float32)[index]
     level = [jnp.full(index.shape, value, jnp.float32) for value in table]
     bit = 1
     while len(level) > 1:
-        is_set = index & bit != 0
+        is_set = (index & bit) != 0
         level = [jnp.where(is_set, b, a) for a, b in zip(level[::2], level[1::2], strict=True)]
         bit *= 2
     return level[0]
 
 
 def _float_bits(codes: jax.Array, fmt: FloatFormat) -> jax.Array:
+    """Return the float32 bits of codes, with their signs, infinities and NaNs."""
     width = fmt.exponent_bits + fmt.mantissa_bits
     magnitude = codes & np.uint32((1 << width) - 1)
     bits = _finite_bits(magnitude.astype(jnp.int32), fmt).astype(jnp.uint32)
@@ -79,22 +88,24 @@ def _float_bits(codes: jax.Array, fmt: FloatFormat) -> jax.Array:
         bits = jnp.where(magnitude > fmt.max_code, QUIET_NAN, bits)
     if fmt.specials == "ieee":
         bits = jnp.where(magnitude == fmt.max_code + 1, INFINITY, bits)
-    return bits | (codes >> width << 31) if fmt.signed else bits
+    return bits | ((codes >> width) << 31) if fmt.signed else bits
 
 
 def _finite_bits(magnitude: jax.Array, fmt: FloatFormat) -> jax.Array:
-    m = fmt.mantissa_bits
-    if fmt.bias == 127 and fmt.subnormals:  # float32's own exponent
-        return magnitude << 23 - m
+    """Return the float32 bits of unsigned codes, as if none of them were infinity or NaN."""
+    mantissa_bits = fmt.mantissa_bits
+    shift = 23 - mantissa_bits
+    if fmt.bias == 127 and fmt.subnormals:  # The exponent field is float32's own.
+        return magnitude << shift
     if fmt.smallest >= 2.0**-126:
-        normal = (magnitude << 23 - m) + ((127 - fmt.bias) << 23)
+        normal = (magnitude << shift) + ((127 - fmt.bias) << 23)
         if not fmt.subnormals:
             return normal
         subnormal = to_bits(magnitude.astype(jnp.float32) * fmt.smallest).astype(jnp.int32)
-        return jnp.where(magnitude < 1 << m, subnormal, normal)
+        return jnp.where(magnitude < 1 << mantissa_bits, subnormal, normal)
     # Some values are float32 subnormals, which a multiplication would flush.
-    exponent = jnp.maximum(magnitude >> m, int(fmt.subnormals))
-    significand = magnitude - (exponent - 1 << m)
-    power = exponent - fmt.bias - m
+    exponent = jnp.maximum(magnitude >> mantissa_bits, int(fmt.subnormals))
+    significand = magnitude - ((exponent - 1) << mantissa_bits)
+    power = exponent - fmt.bias - mantissa_bits
     normal = to_bits(significand.astype(jnp.float32)).astype(jnp.int32) + (power << 23)
-    return jnp.where(normal >= 1 << 23, normal, significand << power + 149)
+    return jnp.where(normal >= 1 << 23, normal, significand << (power + 149))

@@ -1,4 +1,4 @@
-"""Values to codes, and to the nearest values of a format."""
+"""Rounding values to the codes of a format, and to its values."""
 
 import functools
 import itertools
@@ -39,6 +39,14 @@ def encode(
     Without it they become infinity, or else NaN; a format that has neither still clamps.
     In a format with no NaN, NaN becomes a zero, as in ml_dtypes; `round_to` keeps it.
 
+    Args:
+      x: real numbers of any type and shape.
+      fmt: a format, or its name or dtype.
+      rounding: `"nearest_even"`, `"nearest_away"`, `"toward_zero"`, `"up"`, `"down"` or
+        `"stochastic"`.
+      saturate: whether values out of range are clamped.
+      key: a random key, for stochastic rounding only.
+
     Returns:
       One code for each value, in the narrowest unsigned type that holds it.
 
@@ -49,7 +57,8 @@ def encode(
       >>> encode(jnp.array([1.5, -1000.0]), "e4m3").tolist()
       [60, 254]
     """
-    fmt, x = get_format(fmt), as_real(x)
+    fmt = get_format(fmt)
+    x = as_real(x)
     _check(x, fmt, rounding, key)
     return _encode(to_device(x), fmt, rounding, saturate, key)
 
@@ -61,13 +70,20 @@ def round_to(
     saturate: bool = True,
     key: jax.Array | None = None,
 ) -> jax.Array:
-    """The values that `encode` picks, in `x`'s dtype, with a straight-through gradient.
+    """Round `x` to the values that `encode` picks, with a straight-through gradient.
 
     NaN stays NaN in every format. Integer input gives float32. Where `x`'s dtype cannot hold an end
     of the format's range, or the reverse, the range ends at the last value that both hold.
 
+    Args:
+      x: real numbers of any type and shape.
+      fmt: a format, or its name or dtype.
+      rounding: one of the modes that `encode` lists.
+      saturate: whether values out of range are clamped.
+      key: a random key, for stochastic rounding only.
+
     Returns:
-      An array like `x`.
+      An array of `x`'s shape and dtype.
 
     Raises:
       ValueError: as `encode` does.
@@ -76,14 +92,15 @@ def round_to(
       >>> float(round_to(jnp.pi, "bf16"))
       3.140625
     """
-    fmt, x = get_format(fmt), as_real(x)
+    fmt = get_format(fmt)
+    x = as_real(x)
     _check(x, fmt, rounding, key)
     rounded = _round_to(to_device(x), fmt, rounding, saturate, float_dtype(x), key)
     return from_float32(rounded, float_dtype(x)) if isinstance(x, np.ndarray) else rounded
 
 
 def float_dtype(x: jax.Array | np.ndarray) -> np.dtype:
-    """The type in which to hand back rounded values of `x`."""
+    """Return the type in which rounded values of `x` are handed back."""
     is_float = jnp.issubdtype(x.dtype, jnp.floating)
     return jax.dtypes.canonicalize_dtype(x.dtype if is_float else jnp.float32)
 
@@ -91,7 +108,7 @@ def float_dtype(x: jax.Array | np.ndarray) -> np.dtype:
 def straight_through(
     function: Callable[..., jax.Array], x: jax.Array, key: jax.Array | None
 ) -> jax.Array:
-    """`function(x, key)` in `x`'s dtype, differentiated as the identity."""
+    """Compute `function(x, key)` in `x`'s dtype, and differentiate it as the identity."""
 
     def forward(x: jax.Array, key: jax.Array | None) -> jax.Array:
         return from_float32(function(x, key), float_dtype(x))
@@ -105,6 +122,7 @@ def straight_through(
 
 
 def _check(x: jax.Array | np.ndarray, fmt: Format, rounding: str, key: jax.Array | None) -> None:
+    """Refuse a bad rounding mode, and input that could not be rounded just once."""
     check_rounding(rounding, key)
     if isinstance(fmt, FloatFormat) and is_wide(x):
         spare_bits = min(23, fmt.min_exponent + 149) - fmt.mantissa_bits
@@ -147,7 +165,7 @@ def _encode(
         bits = jnp.where(bits & MAGNITUDE > INFINITY, 0, bits)
         if isinstance(fmt, IntFormat):
             value = round_to_integer(bits, rounding, key)
-            codes = jnp.clip(value, fmt.min, fmt.max) & (1 << fmt.bits) - 1
+            codes = jnp.clip(value, fmt.min, fmt.max) & ((1 << fmt.bits) - 1)
         else:
             codes = _table_codes(bits, fmt, rounding, key)
     return codes.astype(code_dtype(fmt.bits))
@@ -161,21 +179,24 @@ def _float_codes(
     key: jax.Array | None,
     keep_payload: bool,
 ) -> jax.Array:
-    m, width = fmt.mantissa_bits, fmt.exponent_bits + fmt.mantissa_bits
+    """Encode float32 `bits` in a float format: round, limit the range, then add sign and NaN."""
+    mantissa_bits = fmt.mantissa_bits
     magnitude = bits & MAGNITUDE
-    if not fmt.subnormals and m == 0 and rounding == "nearest_even":
-        rounding = "nearest_away"  # as in ml_dtypes: the only significand, 1, is odd
-    codes = round_magnitude(bits, fmt.min_exponent, m, rounding, key)
+    if not fmt.subnormals and mantissa_bits == 0 and rounding == "nearest_even":
+        rounding = "nearest_away"  # This follows ml_dtypes: the only significand, 1, is odd.
+    codes = round_magnitude(bits, fmt.min_exponent, mantissa_bits, rounding, key)
     if not fmt.subnormals:
-        codes = jnp.maximum(codes, 1 << m) - (1 << m)
+        first_normal = 1 << mantissa_bits
+        codes = jnp.maximum(codes, first_normal) - first_normal
 
     largest = np.uint32(fmt.max_code)
     clamps = saturate or not fmt.has_nan
-    if fmt.min_exponent + (fmt.max_code >> m) > 127:  # infinity need not round out of range
+    if fmt.min_exponent + (fmt.max_code >> mantissa_bits) > 127:
+        # In so wide a format, infinity need not have rounded out of range.
         codes = jnp.where(magnitude == INFINITY, largest + 1, codes)
     if clamps:
         codes = jnp.minimum(codes, largest)
-    else:  # the code after the largest is infinity, or else NaN
+    else:  # The code after the largest is infinity, or else NaN.
         stays_finite = truncates(bits, rounding) & (magnitude < INFINITY)
         codes = jnp.minimum(codes, jnp.where(stays_finite, largest, largest + 1))
 
@@ -187,20 +208,26 @@ def _float_codes(
     if not fmt.subnormals and not clamps:
         invalid |= magnitude == 0
 
-    sign = bits >> 31 << width if fmt.signed else jnp.zeros_like(bits)
-    if fmt.specials == "finite":
-        return jnp.where(invalid, sign ^ np.uint32(fmt.signed << width), codes | sign)
+    sign_place = fmt.exponent_bits + mantissa_bits
+    sign = (bits >> 31) << sign_place if fmt.signed else jnp.zeros_like(bits)
+    if fmt.specials == "finite":  # As in ml_dtypes, NaN becomes the zero of the other sign.
+        sign_bit = np.uint32(1 << sign_place if fmt.signed else 0)
+        return jnp.where(invalid, sign ^ sign_bit, codes | sign)
     if fmt.specials == "fnuz":
         return jnp.where(invalid, largest + 1, jnp.where(codes == 0, 0, codes | sign))
     nan: jax.Array | np.uint32 = largest + 1
-    if fmt.specials == "ieee":
-        nan += jnp.maximum((bits & 0x7F_FFFF) >> 23 - m, 1) if keep_payload else 1 << m - 1
+    if fmt.specials == "ieee" and keep_payload:
+        nan += jnp.maximum((bits & 0x7F_FFFF) >> (23 - mantissa_bits), 1)
+    elif fmt.specials == "ieee":
+        nan += 1 << (mantissa_bits - 1)
     return jnp.where(invalid, nan, codes) | sign
 
 
 def _table_codes(
     bits: jax.Array, fmt: TableFormat, rounding: Rounding, key: jax.Array | None
 ) -> jax.Array:
+    """Encode float32 `bits` in a table, by counting the thresholds that each value passes."""
+
     def steps_passed(mode: Rounding) -> jax.Array:
         position = ordered(bits)
         passed = [(position >= step).astype(jnp.int32) for step in table_steps(fmt, mode)]
@@ -210,25 +237,32 @@ def _table_codes(
         return steps_passed(rounding)
     assert key is not None
     below = jnp.minimum(steps_passed("down"), len(fmt.values) - 2)
-    low, high = decode(below, fmt), decode(below + 1, fmt)
+    low = decode(below, fmt)
+    high = decode(below + 1, fmt)
     chance = jax.random.uniform(key, bits.shape, jnp.float32)
     return below + (chance * (high - low) < bits.view(jnp.float32) - low).astype(jnp.int32)
 
 
 @functools.cache
 def table_steps(fmt: TableFormat, rounding: Rounding) -> list[int]:
-    """For each code but the first, the least float32 (as `ordered`) that rounds to it or above."""
+    """List, for each code but the first, the least float32 that rounds to it or to one above.
+
+    Each is given as `ordered` gives it. Fractions keep the midpoints exact.
+    """
     steps = []
     for code, (low, high) in enumerate(itertools.pairwise(fmt.values), start=1):
         middle = (Fraction(low) + Fraction(high)) / 2
         if rounding.startswith("nearest"):
-            edge, inclusive = middle, code % 2 == 0 if rounding == "nearest_even" else middle > 0
+            edge = middle
+            inclusive = code % 2 == 0 if rounding == "nearest_even" else middle > 0
         elif rounding == "down" or (rounding == "toward_zero" and middle > 0):
-            edge, inclusive = Fraction(high), True
+            edge = Fraction(high)
+            inclusive = True
         else:
-            edge, inclusive = Fraction(low), False
+            edge = Fraction(low)
+            inclusive = False
         near = np.float32(float(edge))
         position = int(np.abs(near).view(np.int32)) * (-1 if near < 0 else 1)
         reaches = Fraction(float(near)) > edge or (inclusive and Fraction(float(near)) == edge)
-        steps.append(position + (not reaches))
+        steps.append(position if reaches else position + 1)
     return steps

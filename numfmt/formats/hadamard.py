@@ -38,34 +38,40 @@ def hadamard(x: ArrayLike, block: int | None = None, axis: int = -1) -> jax.Arra
     length = x.shape[axis]
     block = largest_block(length) if block is None else block
     check_block(block, length)
-    y, done = jnp.moveaxis(widen(x), axis, -1), 1
-    leading = y.shape[:-1]  # which stay as they are, so that they may be sharded
+    y = jnp.moveaxis(widen(x), axis, -1)
+    done = 1
+    leading = y.shape[:-1]  # These stay as they are, so that they may be sharded
     while done < block:
         size = min(block // done, _RADIX)
         runs = y.reshape(*leading, length // (size * done), size, done)
-        y, done = rotated_rows(sylvester(size), runs).reshape(y.shape), done * size
+        y = rotated_rows(sylvester(size), runs).reshape(y.shape)
+        done *= size
     y = jnp.moveaxis(y, -1, axis)
     return y.astype(x.dtype if jnp.issubdtype(x.dtype, jnp.floating) else jnp.float32)
 
 
 def sylvester(size: int) -> np.ndarray:
-    """Orthonormal."""
+    """Return Sylvester's Hadamard matrix of this size, scaled to be orthonormal."""
     index = np.arange(size)
     return ((-1.0) ** np.bitwise_count(index[:, None] & index) / math.sqrt(size)).astype(np.float32)
 
 
 def rotated_rows(matrix: np.ndarray, x: jax.Array) -> jax.Array:
+    """Compute `matrix @ x` at full precision."""
     if x.shape[-1] == 1:  # one large product, with no transposition
         return jnp.einsum("...b,ab->...a", x[..., 0], matrix, precision="highest")[..., None]
     return jnp.einsum("ab,...bn->...an", matrix, x, precision="highest")
 
 
 def largest_block(length: int) -> int:
-    return length & -length or 1
+    """Return the largest power of two that divides `length`."""
+    return (length & -length) or 1
 
 
 def check_block(block: int, length: int) -> None:
-    if not isinstance(block, int | np.integer) or block < 1 or block & block - 1 or length % block:
+    """Refuse a block that is not a power of two which divides `length`."""
+    is_power = isinstance(block, int | np.integer) and block >= 1 and (block & (block - 1)) == 0
+    if not is_power or length % block:
         raise ValueError(
             f"a Hadamard block is a power of two that divides the length {length}, not {block!r}"
         )

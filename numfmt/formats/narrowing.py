@@ -12,12 +12,12 @@ from numfmt.formats.types import FloatFormat, Format, IntFormat
 
 
 def is_narrower(dtype: DTypeLike) -> bool:
-    """Whether `dtype` is a float that cannot hold every float32."""
+    """Say whether `dtype` is a float that cannot hold every float32."""
     return bool(jnp.issubdtype(dtype, jnp.floating)) and np.dtype(dtype).itemsize < 4
 
 
 def within_both(values: jax.Array, fmt: Format, dtype: DTypeLike) -> jax.Array:
-    """float32 values of `fmt`, with the finite ones kept in the range that `dtype` shares with it.
+    """Clamp finite float32 values of `fmt` to the range that `dtype` shares with it.
 
     Inside that range, a value of `dtype` rounds to one that `dtype` holds. The ends are different:
     float16's largest value rounds up to 65536 in bf16, and fp16's own largest is no bf16.
@@ -31,13 +31,13 @@ def within_both(values: jax.Array, fmt: Format, dtype: DTypeLike) -> jax.Array:
     if isinstance(fmt, FloatFormat) and 0 < fmt.min < held.smallest:  # it has no zero
         low = held.smallest
     finite = jnp.isfinite(values)
-    return jnp.where(
-        finite & (values > high), high, jnp.where(finite & (values < low), low, values)
-    )
+    too_high = finite & (values > high)
+    too_low = finite & (values < low)
+    return jnp.where(too_high, high, jnp.where(too_low, low, values))
 
 
 def _largest_of_both(end: float, fmt: Format, held: FloatFormat) -> float:
-    """The largest magnitude up to `end` that both hold. A table's entries are only rounded."""
+    """Find the largest magnitude up to `end` that both hold. A table's entries are only rounded."""
     largest = min(end, held.max)
     if not isinstance(fmt, FloatFormat | IntFormat):
         return largest if end > held.max else math.inf
@@ -46,6 +46,7 @@ def _largest_of_both(end: float, fmt: Format, held: FloatFormat) -> float:
 
 
 def _step_at(magnitude: float, fmt: FloatFormat | IntFormat) -> float:
+    """Return the distance between neighbouring values of `fmt` at this magnitude."""
     if isinstance(fmt, IntFormat):
         return 1.0
     exponent = max(math.frexp(magnitude)[1] - 1, fmt.min_exponent)

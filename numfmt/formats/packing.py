@@ -14,27 +14,39 @@ from numfmt.formats.decoding import as_codes
 def pack(codes: ArrayLike, bits: int, axis: int = -1) -> jax.Array:
     """Pack codes along `axis` into `ceil(length * bits / 8)` bytes; spare bits are zero.
 
+    Args:
+      codes: integers, of which only the lowest `bits` are kept.
+      bits: the width of a code.
+      axis: the axis along which codes share bytes.
+
     Returns:
-      uint8. The first code takes the lowest bits.
+      A uint8 array. The first code takes the lowest bits.
 
     Raises:
       ValueError: unless `bits` is from 1 to 8.
+      TypeError: if the codes are not integers.
 
     Examples:
       >>> pack(jnp.array([1, 2, 3]), 4).tolist()
       [33, 3]
     """
     _check_width(bits)
-    codes = jnp.moveaxis(as_codes(codes), axis, -1).astype(jnp.uint8) & (1 << bits) - 1
+    codes = jnp.moveaxis(as_codes(codes), axis, -1).astype(jnp.uint8) & ((1 << bits) - 1)
     length = packed_length(codes.shape[-1], bits)
     return jnp.moveaxis(_regroup(codes, bits, 8, length), -1, axis)
 
 
 def unpack(packed: ArrayLike, bits: int, axis: int = -1, *, length: int | None = None) -> jax.Array:
-    """Undo `pack`. `length` is the number of codes, by default all that the bytes can hold.
+    """Undo `pack`.
+
+    Args:
+      packed: uint8 bytes.
+      bits: the width of a code.
+      axis: the axis along which they were packed.
+      length: the number of codes along it; by default, all that the bytes can hold.
 
     Returns:
-      uint8, with one code in each.
+      A uint8 array, with one code in each byte.
 
     Raises:
       TypeError: unless `packed` is uint8.
@@ -56,6 +68,7 @@ def unpack(packed: ArrayLike, bits: int, axis: int = -1, *, length: int | None =
 
 
 def packed_length(length: int, bits: int) -> int:
+    """Count the bytes that `length` codes of this width take."""
     return -(-length * bits // 8)
 
 
@@ -76,7 +89,8 @@ def _regroup(fields: jax.Array, old: int, new: int, length: int) -> jax.Array:
     """Read a stream of `old`-bit fields as `length` fields of `new` bits."""
     span = math.lcm(old, new)
     fields = pad_axis(fields, span // old)
-    batch, groups = fields.shape[:-1], fields.shape[-1] * old // span
+    batch = fields.shape[:-1]
+    groups = fields.shape[-1] * old // span
     fields = fields.reshape(*batch, groups, 1, span // old)
     offsets = np.arange(0, span, old) - np.arange(0, span, new)[:, None]
     left, right = (
@@ -84,5 +98,5 @@ def _regroup(fields: jax.Array, old: int, new: int, length: int) -> jax.Array:
         for shift in (offsets, -offsets)
     )
     # As a sum, this fuses with whatever made the fields; strided slices run 15 times slower.
-    regrouped = (fields << left >> right).sum(-1, dtype=jnp.uint8) & (1 << new) - 1
+    regrouped = ((fields << left) >> right).sum(-1, dtype=jnp.uint8) & ((1 << new) - 1)
     return regrouped.reshape(*batch, groups * span // new)[..., :length]

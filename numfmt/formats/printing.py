@@ -7,7 +7,7 @@ import numpy as np
 
 
 def shown(leaf: Any, spec: str = ".4g") -> str:
-    """A number, the range of several, or the type of what has no values."""
+    """Format a leaf as its number, as the range of its numbers, or else as its type."""
     if not hasattr(leaf, "dtype"):
         return format(leaf, spec) if isinstance(leaf, int | float) else repr(leaf)
     if not has_values(leaf) or not leaf.size:
@@ -17,12 +17,13 @@ def shown(leaf: Any, spec: str = ".4g") -> str:
 
 
 def has_values(leaf: Any) -> bool:
-    """Whether this process can read them now."""
+    """Say whether this process can read the leaf's values now."""
     if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer):
         return not leaf.is_deleted() and (leaf.is_fully_addressable or leaf.is_fully_replicated)
     return isinstance(leaf, np.ndarray | np.generic)
 
 
 def has_shapes(tree: Any) -> bool:
+    """Say whether every leaf is an array, concrete or abstract."""
     leaves = jax.tree.leaves(tree)
     return bool(leaves) and all(hasattr(leaf, "dtype") for leaf in leaves)

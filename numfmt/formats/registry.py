@@ -62,6 +62,9 @@ def get_format(fmt: FormatLike) -> Format:
     Any other `eXmY` is a signed float with the usual bias. As in the OCP formats, it has no
     infinity or NaN when under 8 bits; otherwise it follows IEEE 754.
 
+    Args:
+      fmt: a name such as `"e4m3"`, a NumPy or ml_dtypes type, or a format.
+
     Returns:
       A `FloatFormat`, `IntFormat` or `TableFormat`.
 
@@ -77,7 +80,8 @@ def get_format(fmt: FormatLike) -> Format:
     name = fmt.lower() if isinstance(fmt, str) else np.dtype(fmt).name
     if name in _BY_NAME:
         return _BY_NAME[name]
-    if split := re.fullmatch(r"e(\d+)m(\d+)", name):
+    split = re.fullmatch(r"e(\d+)m(\d+)", name)
+    if split:
         exponent, mantissa = map(int, split.groups())
         specials_fit = 1 + exponent + mantissa >= 8 and mantissa > 0
         return FloatFormat(exponent, mantissa, specials="ieee" if specials_fit else "finite")
@@ -85,7 +89,7 @@ def get_format(fmt: FormatLike) -> Format:
 
 
 def native_dtype(fmt: Format) -> np.dtype | None:
-    """The NumPy or ml_dtypes float type with this format's codes, if there is one."""
+    """Return the NumPy or ml_dtypes float type with this format's codes, if there is one."""
     name = next((name for name, known in _BY_DTYPE_NAME.items() if known == fmt), "")
     scalar = getattr(ml_dtypes, name, None) or getattr(np, name, None)
     return None if scalar is None else np.dtype(scalar)

@@ -12,11 +12,13 @@ Rounding = Literal["nearest_even", "nearest_away", "toward_zero", "up", "down", 
 
 
 def check_mode(rounding: str) -> None:
+    """Refuse an unknown rounding mode."""
     if rounding not in get_args(Rounding):
         raise ValueError(f"unknown rounding {rounding!r}; use {', '.join(get_args(Rounding))}")
 
 
 def check_rounding(rounding: str, key: jax.Array | None) -> None:
+    """Refuse an unknown mode, stochastic rounding with no key, and a key that is not used."""
     check_mode(rounding)
     if rounding == "stochastic" and key is None:
         raise ValueError("stochastic rounding needs a key, such as key=jax.random.key(0)")
@@ -25,7 +27,7 @@ def check_rounding(rounding: str, key: jax.Array | None) -> None:
 
 
 def truncates(bits: jax.Array, rounding: Rounding) -> jax.Array:
-    """Where the mode never raises the magnitude."""
+    """Mark the values whose magnitude this mode never raises."""
     if rounding in ("up", "down"):
         return (bits >= SIGN) == (rounding == "up")
     return jnp.full(bits.shape, rounding == "toward_zero")
@@ -50,39 +52,45 @@ def round_magnitude(
         magnitude = jnp.where(magnitude < 1 << 23, normalized, magnitude)
         exponent = jnp.minimum(magnitude >> 23, lowest)
     # Below `lowest` this is the plain significand; above, the exponent's excess rides on top.
-    significand = (magnitude - (exponent - 1 << 23)).astype(jnp.uint32)
+    significand = (magnitude - ((exponent - 1) << 23)).astype(jnp.uint32)
     if lowest < 1:
-        significand = jnp.where(bits & MAGNITUDE == 0, 0, significand)
+        significand = jnp.where((bits & MAGNITUDE) == 0, 0, significand)
     distance = (23 - mantissa_bits + lowest - exponent).astype(jnp.uint32)
     shift = jnp.minimum(distance, 31)
     dropped = (np.uint32(1) << shift) - 1
 
     if rounding == "nearest_even":
-        increment = dropped + (significand >> shift & 1) >> 1
+        is_odd = (significand >> shift) & 1
+        increment = (dropped + is_odd) >> 1
     elif rounding == "nearest_away":
-        increment = dropped + 1 >> 1
+        increment = (dropped + 1) >> 1
     elif rounding == "stochastic":
         assert key is not None
         significand >>= distance - shift
         increment = jax.random.bits(key, bits.shape, jnp.uint32) & dropped
     else:
         increment = jnp.where(truncates(bits, rounding), 0, dropped)
-    return significand + increment >> shift
+    return (significand + increment) >> shift
 
 
 def _nearest_even(magnitude: jax.Array, lowest: int, mantissa_bits: int) -> jax.Array:
-    """The common case in half the instructions, for targets well inside float32's normal range."""
+    """Round to nearest even in half the instructions, well inside float32's normal range."""
     shift = 23 - mantissa_bits
-    offset = np.uint32((1 << shift - 1) - 1 - (lowest - 1 << 23) & 0xFFFF_FFFF)
-    normal = magnitude + offset + (magnitude >> shift & 1) >> shift
+    just_under_half = (1 << (shift - 1)) - 1
+    rebias = (lowest - 1) << 23
+    offset = np.uint32((just_under_half - rebias) & 0xFFFF_FFFF)
+    normal = (magnitude + offset + ((magnitude >> shift) & 1)) >> shift
     # Adding a float whose last place is the target's least value rounds to a multiple of that.
-    magic = np.uint32(lowest + shift << 23)
+    magic = np.uint32((lowest + shift) << 23)
     subnormal = to_bits(from_bits(magnitude) + magic.view(np.float32)) - magic
     return jnp.where(magnitude < lowest << 23, subnormal, normal)
 
 
 def round_to_integer(bits: jax.Array, rounding: Rounding, key: jax.Array | None) -> jax.Array:
-    """The rounded value as int32. It is exact up to 512; past that it only keeps growing."""
+    """Round float32 `bits` to int32.
+
+    The result is exact up to 512, and past that only keeps growing.
+    """
     # Small integers are the subnormals of a float whose last place is 1.
     magnitude = round_magnitude(bits, 8, 8, rounding, key).astype(jnp.int32)
     return jnp.where(bits >= SIGN, -magnitude, magnitude)

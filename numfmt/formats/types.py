@@ -25,6 +25,9 @@ class FloatFormat:
       subnormals: if false, exponent 0 is an ordinary one and there is no zero, as in E8M0.
       name: for display; two formats with the same codes are equal under any names.
 
+    Raises:
+      ValueError: if the fields do not go together, or a value would not fit in float32.
+
     Examples:
       >>> FloatFormat(2, 2, specials="finite").max
       7.0
@@ -77,25 +80,30 @@ class FloatFormat:
 
     @property
     def bits(self) -> int:
-        return self.signed + self.exponent_bits + self.mantissa_bits
+        """The width of a code."""
+        return int(self.signed) + self.exponent_bits + self.mantissa_bits
 
     @property
     def min_exponent(self) -> int:
         """The power of two of the smallest normal value."""
-        return self.subnormals - self.bias
+        lowest_field = 1 if self.subnormals else 0
+        return lowest_field - self.bias
 
     @property
     def max_code(self) -> int:
         """The code of the largest finite value."""
         reserved = {"ieee": 1 << self.mantissa_bits, "fn": 1}.get(self.specials, 0)
-        return (1 << self.exponent_bits + self.mantissa_bits) - 1 - reserved
+        magnitudes = 1 << (self.exponent_bits + self.mantissa_bits)
+        return magnitudes - 1 - reserved
 
     @property
     def has_nan(self) -> bool:
+        """Whether some code stands for NaN."""
         return self.specials != "finite"
 
     @property
     def max(self) -> float:
+        """The largest finite value."""
         exponent, fraction = divmod(self.max_code, 1 << self.mantissa_bits)
         if exponent or not self.subnormals:
             fraction += 1 << self.mantissa_bits
@@ -104,6 +112,7 @@ class FloatFormat:
 
     @property
     def min(self) -> float:
+        """The least finite value, which is negative if there is a sign."""
         if self.signed:
             return -self.max
         return 0.0 if self.subnormals else self.smallest
@@ -111,19 +120,35 @@ class FloatFormat:
     @property
     def smallest(self) -> float:
         """The smallest positive value."""
-        return math.ldexp(1, self.min_exponent - self.mantissa_bits * self.subnormals)
+        if self.subnormals:
+            return math.ldexp(1, self.min_exponent - self.mantissa_bits)
+        return math.ldexp(1, self.min_exponent)
 
     def __repr__(self) -> str:
-        fields = "S1 " * self.signed + f"E{self.exponent_bits} M{self.mantissa_bits}"
+        sign = "S1 " if self.signed else ""
+        zero = "" if self.subnormals else ", no zero"
         return (
-            f"FloatFormat({self.name}: {fields}, bias {self.bias}, {self.smallest:.4g} to "
-            f"{self.max:.6g}, specials {self.specials}{', no zero' * (not self.subnormals)})"
+            f"FloatFormat({self.name}: {sign}E{self.exponent_bits} M{self.mantissa_bits}, "
+            f"bias {self.bias}, {self.smallest:.4g} to {self.max:.6g}, "
+            f"specials {self.specials}{zero})"
         )
 
 
 @dataclasses.dataclass(frozen=True)
 class IntFormat:
-    """An integer of 2 to 8 bits; signed codes are two's complement."""
+    """An integer format. Signed codes are two's complement.
+
+    Args:
+      bits: 2 to 8.
+      signed: whether it has negative values.
+
+    Raises:
+      ValueError: for any other width.
+
+    Examples:
+      >>> IntFormat(4)
+      IntFormat(int4: -8 to 7)
+    """
 
     bits: int
     signed: bool = dataclasses.field(default=True, kw_only=True)
@@ -142,7 +167,8 @@ class IntFormat:
 
     @property
     def max(self) -> int:
-        return (1 << self.bits - self.signed) - 1
+        magnitude_bits = self.bits - 1 if self.signed else self.bits
+        return (1 << magnitude_bits) - 1
 
     @property
     def min(self) -> int:
@@ -154,7 +180,19 @@ class IntFormat:
 
 @dataclasses.dataclass(frozen=True)
 class TableFormat:
-    """A format given by its values: 2, 4, ... or 256 increasing float32 numbers, in code order."""
+    """A format that is given by the list of its values.
+
+    Args:
+      values: 2, 4, ... or 256 increasing float32 numbers. A value's code is its index.
+      name: for display; it takes no part in equality.
+
+    Raises:
+      ValueError: for any other count, or if the values are not finite and increasing.
+
+    Examples:
+      >>> TableFormat((-1, -0.25, 0.25, 1)).bits
+      2
+    """
 
     values: tuple[float, ...]
     name: str = dataclasses.field(default="table", compare=False, kw_only=True)
@@ -192,5 +230,7 @@ Format = FloatFormat | IntFormat | TableFormat
 
 
 def code_dtype(bits: int) -> np.dtype:
-    """The narrowest unsigned type that holds one code."""
-    return np.dtype(np.uint8 if bits <= 8 else np.uint16 if bits <= 16 else np.uint32)
+    """Return the narrowest unsigned type that holds a code of this width."""
+    if bits <= 8:
+        return np.dtype(np.uint8)
+    return np.dtype(np.uint16 if bits <= 16 else np.uint32)

@@ -5,6 +5,7 @@ anything was lost. Rounding that to a format at least two bits shorter gives the
 rounding the original.
 """
 
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -19,7 +20,7 @@ from numfmt.formats.registry import get_format
 
 
 def as_real(x: ArrayLike) -> jax.Array | np.ndarray:
-    """`x` as an array at its own precision: host float64 stays on the host."""
+    """Convert `x` to an array at its own precision. Host float64 stays on the host."""
     array = x if isinstance(x, jax.Array) else np.asarray(x)
     kinds = (jnp.floating, jnp.integer, jnp.bool_)
     if not any(jnp.issubdtype(array.dtype, kind) for kind in kinds) and not _is_narrow(array):
@@ -28,12 +29,12 @@ def as_real(x: ArrayLike) -> jax.Array | np.ndarray:
 
 
 def is_wide(x: jax.Array | np.ndarray) -> bool:
-    """Whether float32 cannot hold every value of `x`'s type."""
+    """Say whether `x`'s type has values that float32 cannot hold."""
     return x.dtype.itemsize > 4 or (x.dtype.itemsize == 4 and x.dtype != np.float32)
 
 
 def to_device(x: jax.Array | np.ndarray) -> jax.Array:
-    """`x` as a JAX array, without the rounding to nearest that JAX gives host float64."""
+    """Convert `x` to a JAX array, without the rounding to nearest that JAX gives host float64."""
     if isinstance(x, jax.Array):
         return x
     if is_wide(x):
@@ -42,7 +43,7 @@ def to_device(x: jax.Array | np.ndarray) -> jax.Array:
 
 
 def widen(x: jax.Array) -> jax.Array:
-    """`x` as float32: exact, or rounded to odd."""
+    """Convert `x` to float32: exactly if possible, and otherwise rounded to odd."""
     if x.dtype == jnp.bfloat16:
         return from_bits(x.view(jnp.uint16).astype(jnp.uint32) << 16)
     if _is_narrow(x):
@@ -54,13 +55,14 @@ def widen(x: jax.Array) -> jax.Array:
         magnitude = jnp.abs(x).astype(jnp.uint32)
         dropped = 8 - jnp.minimum(lax.clz(magnitude), 8)
         kept = magnitude >> dropped
-        odd = (kept | (kept << dropped != magnitude).astype(jnp.uint32)) << dropped
+        inexact = (kept << dropped) != magnitude
+        odd = (kept | inexact.astype(jnp.uint32)) << dropped
         return jnp.where(x < 0, -odd.astype(jnp.float32), odd.astype(jnp.float32))
     return x.astype(jnp.float32)
 
 
 def from_float32(x: jax.Array, dtype: DTypeLike) -> jax.Array:
-    """`x.astype(dtype)`, keeping float32 subnormals on the way to float64."""
+    """Compute `x.astype(dtype)`, but keep float32 subnormals on the way to float64."""
     if np.dtype(dtype) != np.float64:
         return x.astype(dtype)
     magnitude = to_bits(x) & 0x7FFF_FFFF
@@ -69,18 +71,21 @@ def from_float32(x: jax.Array, dtype: DTypeLike) -> jax.Array:
 
 
 def _is_narrow(x: jax.Array | np.ndarray) -> bool:
+    """Say whether `x` holds floats of 8 bits or fewer."""
     return x.dtype.name.startswith(("float8_", "float6_", "float4_"))
 
 
-def _odd_bits(bits: Any, xp: Any) -> Any:
-    """float64 bits to float32 bits, in NumPy or JAX (`xp`)."""
+def _odd_bits(bits: jax.Array | np.ndarray, xp: ModuleType) -> Any:
+    """Round float64 bits to odd float32 bits. `xp` is NumPy or `jax.numpy`."""
     magnitude = bits & (2**63 - 1)
     lowest_normal = 1023 - 126
     exponent = xp.clip(magnitude >> 52, 1, lowest_normal)
-    significand = magnitude - (exponent - 1 << 52)
+    significand = magnitude - ((exponent - 1) << 52)
     shift = xp.minimum(29 + lowest_normal - exponent, 63)
     kept = significand >> shift
-    odd = kept | (kept << shift != significand).astype(xp.uint64)
-    special = 0x7F80_0000 | odd & 0x7F_FFFF
+    inexact = (kept << shift) != significand
+    odd = kept | inexact.astype(xp.uint64)
+    special = 0x7F80_0000 | (odd & 0x7F_FFFF)
     result = xp.where(magnitude >> 52 == 2047, special, xp.minimum(odd, 0x7F7F_FFFF))
-    return xp.asarray(result | bits >> 63 << 31).astype(xp.uint32)
+    sign = (bits >> 63) << 31
+    return xp.asarray(result | sign).astype(xp.uint32)

@@ -6,7 +6,6 @@ and a zero for code 0. A value that no code fits is stored as +0, and exactly in
 """
 
 import dataclasses
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,15 +16,14 @@ import numpy as np
 from numfmt.formats.printing import has_shapes
 from numfmt.lossless.decoding import check_leaves, decoded
 from numfmt.lossless.layouts import GROWABLE, UNUSED, Layout
-from numfmt.quant.operators import Operand
-from numfmt.quant.qarray import decoded_array, leaf_bytes, size_text, static
+from numfmt.quant.qarray import PackedArray, decoded_array, static
 from numfmt.quant.serialization import serializable
 
 
 @serializable
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Compressed(Operand):
+class Compressed(PackedArray):
     """Make one with `compress`. `layout` is `"raw"` where coding would have saved nothing.
 
     It has `shape`, `dtype`, `T`, `bits_per_weight` and `@`, as a `QArray` does.
@@ -52,25 +50,8 @@ class Compressed(Operand):
         return (*self._base.shape, *(self._shape[::-1] if self._transposed else self._shape))
 
     @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
     def dtype(self) -> np.dtype:
         return np.dtype(jnp.bfloat16)
-
-    @property
-    def nbytes(self) -> int:
-        """Every index, table and pad included."""
-        return leaf_bytes(self)
-
-    @property
-    def bits_per_weight(self) -> float:
-        return 8 * self.nbytes / self.size if self.size else 0.0
 
     @property
     def capacity(self) -> int:
@@ -95,7 +76,7 @@ class Compressed(Operand):
     def __repr__(self) -> str:
         if not has_shapes(self):
             return f"Compressed({self.layout}, shape={self._shape})"
-        return f"Compressed({self.layout}, shape={self.shape}, {size_text(self)})"
+        return f"Compressed({self.layout}, shape={self.shape}, {self._size_text})"
 
 
 def decompress(c: Compressed) -> jax.Array:

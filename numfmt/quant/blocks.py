@@ -10,21 +10,28 @@ from numfmt.quant.scheme import Block
 
 
 def block_shape(block: Block, shape: tuple[int, ...]) -> tuple[int, ...]:
-    """The extent of one block along each axis, cut to the tensor's own size."""
-    extents = {"tensor": shape, "channel": shape[-1:]}.get(block, block)  # type: ignore[arg-type]
-    extents = extents if isinstance(extents, tuple) else (extents,)
+    """Return the extent of one block along each axis, cut to the tensor's own size."""
+    if block == "tensor":
+        extents = shape
+    elif block == "channel":
+        extents = shape[-1:]
+    else:
+        extents = block if isinstance(block, tuple) else (block,)
     extents = ((1,) * len(shape) + extents)[-len(shape) :]
-    return tuple(max(1, min(int(a), b)) for a, b in zip(extents, shape, strict=True))
+    return tuple(
+        max(1, min(int(extent), size)) for extent, size in zip(extents, shape, strict=True)
+    )
 
 
 def scale_shape(block: Block, shape: tuple[int, ...]) -> tuple[int, ...]:
-    """The number of blocks along each axis."""
+    """Count the blocks along each axis."""
     return tuple(-(-a // b) for a, b in zip(shape, block_shape(block, shape), strict=True))
 
 
 def to_blocks(x: jax.Array, block: Block) -> jax.Array:
-    """`x` as `[*scale_shape, values in a block]`, with partial blocks padded by zeros."""
-    extents, counts = block_shape(block, x.shape), scale_shape(block, x.shape)
+    """Reshape `x` to `[*scale_shape, values in a block]`. Zeros fill any partial block."""
+    extents = block_shape(block, x.shape)
+    counts = scale_shape(block, x.shape)
     for axis, extent in enumerate(extents):
         x = pad_axis(x, extent, axis)
     x = x.reshape([size for pair in zip(counts, extents, strict=True) for size in pair])
@@ -34,7 +41,9 @@ def to_blocks(x: jax.Array, block: Block) -> jax.Array:
 
 def from_blocks(blocks: jax.Array, block: Block, shape: tuple[int, ...]) -> jax.Array:
     """Undo `to_blocks`."""
-    extents, counts, rank = block_shape(block, shape), blocks.shape[:-1], len(shape)
+    extents = block_shape(block, shape)
+    counts = blocks.shape[:-1]
+    rank = len(shape)
     x = blocks.reshape(*counts, *extents)
     x = x.transpose([axis for i in range(rank) for axis in (i, rank + i)])
     x = x.reshape([a * b for a, b in zip(counts, extents, strict=True)])

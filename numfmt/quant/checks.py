@@ -1,4 +1,4 @@
-"""Codes, scales and permutations that another tool chose, in the types that a `QArray` holds."""
+"""Checks of the codes, scales and permutations that `QArray.from_codes` is given."""
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from numfmt.quant.scheme import Scheme
 
 
 def checked_codes(codes: ArrayLike, scheme: Scheme, name: str) -> jax.Array:
+    """Return `codes` as unsigned integers, or refuse them if they do not fit the element."""
     element = scheme.element
     array = codes if isinstance(codes, jax.Array) else np.asarray(codes)
     if array.dtype.name == str(native_dtype(element)):
@@ -22,7 +23,8 @@ def checked_codes(codes: ArrayLike, scheme: Scheme, name: str) -> jax.Array:
     array = as_codes(array)
     lowest = element.min if isinstance(element, IntFormat) else 0
     if not isinstance(array, jax.core.Tracer) and array.size:
-        low, high = int(np.min(array)), int(np.max(array))
+        low = int(np.min(array))
+        high = int(np.max(array))
         if low < lowest or high >= 2**element.bits:
             raise ValueError(
                 f"{name} spans {low} to {high}, which does not fit {element.name}; "
@@ -33,7 +35,9 @@ def checked_codes(codes: ArrayLike, scheme: Scheme, name: str) -> jax.Array:
 
 
 def checked_scale(scale: ArrayLike, scheme: Scheme) -> jax.Array:
-    fmt, array = scheme.scale_format, jnp.asarray(scale)
+    """Return `scale` in a type that can be stored, or refuse it if that would round it."""
+    fmt = scheme.scale_format
+    array = jnp.asarray(scale)
     assert fmt is not None
     dtype = native_dtype(fmt)
     if array.dtype == dtype:
@@ -55,6 +59,7 @@ def checked_scale(scale: ArrayLike, scheme: Scheme) -> jax.Array:
 
 
 def checked_permutation(permutation: ArrayLike, length: int) -> jax.Array:
+    """Return `permutation` as int32, or refuse it unless it holds each index once."""
     array = jnp.asarray(permutation)
     if array.shape != (length,) or not (
         isinstance(array, jax.core.Tracer) or np.array_equal(np.sort(array), np.arange(length))

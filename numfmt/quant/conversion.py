@@ -1,9 +1,8 @@
-"""Arrays to `QArray`s and back."""
+"""Converting arrays to `QArray`s and back."""
 
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -42,9 +41,16 @@ def quantize(
 ) -> QArray:
     """Quantize `w` in blocks along `axis`, which a matmul will contract.
 
-    Scales are rounded to their stored type before the elements are encoded; `rounding` and `key`
-    apply to the elements. A block that holds NaN or infinity decodes to NaN throughout.
-    `implementation` is `"native"`, `"xla"`, or None for the faster; all give the same bits.
+    Scales are rounded to their stored type before the elements are encoded. A block that holds NaN
+    or infinity decodes to NaN throughout.
+
+    Args:
+      w: real numbers of any type and shape.
+      scheme: a `Scheme` or its name.
+      axis: the axis along which blocks run.
+      rounding: how the elements are rounded; one of the modes that `encode` lists.
+      key: a random key, for stochastic rounding only.
+      implementation: `"native"`, `"xla"`, or None for the faster. All give the same bits.
 
     Returns:
       A `QArray` of `w`'s shape.
@@ -58,7 +64,9 @@ def quantize(
       4.25
     """
     check_rounding(rounding, key)
-    w, scheme = to_device(as_real(w)), get_scheme(scheme)
+    w = to_device(as_real(w))
+    scheme = get_scheme(scheme)
+    # The leaves are sharded as `w` is, with the quantized axis last.
     spec = list(spec_of(w)) or [None]
     spec.append(spec.pop(normalize_axis_index(axis, len(spec))))
     return partitioned(
@@ -70,15 +78,23 @@ def quantize(
 
 
 def dequantize(q: QArray, dtype: DTypeLike = jnp.float32) -> jax.Array:
-    """The values of `q`, computed in float32 and then converted to `dtype`.
+    """Compute the values of `q` in float32, and then convert them to `dtype`.
 
     A value that only its rounding took past the end of `dtype`'s range becomes that end.
+
+    Args:
+      q: a quantized tensor.
+      dtype: the type of the result.
 
     Returns:
       A dense array of `q.shape`.
 
     Raises:
       TypeError: unless `q` is a `QArray` whose leaves have their stored types.
+
+    Examples:
+      >>> dequantize(quantize(jnp.array([0.4, 2.2, -6.0]), "mxfp4")).tolist()
+      [0.5, 2.0, -6.0]
     """
     if not isinstance(q, QArray):
         raise TypeError(f"dequantize takes a QArray, not {type(q).__name__}")
@@ -93,13 +109,24 @@ def fake_quantize(
     rounding: Rounding = "nearest_even",
     key: jax.Array | None = None,
 ) -> jax.Array:
-    """`dequantize(quantize(w, ...))` in `w`'s dtype, with a straight-through gradient.
+    """Compute `dequantize(quantize(w, ...))`, with a straight-through gradient.
+
+    Args:
+      w: real numbers of any type and shape.
+      scheme: a `Scheme` or its name.
+      axis: the axis along which blocks run.
+      rounding: how the elements are rounded; one of the modes that `encode` lists.
+      key: a random key, for stochastic rounding only.
 
     Returns:
-      An array like `w`.
+      An array of `w`'s shape and dtype.
 
     Raises:
       ValueError: as `quantize` does.
+
+    Examples:
+      >>> jax.grad(lambda w: fake_quantize(w, "int4").sum())(jnp.array([0.4, 2.2])).tolist()
+      [1.0, 1.0]
     """
 
     def round_trip(w: jax.Array, key: jax.Array | None) -> jax.Array:
@@ -162,7 +189,7 @@ def quantize_with(
     given: jax.Array | None = None,
     implementation: str | None = None,
 ) -> QArray:
-    """`quantize`, with `amax` and `given` as `choose_scales` takes them."""
+    """Quantize as `quantize` does, with `amax` and `given` as `choose_scales` takes them."""
     if implementation not in (None, "native", "xla"):
         raise ValueError(f"unknown implementation {implementation!r}; use None, native or xla")
     possible = platforms.possible_platforms(w)
@@ -175,9 +202,15 @@ def quantize_with(
         obstacle = native.why_not(scheme, rounding, w.size) or library.why_not(warn)
     if obstacle and implementation == "native":
         raise ValueError(f"implementation='native' cannot run: {obstacle}")
-    only_cpu = implementation or possible == ("cpu",)
-    where = ("default",) if obstacle else ("cpu",) if only_cpu else ("cpu", "default")
-    return qarray.labelled(_quantize(w, scheme, axis, rounding, where, key, amax, given), scheme)
+    branches: tuple[str, ...]
+    if obstacle:
+        branches = ("default",)
+    elif implementation == "native" or possible == ("cpu",):
+        branches = ("cpu",)
+    else:
+        branches = ("cpu", "default")
+    q = _quantize(w, scheme, axis, rounding, branches, key, amax, given)
+    return qarray.labelled(q, scheme)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
@@ -186,12 +219,12 @@ def _quantize(
     scheme: Scheme,
     axis: int,
     rounding: Rounding,
-    where: tuple[str, ...],
+    branches: tuple[str, ...],
     key: jax.Array | None,
     amax: jax.Array | None,
     given: jax.Array | None,
 ) -> QArray:
-    """The platform "cpu" has the native kernels, and "default" the JAX form."""
+    """Quantize with a branch for each platform: native kernels for "cpu", JAX for "default"."""
     x, order = to_stored(lax.stop_gradient(w), axis)
 
     def in_jax(x: jax.Array) -> QArray:
@@ -211,14 +244,15 @@ def _quantize(
     natively = functools.partial(
         native.quantized, scheme=scheme, order=order, amax=amax, given=given
     )
-    forms: dict[str, Any] = {"cpu": natively, "default": in_jax}
-    q = platforms.on_platforms(x, **{platform: forms[platform] for platform in where})
+    forms: dict[str, Callable[[jax.Array], QArray]] = {"cpu": natively, "default": in_jax}
+    q = platforms.on_platforms(x, **{platform: forms[platform] for platform in branches})
     return qarray.as_scalar(q, w.ndim == 0)
 
 
 def with_scales(
     codes: jax.Array, scales: Scales, scheme: Scheme, order: tuple[int, ...] = (-1,)
 ) -> QArray:
+    """Make a tensor from unpacked codes, and the scales that `choose_scales` gave for them."""
     assert scheme.scale_format is not None
     scale = scales.codes[..., 0].view(native_dtype(scheme.scale_format))
     zero = None if scheme.symmetric else encode(scales.zero, scheme.element)[..., 0]

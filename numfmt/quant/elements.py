@@ -25,7 +25,7 @@ class Grid(NamedTuple):
 
 
 def in_steps(x: jax.Array, step: jax.Array, scheme: Scheme) -> jax.Array:
-    """`x / step`, correctly rounded."""
+    """Compute `x / step`, correctly rounded."""
     if scheme.scale_format == E8M0:  # its least value is a subnormal, but the reciprocal is not
         steps = x * decode(254 - (to_bits(step) >> 23), E8M0)
         return jnp.where(jnp.isnan(step), step, steps)  # of two NaNs, a product may keep either
@@ -39,6 +39,7 @@ def encode_elements(
     rounding: Rounding = "nearest_even",
     key: jax.Array | None = None,
 ) -> jax.Array:
+    """Round float32 values to the codes of their grid."""
     steps = in_steps(x, grid.step, scheme)
     if not isinstance(scheme.element, IntFormat):
         return encode(steps, scheme.element, rounding, key=key)
@@ -49,10 +50,11 @@ def encode_elements(
         most = jnp.fmin(SAFELY_FINITE / grid.step, 512).astype(jnp.int32)
         whole = jnp.clip(whole, -most, most)
     integers = jnp.clip(whole + jnp.asarray(grid.zero, jnp.int32), element.min, element.max)
-    return (integers & (1 << element.bits) - 1).astype(jnp.uint8)
+    return (integers & ((1 << element.bits) - 1)).astype(jnp.uint8)
 
 
 def decode_elements(codes: jax.Array, grid: Grid, scheme: Scheme) -> jax.Array:
+    """Compute the float32 values that codes have on their grid."""
     elements = decode(codes, scheme.element)
     if isinstance(scheme.element, IntFormat):
         elements -= grid.zero

@@ -26,23 +26,31 @@ if TYPE_CHECKING:
 
 
 def indexed(q: QArray, index: Any) -> QArray:
+    """Implement `q[index]`, one axis at a time."""
     items = _spelled_out(index if isinstance(index, tuple) else (index,), q)
-    shape = [n for item, size in _with_sizes(items, q) for n in _lengths(item, size)]
-    spanned, span, picks = shaping.quantized_axes(q), q._span, [i for i in items if i is not None]
-    for axis, item in reversed([*enumerate(picks)]):
+    sizes = iter(q.shape)
+    shape: list[int] = []
+    for item in items:
+        shape.extend(_lengths(item, 1 if item is None else next(sizes)))
+
+    quantized = shaping.quantized_axes(q)
+    span = q._span
+    picks = [item for item in items if item is not None]
+    # The last axis goes first, so that those still to come keep their positions.
+    for axis, item in reversed(list(enumerate(picks))):
         if isinstance(item, slice) and item.indices(q.shape[axis]) == (0, q.shape[axis], 1):
             continue
-        if axis in spanned:
-            shaping.stored_axis(q, axis)
+        if axis in quantized:
+            shaping.check_has_axis(q)
             q = _cut_blocks(q, item)
         else:
-            q = _taken(merged(q), axis - (len(spanned) - 1) * (axis > spanned[0]), item)
-            q = spanning(q, span)
-    return shaping.settled(q if q.shape == tuple(shape) else shaping.reshaped(q, shape))
+            once_merged = axis if axis < quantized[0] else axis - (len(quantized) - 1)
+            q = spanning(_taken(merged(q), once_merged, item), span)
+    return shaping.settled(shaping.reshaped(q, shape))
 
 
-def _spelled_out(index: tuple, q: QArray) -> list[Any]:
-    """An item for each axis, and None for each new one."""
+def _spelled_out(index: tuple[Any, ...], q: QArray) -> list[Any]:
+    """Check an index, and expand it to an item for each axis, with None for each new one."""
     items = [jnp.asarray(item) if isinstance(item, list) else item for item in index]
     used = sum(item is not None and item is not ... for item in items)
     if used > q.ndim or sum(item is ... for item in items) > 1:
@@ -59,12 +67,8 @@ def _spelled_out(index: tuple, q: QArray) -> list[Any]:
     return items
 
 
-def _with_sizes(items: list[Any], q: QArray) -> list[tuple[Any, int]]:
-    sizes = iter(q.shape)
-    return [(item, 1 if item is None else next(sizes)) for item in items]
-
-
 def _lengths(item: Any, size: int) -> tuple[int, ...]:
+    """Return the lengths of the axes that an item puts in the place of an axis of this size."""
     if isinstance(item, int | np.integer) and not -size <= item < size:
         raise IndexError(f"index {item} is outside an axis of length {size}")
     if isinstance(item, slice):
@@ -73,15 +77,19 @@ def _lengths(item: Any, size: int) -> tuple[int, ...]:
 
 
 def _taken(q: QArray, axis: int, item: Any) -> QArray:
-    position, size = shaping.stored_axis(q, axis), q.shape[axis]
+    """Index one free axis, in every leaf that has it."""
+    position = shaping.stored_axis(q, axis)
+    size = q.shape[axis]
     of_tiles = None
     if position == q.ndim - 2 and isinstance(q.scheme.block, tuple):
-        rows, height = range(size)[item] if isinstance(item, slice) else None, shaping.tile_rows(q)
+        rows = range(size)[item] if isinstance(item, slice) else None
+        height = shaping.tile_rows(q)
         if rows and rows.step == 1 and rows.start % height == 0:
             of_tiles = slice(rows.start // height, -(-rows.stop // height))
         else:
             q = shaping.by_row(q)
-    lengths, before = _lengths(item, size), (slice(None),) * position
+    lengths = _lengths(item, size)
+    before = (slice(None),) * position
 
     def taken(name: str, leaf: jax.Array) -> jax.Array:
         leaf = jnp.asarray(leaf)
@@ -91,16 +99,19 @@ def _taken(q: QArray, axis: int, item: Any) -> QArray:
             return leaf[(*before, of_tiles)]
         if leaf.shape[position] == size:
             return leaf[(*before, item)]
-        return leaf[(*before, np.zeros([min(n, 1) for n in lengths], np.int32))]  # it is shared
+        # The whole axis shares one entry, and so will the axes that take its place.
+        return leaf[(*before, np.zeros([min(length, 1) for length in lengths], np.int32))]
 
-    added, axes = len(lengths) - 1, [each + q.ndim for each in q._axes]
-    axes = [each + added * (each > position) for each in axes]
+    added = len(lengths) - 1
+    axes = [each + q.ndim for each in q._axes]
+    axes = [each + added if each > position else each for each in axes]
     axes[axis : axis + 1] = range(position, position + len(lengths))
     result = changed(q, ("data", *PER_BLOCK, *PER_TENSOR), taken)
     return result._transposed([each - len(axes) for each in axes])
 
 
 def _cut_blocks(q: QArray, item: Any) -> QArray:
+    """Slice the quantized axis, from the edge of a block."""
     size = q.shape[q.axis]
     length = block_shape(q.scheme.block, (size,))[0]
     kept = range(size)[item] if isinstance(item, slice) else None

@@ -1,4 +1,4 @@
-"""Several `QArray`s as one."""
+"""Stacking and concatenating `QArray`s, with no rounding."""
 
 import dataclasses
 import functools
@@ -16,29 +16,47 @@ from numfmt.quant.platforms import is_traced
 from numfmt.quant.qarray import QArray
 from numfmt.quant.scheme import difference
 from numfmt.quant.shaping import PER_BLOCK, PER_TENSOR
-from numfmt.quant.storage import merged, stored_codes, stored_zero_codes
+from numfmt.quant.storage import merged, stored_codes, stored_zero_codes, with_codes
 
 
 def stack(tensors: Sequence[QArray], axis: int = 0) -> QArray:
-    """As `jnp.stack`. Each tensor keeps its own scales, whatever rule chose them.
+    """Join tensors along a new axis, as `jnp.stack` does. Each keeps its own scales.
+
+    Args:
+      tensors: one or more. They may differ in the rule that chose their scales.
+      axis: the position of the new axis.
 
     Returns:
       A tensor with one more axis. With `axis=0`, `scan` and `vmap` take it apart again.
 
     Raises:
       ValueError: unless the tensors have one shape, and are stored alike.
+      TypeError: unless they are all `QArray`s.
+
+    Examples:
+      >>> import numfmt as nf
+      >>> q = nf.quantize(jnp.ones((4, 32)), "mxfp4")
+      >>> stack([q, q]).shape
+      (2, 4, 32)
     """
     tensors = _alike(tensors, None)
     stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *tensors)
-    if not (axis := normalize_axis_index(axis, stacked.ndim)):
+    axis = normalize_axis_index(axis, stacked.ndim)
+    if axis == 0:
         return stacked
     first, *axes = stacked._axes
-    shaping.stored_axis(stacked, 0)
+    shaping.check_has_axis(stacked)
     return stacked._transposed([*axes[:axis], first, *axes[axis:]])
 
 
 def concatenate(tensors: Sequence[QArray], axis: int = 0) -> QArray:
-    """As `jnp.concatenate`. A scale that a whole tensor had is repeated for each of its rows.
+    """Join tensors along an axis that they have, as `jnp.concatenate` does.
+
+    A scale that a whole tensor had is repeated for each of its rows.
+
+    Args:
+      tensors: one or more, whose shapes differ only along `axis`.
+      axis: the axis to join them along.
 
     Returns:
       A tensor with exactly the values of its parts.
@@ -46,9 +64,17 @@ def concatenate(tensors: Sequence[QArray], axis: int = 0) -> QArray:
     Raises:
       ValueError: unless the tensors are stored alike; or if, along the quantized axis, a block
         would be split or the tensor scales differ.
+      TypeError: unless they are all `QArray`s.
+
+    Examples:
+      >>> import numfmt as nf
+      >>> q = nf.quantize(jnp.ones((4, 32)), "mxfp4")
+      >>> concatenate([q, q[:1]]).shape
+      (5, 32)
     """
     tensors = _alike(tensors, axis)
-    position, first = shaping.stored_axis(tensors[0], axis), tensors[0]
+    first = tensors[0]
+    position = shaping.stored_axis(first, axis)
     if position == first.ndim - 1:
         return _along_blocks(tensors)
     height = shaping.tile_rows(first) if position == first.ndim - 2 else 1
@@ -56,7 +82,8 @@ def concatenate(tensors: Sequence[QArray], axis: int = 0) -> QArray:
         tensors = [shaping.by_row(q) for q in tensors]
 
     def joined(name: str, *given: jax.Array) -> jax.Array:
-        leaf, leaves = given[0], [*given]
+        leaves = list(given)
+        leaf = leaves[0]
         if name in PER_TENSOR:
             if leaf.ndim - PER_TENSOR[name] <= position and _all_equal(leaves):
                 return leaf
@@ -79,7 +106,9 @@ def concatenate(tensors: Sequence[QArray], axis: int = 0) -> QArray:
 
 
 def _along_blocks(tensors: list[QArray]) -> QArray:
-    first, block = tensors[0], tensors[0].scheme.block
+    """Concatenate along the quantized axis."""
+    first = tensors[0]
+    block = first.scheme.block
     length = block[1] if isinstance(block, tuple) else block
     shared = isinstance(length, str)
     zeros = [None if q.scheme.symmetric else stored_zero_codes(q) for q in tensors]
@@ -102,20 +131,17 @@ def _along_blocks(tensors: list[QArray]) -> QArray:
         return parts[0] if shared or parts[0] is None else jnp.concatenate(parts, -1)
 
     codes = jnp.concatenate([stored_codes(q) for q in tensors], -1)
-    parts = joined(scales), joined(zeros), first.tensor_scale
-    whole = qarray.assemble(codes, *parts, first.scheme, first._order)
-    offset = joined([q._offset for q in tensors])
-    channels = None if first.channel_scale is None else [q.channel_scale for q in tensors]
+    channel_scales = [q.channel_scale for q in tensors if q.channel_scale is not None]
     return dataclasses.replace(
-        whole,
-        _offset=offset,
-        rotation=first.rotation,
-        channel_scale=None if channels is None else jnp.concatenate(channels, -1),  # type: ignore[arg-type]
+        with_codes(first, codes, joined(zeros)),
+        _scale=joined(scales),
+        _offset=joined([q._offset for q in tensors]),
+        channel_scale=jnp.concatenate(channel_scales, -1) if channel_scales else None,
     )
 
 
 def _all_equal(leaves: list[Any]) -> bool:
-    """As far as can be known while tracing."""
+    """Say whether the leaves are known to be equal. Tracers are only if they are one object."""
     first = leaves[0]
     return all(
         leaf is first or (not is_traced((leaf, first)) and np.array_equal(leaf, first))
@@ -124,7 +150,10 @@ def _all_equal(leaves: list[Any]) -> bool:
 
 
 def _alike(given: Sequence[QArray], free: int | None) -> list[QArray]:
-    """The tensors, with the same leaves. Only axis `free` may differ in length."""
+    """Check that tensors can be joined, and give them the same leaves.
+
+    Only axis `free` may differ in length.
+    """
     tensors = [*given]
     if not tensors or not all(isinstance(q, QArray) for q in tensors):
         raise TypeError("expected one or more QArrays")
@@ -143,15 +172,15 @@ def _alike(given: Sequence[QArray], free: int | None) -> list[QArray]:
         tensors = [_with_permutation(q) for q in tensors]
     if any(q.channel_scale is not None for q in tensors):
         tensors = [_with_channel_scale(q) for q in tensors]
-    leading = {
-        name: max(jnp.ndim(leaf) - own for q in tensors if (leaf := getattr(q, name)) is not None)
-        for name, own in PER_TENSOR.items()
-        if getattr(tensors[0], name) is not None
-    }
-    return [
-        shaping.changed(q, leading, lambda n, a, q=q: shaping.with_leading(q, n, a, leading[n]))  # type: ignore[misc]
-        for q in tensors
-    ]
+    for name, own_axes in PER_TENSOR.items():
+        if getattr(tensors[0], name) is not None:
+            leading = max(jnp.ndim(getattr(q, name)) for q in tensors) - own_axes
+            tensors = [_with_leading(q, name, leading) for q in tensors]
+    return tensors
+
+
+def _with_leading(q: QArray, name: str, count: int) -> QArray:
+    return shaping.changed(q, [name], lambda _, leaf: shaping.with_leading(q, name, leaf, count))
 
 
 def _with_channel_scale(q: QArray) -> QArray:

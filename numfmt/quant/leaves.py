@@ -88,7 +88,7 @@ def check_leaves(q: "QArray") -> None:
 
 
 def _blocks_like(found: Sequence[int], block: Any, shape: tuple[int, ...]) -> list[int]:
-    """The shape of the scales. Stacked tensors have one for each index of a leading axis."""
+    """Return the shape that scales should have. A stack may have one for each leading index."""
     counts = [*scale_shape(block, shape)]
     for axis, length in enumerate(found[: len(shape) - 1]):
         if length == shape[axis] or (length == 1 and block == "tensor"):

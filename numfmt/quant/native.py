@@ -28,8 +28,9 @@ _FLOAT, _INTEGER, _TABLE = range(3)  # as in csrc/quantize.cc
 
 
 def why_not(scheme: Scheme, rounding: Rounding, size: int) -> str | None:
-    """Why the kernels do not take this work, whether or not they are built."""
-    element, block = scheme.element, scheme.block
+    """Say why the kernels do not take this work, built or not, or return None if they do."""
+    element = scheme.element
+    block = scheme.block
     if rounding != "nearest_even" or scheme.scale != "absmax" or is_fitted(scheme):
         return "the kernels round to nearest even, by the absmax rule"
     if block != "channel" and (not isinstance(block, int) or block % _WIDEST_VECTOR):
@@ -50,11 +51,12 @@ def quantized(
     amax: jax.Array | None,
     given: jax.Array | None,
 ) -> QArray:
-    """With blocks along the last axis. `amax` and `given` are as `choose_scales` takes them."""
+    """Quantize along the last axis. `amax` and `given` are as `choose_scales` takes them."""
     assert scheme.scale_format is not None
     x = x if x.dtype == jnp.bfloat16 else widen(x)
     *rows, length = x.shape
-    block, bits = block_shape(scheme.block, x.shape)[-1], scheme.element.bits
+    block = block_shape(scheme.block, x.shape)[-1]
+    bits = scheme.element.bits
     call = functools.partial(library.call, vmap_method="broadcast_all")
     tensor = given if scheme.two_level else None
     if scheme.two_level and given is None:
@@ -70,7 +72,10 @@ def quantized(
     bounds = _fixed_bounds(scheme) if tensor is None else _bounds(lax.stop_gradient(tensor), scheme)
     data, scale, zero = call("quantize", results, [x, bounds], _encoding(scheme, block))
     data = data if bits in (4, 8) else pack(data, bits)
-    zero = None if scheme.symmetric else zero if bits == 8 else pack(zero, bits)
+    if scheme.symmetric:
+        zero = None
+    elif bits < 8:
+        zero = pack(zero, bits)
     spare = spare_codes(length, bits), 0 if scheme.symmetric else spare_codes(blocks, bits)
     return QArray(data, scale, zero, tensor, None, scheme, order, spare)
 
@@ -82,6 +87,7 @@ def _tensor_scale(amax: jax.Array, scheme: Scheme) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=1)
 def _bounds(tensor: jax.Array | None, scheme: Scheme) -> jax.Array:
+    """Pack the kernel's tensor scale, its divisor, and the least and greatest scale code."""
     factor = jnp.float32(1) if tensor is None else tensor
     codes = (code.astype(jnp.uint32) for code in scales.storable_codes(tensor, scheme))
     return jnp.stack([to_bits(factor), to_bits(scales.levels(scheme) * factor), *codes])
@@ -95,19 +101,25 @@ def _fixed_bounds(scheme: Scheme) -> np.ndarray:
 
 @functools.cache
 def _encoding(scheme: Scheme, block: int) -> list[int | float]:
-    element, fmt = scheme.element, scheme.scale_format
+    """List the settings of the kernel, in the order in which csrc/quantize.cc reads them."""
+    element = scheme.element
+    fmt = scheme.scale_format
     assert fmt is not None
     steps: list[int] = []
     own: Sequence[int | float]
     if isinstance(element, IntFormat):
-        ends = (end & (1 << element.bits) - 1 for end in (element.max, element.min))
-        kind, own = _INTEGER, [element.min, element.max, scheme.implied_zero, 0, 0, *ends]
+        ends = (end & ((1 << element.bits) - 1) for end in (element.max, element.min))
+        kind = _INTEGER
+        own = [element.min, element.max, scheme.implied_zero, 0, 0, *ends]
     elif isinstance(element, FloatFormat):
         shape = element.mantissa_bits, element.min_exponent + 127
-        kind, own = _FLOAT, [0, element.max, 0, *shape, *_nan_codes(element)]
+        kind = _FLOAT
+        own = [0, element.max, 0, *shape, *_nan_codes(element)]
     else:
         steps = table_steps(element, "nearest_even")
-        kind, own = _TABLE, [0] * 5 + [sum(step <= 0 for step in steps)] * 2
+        kind = _TABLE
+        zero_code = sum(step <= 0 for step in steps)
+        own = [0, 0, 0, 0, 0, zero_code, zero_code]
     common = kind, block, element.bits, scales.has_zero(element)
     of_scale = fmt.mantissa_bits, max(fmt.min_exponent + 127, 1), _nan_codes(fmt)[0]
     floor = math.floor(math.log2(scales.levels(scheme)))
@@ -115,9 +127,9 @@ def _encoding(scheme: Scheme, block: int) -> list[int | float]:
 
 
 def _nan_codes(fmt: FloatFormat) -> list[int]:
-    """For NaN of each sign, as `encode` gives them."""
-    sign = 1 << fmt.bits - 1
+    """Return the codes that `encode` gives to a positive and to a negative NaN."""
+    sign = 1 << (fmt.bits - 1)
     if not fmt.has_nan:
         return [sign, 0]
-    nan = fmt.max_code + 1 + (1 << fmt.mantissa_bits - 1 if fmt.specials == "ieee" else 0)
+    nan = fmt.max_code + 1 + (1 << (fmt.mantissa_bits - 1) if fmt.specials == "ieee" else 0)
     return [nan, nan | sign]

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -34,24 +34,54 @@ from numfmt.quant.storage import (
 
 
 def static(**options: Any) -> Any:
-    """A dataclass field that is part of a pytree's structure."""
+    """Declare a dataclass field that is part of a pytree's structure."""
     return dataclasses.field(metadata={"static": True}, **options)
 
 
-def leaf_bytes(tree: Any) -> int:
-    """The bytes in a pytree's arrays, which may be abstract."""
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
-
-
-def decoded_array(decode: Any, tensor: Any, dtype: Any, copy: bool | None) -> np.ndarray:
-    """NumPy's `__array__`, for a tensor that has no values to share."""
+def decoded_array(
+    decode: Callable[[Any], jax.Array], tensor: object, dtype: Any, copy: bool | None
+) -> np.ndarray:
+    """Implement NumPy's `__array__` for a tensor that has no values to share."""
     if copy is False:
         raise ValueError(f"the values of {tensor} must be decoded, so copy=False cannot hold")
     return np.array(decode(tensor), dtype, copy=copy)
 
 
-def size_text(tensor: Any) -> str:
-    return f"{tensor.nbytes:,} bytes, {tensor.bits_per_weight:.2f} bits a weight"
+def leaf_bytes(tree: object) -> int:
+    """Count the bytes in a pytree's arrays, which may be abstract."""
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+class PackedArray(Operand):
+    """The sizes that `QArray` and `Compressed` both derive from their shapes and leaves."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        raise NotImplementedError
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        """The number of values."""
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes in all leaves: codes, scales, zero points, indexes and padding."""
+        return leaf_bytes(self)
+
+    @property
+    def bits_per_weight(self) -> float:
+        """The bits that a value takes on average, counting all of `nbytes`."""
+        return 8 * self.nbytes / self.size if self.size else 0.0
+
+    @property
+    def _size_text(self) -> str:
+        return f"{self.nbytes:,} bytes, {self.bits_per_weight:.2f} bits a weight"
 
 
 CHANNEL_SCALE_DTYPE = jnp.bfloat16
@@ -60,11 +90,11 @@ _LEAVES = "data", "_scale", "_zero_point", "tensor_scale", "permutation"
 
 @dataclasses.dataclass(frozen=True)
 class _Structure:
-    """What is static in a `QArray`. Tensors that differ only in their scale rule have one type."""
+    """The static part of a `QArray`. Tensors that differ only in their scale rule have one type."""
 
     storage: Scheme
     scheme: Scheme = dataclasses.field(compare=False, repr=False)
-    rest: tuple
+    geometry: tuple[tuple[int, ...], tuple[int, int], bool, tuple[int, ...]]
     rotation: int
     # The leaves that only some tensors have. Trees that were saved without them have no such keys.
     extras: tuple[str, ...]
@@ -73,7 +103,7 @@ class _Structure:
 @serializable
 @jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class QArray(Operand):
+class QArray(PackedArray):
     """A quantized tensor. Make one with `quantize` or `QArray.from_codes`.
 
     The leaves always hold the quantized axis last, and a static order says how the last few axes
@@ -90,6 +120,11 @@ class QArray(Operand):
       channel_scale: bf16, one for each index of the quantized axis, or None. It multiplies the
         decoded values, so `matmul` applies it to the activations.
       scheme: how to read all this. Its scale rule and its name are no part of the pytree's type.
+
+    Examples:
+      >>> import numfmt as nf
+      >>> nf.quantize(jnp.ones((4, 64)), "mxfp4").T
+      QArray(mxfp4, shape=(64, 4), axis=-2, 136 bytes, 4.25 bits a weight)
     """
 
     data: jax.Array
@@ -109,20 +144,32 @@ class QArray(Operand):
     rotation: int = 1
     channel_scale: jax.Array | None = None
 
-    def tree_flatten_with_keys(self) -> tuple[list, _Structure]:
-        extras: tuple[str, ...] = ("_offset",) if self.scheme.offsets else ()
-        extras += ("channel_scale",) if self.channel_scale is not None else ()
-        leaves = [(jax.tree_util.GetAttrKey(n), getattr(self, n)) for n in (*_LEAVES, *extras)]
-        rest = self._order, self._spare, self._scalar, self._span
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], _Structure]:
+        extras: tuple[str, ...] = ()
+        if self.scheme.offsets:
+            extras += ("_offset",)
+        if self.channel_scale is not None:
+            extras += ("channel_scale",)
+        names = (*_LEAVES, *extras)
+        leaves = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in names]
+        geometry = self._order, self._spare, self._scalar, self._span
         storage = without_rule(self.scheme)
-        return leaves, _Structure(storage, self.scheme, rest, self.rotation, extras)
+        return leaves, _Structure(storage, self.scheme, geometry, self.rotation, extras)
 
     @classmethod
-    def tree_unflatten(cls, structure: _Structure, leaves: Any) -> "QArray":
-        leaves, count = [*leaves], len(_LEAVES)
-        fields: list[Any] = [*leaves[:count], structure.scheme, *structure.rest]
-        extras = dict(zip(structure.extras, leaves[count:], strict=True))
-        return cls(*fields, rotation=structure.rotation, **extras)  # type: ignore[misc]
+    def tree_unflatten(cls, structure: _Structure, leaves: Iterable[Any]) -> "QArray":
+        data, scale, zero_point, tensor_scale, permutation, *extras = leaves
+        return cls(
+            data,
+            scale,
+            zero_point,
+            tensor_scale,
+            permutation,
+            structure.scheme,
+            *structure.geometry,
+            rotation=structure.rotation,
+            **dict(zip(structure.extras, extras, strict=True)),
+        )
 
     @classmethod
     def from_codes(
@@ -153,12 +200,16 @@ class QArray(Operand):
 
         Raises:
           ValueError: if a part is missing, has the wrong shape, or does not fit its format.
+
+        Examples:
+          >>> q = QArray.from_codes(jnp.array([[1, -2]]), jnp.array([[0.5]]), "int8")
+          >>> np.asarray(q).tolist()
+          [[0.5, -1.0]]
         """
         scheme = get_scheme(scheme)
-        scheme_name = scheme.name
         if scheme.offsets or scheme.nested:
             raise ValueError(
-                f"from_codes takes no offsets or nested scales, which {scheme_name} has"
+                f"from_codes takes no offsets or nested scales, which {scheme.name} has"
             )
         codes = checked_codes(codes, scheme, "codes")
         stored, order = to_stored(codes, axis)
@@ -168,7 +219,7 @@ class QArray(Operand):
         def per_block(name: str, array: jax.Array) -> jax.Array:
             if array.shape != tuple(blocks) and not array.size == math.prod(blocks) == 1:
                 raise ValueError(
-                    f"{name} has shape {array.shape}, but {scheme_name} codes of shape "
+                    f"{name} has shape {array.shape}, but {scheme.name} codes of shape "
                     f"{codes.shape} with blocks along axis {axis} need {tuple(blocks)}"
                 )
             return jnp.moveaxis(array.reshape(blocks), axis, -1)
@@ -199,25 +250,24 @@ class QArray(Operand):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of the values, from which `ndim` and `size` follow."""
+        """The shape of the values. It follows from the leaves, so it is right under `vmap`."""
         *leading, length = self.data.shape
+        if self._scalar:
+            return tuple(leading)
         bits = self.scheme.element.bits
-        stored = (*leading, length * 8 // bits - self._spare[0] if bits < 8 else length)
-        span = self._span or stored[-1:]
-        lengths = (n for axis in self._axes for n in (span if axis == -1 else [stored[axis]]))
-        return stored[:-1] if self._scalar else tuple(lengths)
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
+        if bits < 8:
+            length = length * 8 // bits - self._spare[0]
+        shape: list[int] = []
+        for axis in self._axes:
+            if axis == -1:
+                shape.extend(self._span or [length])
+            else:
+                shape.append(self.data.shape[axis])
+        return tuple(shape)
 
     @property
     def dtype(self) -> np.dtype:
-        """Of the values, as `dequantize` gives them. The codes are in `scheme.element`."""
+        """The type that `dequantize` gives by default. The codes are in `scheme.element`."""
         return np.dtype(np.float32)
 
     @property
@@ -226,35 +276,25 @@ class QArray(Operand):
         return self._axes.index(-1) - len(self._axes)
 
     @property
-    def nbytes(self) -> int:
-        """All stored bytes: codes, scales, zero points and any permutation."""
-        return leaf_bytes(self)
-
-    @property
-    def bits_per_weight(self) -> float:
-        """Counting all of `nbytes`."""
-        return 8 * self.nbytes / self.size if self.size else 0.0
-
-    @property
     def codes(self) -> jax.Array:
         """The unsigned codes, unpacked, as `from_codes` takes them."""
         return from_stored(self, stored_codes(self)).reshape(self.shape)
 
     @property
     def scale(self) -> jax.Array | None:
-        """One entry a block, in the stored scale type and with this tensor's rank."""
+        """The scale of each block, in its stored type and with this tensor's rank."""
         check_leaves(self)
         return None if self._scale is None else from_stored(self, unnested(self._scale))
 
     @property
     def offset(self) -> jax.Array | None:
-        """Like `scale`, or None unless the scheme has offsets. Nested ones come decoded."""
+        """The offset of each block, or None if the scheme has none. Nested ones come decoded."""
         check_leaves(self)
         return None if self._offset is None else from_stored(self, unnested(self._offset))
 
     @property
     def zero_point(self) -> jax.Array | None:
-        """One integer a block, or None if the scheme is symmetric."""
+        """The integer zero point of each block, or None if the scheme is symmetric."""
         if self._zero_point is None:
             return None
         dtype = jnp.int8 if self.scheme.element.min < 0 else jnp.uint8
@@ -262,19 +302,25 @@ class QArray(Operand):
 
     @property
     def T(self) -> "QArray":
-        """With all axes reversed."""
+        """The tensor with all its axes reversed. Nothing is copied."""
         return self._transposed(self._axes[::-1])
 
     @property
     def mT(self) -> "QArray":
-        """With the last two axes swapped."""
+        """The tensor with its last two axes swapped. Nothing is copied."""
         if self.ndim < 2:
             raise ValueError(f"mT needs at least two axes, but the shape is {self.shape}")
         return self._transposed((*self._axes[:-2], self._axes[-1], self._axes[-2]))
 
-    def reshape(self, *shape: Any) -> "QArray":
-        """The quantized axis may be split into several, but not joined to another."""
-        return reshaped(self, shape[0] if len(shape) == 1 and np.ndim(shape[0]) else shape)
+    def reshape(self, *shape: int | Sequence[int]) -> "QArray":
+        """Give the same values another shape, which is spelled as for `jax.Array.reshape`.
+
+        Raises:
+          ValueError: if the quantized axis would be joined to another. It may be split.
+        """
+        is_one_sequence = len(shape) == 1 and np.ndim(shape[0]) > 0
+        lengths: Any = shape[0] if is_one_sequence else shape
+        return reshaped(self, lengths)
 
     def __getitem__(self, index: Any) -> "QArray":
         return indexed(self, index)
@@ -296,11 +342,14 @@ class QArray(Operand):
     def __repr__(self) -> str:
         if not has_shapes(self):
             return f"QArray({self.scheme.name}, data={self.data!r})"
-        axis = f"axis={self.axis}" + f", rotation={self.rotation}" * (self.rotation > 1)
-        return f"QArray({self.scheme.name}, shape={self.shape}, {axis}, {size_text(self)})"
+        parts = [self.scheme.name, f"shape={self.shape}", f"axis={self.axis}"]
+        if self.rotation > 1:
+            parts.append(f"rotation={self.rotation}")
+        return f"QArray({', '.join(parts)}, {self._size_text})"
 
     @property
     def _axes(self) -> tuple[int, ...]:
+        """The stored axis that each of the tensor's axes shows, counted from the end."""
         return (*range(-len(self.data.shape), -len(self._order)), *self._order)
 
     def _transposed(self, axes: Sequence[int]) -> "QArray":
@@ -322,12 +371,16 @@ def assemble(
 
 
 def labelled(q: QArray, scheme: Scheme) -> QArray:
-    """A jitted function gives the names of its first caller, as they are outside equality."""
+    """Give `q` this scheme, which must store values as its own does.
+
+    A scheme's name and rule are no part of a tensor's type, so a jitted function returns those of
+    its first caller. This puts the present caller's back.
+    """
     return dataclasses.replace(q, scheme=scheme)
 
 
 def with_rotation(q: QArray, block: int) -> QArray:
-    """The same codes, read as those of values that were rotated in blocks of this length."""
+    """Read the same codes as those of values that were rotated in blocks of this length."""
     if block == q.rotation:
         return q
     check_block(block, math.prod(q._span) if q._span else q.shape[q.axis])
@@ -335,11 +388,12 @@ def with_rotation(q: QArray, block: int) -> QArray:
 
 
 def as_scalar(q: QArray, scalar: bool) -> QArray:
+    """Say of `q` whether its stored axis of length 1 is hidden, as it is for a scalar."""
     return dataclasses.replace(q, _scalar=scalar)
 
 
 def as_matrices(q: QArray) -> QArray:
-    """`q`, of `[..., K, N]` or `[K]`, as a stack of `[N, K]` with all batch axes in each leaf."""
+    """Turn `[..., K, N]` or `[K]` into a stack of `[N, K]`, with all batch axes in each leaf."""
     batch = q.shape[:-2]
     rank = len(batch) + 2
 
@@ -357,16 +411,18 @@ def as_matrices(q: QArray) -> QArray:
         return jnp.broadcast_to(leaf, (*batch, *leaf.shape[rank - 2 :]))
 
     zero = None if q.scheme.symmetric else transposed(stored_zero_codes(q))
-    parts = transposed(stored_codes(q)), transposed(q._scale), zero, for_each(q.tensor_scale, 0)
-    stack = assemble(*parts, q.scheme, (-1,))
+    codes = transposed(stored_codes(q))
+    scale = transposed(q._scale)
+    stack = assemble(codes, scale, zero, for_each(q.tensor_scale, 0), q.scheme, (-1,))
     if q.axis == max(-q.ndim, -2):  # already packed along K
         stack = dataclasses.replace(stack, data=transposed(q.data))
-    permutation, channel_scale = for_each(q.permutation, 1), for_each(q.channel_scale, 1)
+    permutation = for_each(q.permutation, 1)
+    channel_scale = for_each(q.channel_scale, 1)
     return dataclasses.replace(stack, permutation=permutation, channel_scale=channel_scale)
 
 
 def in_one_level(q: QArray) -> tuple[QArray, QArray | None]:
-    """A tensor with plain scales; and if `q` has offsets, what to add to each of its blocks."""
+    """Split `q` into a tensor with plain scales and, if it has offsets, what each block adds."""
     scheme = q.scheme
     if not (scheme.offsets or scheme.nested):
         return q, None

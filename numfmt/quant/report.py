@@ -42,32 +42,44 @@ class ErrorReport(NamedTuple):
 def error_report(w: ArrayLike, q: QArray | SchemeLike) -> ErrorReport:
     """Compare `w` with its quantized form `q`, or with `quantize(w, q)` if `q` is a scheme.
 
+    Args:
+      w: the original values.
+      q: a `QArray` of their shape, or a scheme.
+
     Returns:
       The SQNR, and the shares clipped and flushed.
 
     Raises:
       ValueError: if the shapes differ.
+
+    Examples:
+      >>> float(error_report(jnp.array([0.1, 1.0, 2.0, 6.0]), "mxfp4").flushed)
+      0.25
     """
     w = to_device(as_real(w))
     q = q if isinstance(q, QArray) else quantize(w, q)
     if w.shape != q.shape:
         raise ValueError(f"the original has shape {w.shape}, but the quantized tensor {q.shape}")
     if q.channel_scale is not None:  # clipping and flushing happen before it is applied
-        scaled, q = q, dataclasses.replace(q, channel_scale=None)
+        scaled = q
+        q = dataclasses.replace(q, channel_scale=None)
         shape = stored_codes(q).shape
         only_factors = dataclasses.replace(scaled, permutation=None, rotation=1)
-        report = error_report(widen(w) / in_place(only_factors, jnp.ones(shape, jnp.float32)), q)
+        factors = in_place(only_factors, jnp.ones(shape, jnp.float32))
+        report = error_report(widen(w) / factors, q)
         return report._replace(sqnr_db=sqnr_db(widen(w), dequantize(scaled)))
     if q.rotation > 1:  # clipping and flushing happen to the rotated values
         q = merged(q)
-        w, q = hadamard(widen(w).reshape(q.shape), q.rotation, q.axis), with_rotation(q, 1)
+        w = hadamard(widen(w).reshape(q.shape), q.rotation, q.axis)
+        q = with_rotation(q, 1)
     return _report(w, q)
 
 
 @jax.jit
 def _report(w: jax.Array, q: QArray) -> ErrorReport:
-    w, values = widen(w), dequantize(q)
-    position = w
+    w = widen(w)
+    values = dequantize(q)
+    position = w  # This becomes each value in the units of its element, before rounding.
     if q.scheme.scale_format is not None:
         shape = stored_codes(q).shape
         step, zero = (in_place(q, jnp.broadcast_to(x, shape)) for x in stored_grid(q, shape))
@@ -83,18 +95,20 @@ def _report(w: jax.Array, q: QArray) -> ErrorReport:
     return ErrorReport(
         sqnr_db=sqnr_db(w, values),
         clipped=share((position < low) | (position > high)),
-        flushed=share((to_bits(w) & MAGNITUDE != 0) & (to_bits(values) & MAGNITUDE == 0)),
+        flushed=share(((to_bits(w) & MAGNITUDE) != 0) & ((to_bits(values) & MAGNITUDE) == 0)),
     )
 
 
 def sqnr_db(w: jax.Array, values: jax.Array) -> jax.Array:
+    """Compute the power of `w` over that of its error in `values`, in decibels."""
     unit = 1 / jnp.clip(jnp.abs(w).max(initial=0), 2.0**-120, 2.0**120)  # keeps squares in range
-    signal, noise = jnp.square(w * unit).sum(), jnp.square(w * unit - values * unit).sum()
+    signal = jnp.square(w * unit).sum()
+    noise = jnp.square(w * unit - values * unit).sum()
     return jnp.where(noise == 0, jnp.inf, 10 * jnp.log10(signal / noise))
 
 
 def limits(fmt: Format) -> tuple[float, float]:
-    """Half a step beyond each end of the range."""
+    """Return the points half a step beyond each end of the range."""
     if isinstance(fmt, TableFormat):
         below, above = np.diff(fmt.values)[[0, -1]]
     elif isinstance(fmt, FloatFormat):

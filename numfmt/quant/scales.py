@@ -35,6 +35,7 @@ class Scales(NamedTuple):
     tensor: jax.Array | None
 
     def grid(self, scheme: Scheme) -> Grid:
+        """Decode the scales to the step and the zero point of each block."""
         step = decode(self.codes, _scale_format(scheme))
         return Grid(step if self.tensor is None else step * self.tensor, self.zero)
 
@@ -52,7 +53,8 @@ def choose_scales(
     itself, or the only scale of a scheme that has one level. A search weights each value's squared
     error by `importance`.
     """
-    fmt, bits = _scale_format(scheme), to_bits(blocks)
+    fmt = _scale_format(scheme)
+    bits = to_bits(blocks)
     largest = block_max(bits & MAGNITUDE)
     finite = largest < INFINITY
     if scheme.symmetric:
@@ -62,7 +64,8 @@ def choose_scales(
         below = _below_zero(bits)
         above = from_bits(block_max(jnp.where(bits >= SIGN, 0, bits)))
         extent = above / 2 + below / 2
-    extent, top = jnp.where(finite, extent, 0), levels(scheme)
+    extent = jnp.where(finite, extent, 0)
+    top = levels(scheme)
 
     tensor = given if scheme.two_level else None
     if scheme.two_level and given is None:
@@ -86,47 +89,51 @@ def choose_scales(
 
 
 def scale_trials(blocks: jax.Array, scheme: Scheme, tensor: jax.Array | None) -> Scales:
-    """Along a new first axis: the scales that a search would start from, and then try."""
+    """Stack, along a new first axis, the scales that a search would start from and then try."""
     rule = "absmax" if scheme.scale == "search" else scheme.scale
     start = choose_scales(blocks, dataclasses.replace(scheme, scale=rule), given=tensor)
     below = None if scheme.symmetric else _below_zero(to_bits(blocks))
-    trials = jax.vmap(lambda move: _moved(start, move, below, scheme)[:2])(_moves(scheme))
+    codes, zeros = jax.vmap(lambda move: _moved(start, move, below, scheme)[:2])(_moves(scheme))
 
     def joined(first: jax.Array | int, others: jax.Array) -> jax.Array:
         return jnp.concatenate([jnp.asarray(first, others.dtype)[None], others])
 
-    zero = start.zero if below is None else joined(start.zero, jnp.asarray(trials[1]))
-    return Scales(joined(start.codes, trials[0]), zero, tensor)
+    zero = start.zero if below is None else joined(start.zero, jnp.asarray(zeros))
+    return Scales(joined(start.codes, codes), zero, tensor)
 
 
 def tensor_scale_for(x: jax.Array, scheme: Scheme) -> jax.Array | None:
-    """As `quantize` would choose it, for blocks that get their scales one by one."""
+    """Choose the tensor scale as `quantize` would, for blocks that get their scales one by one."""
     if not scheme.two_level:
         return None
     return _tensor_scale(jnp.where(jnp.isfinite(x), jnp.abs(x), 0), scheme.range[1], scheme)
 
 
 def levels(scheme: Scheme) -> float:
-    """The steps that a block's largest magnitude, or half its span, is mapped to."""
+    """Count the steps that a block's largest magnitude, or half its span, is mapped to."""
     element = scheme.element
     return scheme.range[1] if scheme.symmetric else (element.max - element.min) / 2
 
 
 def tensor_scale(extent: jax.Array, scheme: Scheme) -> jax.Array:
+    """Choose the tensor scale of a two-level scheme, given the extents of its blocks."""
     return _tensor_scale(extent, levels(scheme), scheme)
 
 
 def has_zero(fmt: Format) -> bool:
+    """Say whether zero is a value of the format."""
     if isinstance(fmt, TableFormat):
         return 0 in fmt.values
     return not isinstance(fmt, FloatFormat) or fmt.subnormals
 
 
 def _below_zero(bits: jax.Array) -> jax.Array:
+    """Find the magnitude of each block's most negative value, or zero if it has none."""
     return from_bits(block_max(jnp.where(bits >= SIGN, bits & MAGNITUDE, 0)))
 
 
 def _moved(start: Scales, move: jax.Array, below: jax.Array | None, scheme: Scheme) -> Scales:
+    """Apply one of `_moves` to the scales, and fit the zero points to the result."""
     fmt = _scale_format(scheme)
     first = decode(start.codes, fmt)
     if fmt.mantissa_bits <= 3:
@@ -143,7 +150,7 @@ def _scale_format(scheme: Scheme) -> FloatFormat:
 
 
 def block_max(magnitudes: jax.Array) -> jax.Array:
-    """The maximum of float bits, among which NaN sorts highest."""
+    """Take each block's maximum of float bits, among which NaN sorts highest."""
     # XLA on CPU fuses an integer maximum of up to 32 values, and is ten times slower otherwise.
     # The mask keeps it from merging the stages again.
     while magnitudes.shape[-1] > 32:
@@ -164,11 +171,12 @@ def _tensor_scale(extent: jax.Array, levels: float, scheme: Scheme) -> jax.Array
 def _storable(
     scale: jax.Array, tensor: jax.Array | None, scheme: Scheme, rounding: Rounding = "nearest_even"
 ) -> jax.Array:
+    """Encode scales, within the range that `storable_codes` allows."""
     return jnp.clip(encode(scale, _scale_format(scheme), rounding), *storable_codes(tensor, scheme))
 
 
 def storable_codes(tensor: jax.Array | None, scheme: Scheme) -> tuple[jax.Array, jax.Array]:
-    """The least and greatest scale with which no step flushes to zero and no value overflows."""
+    """Find the least and greatest scale with which no step flushes and no value overflows."""
     fmt = _scale_format(scheme)
     # An E8M0 scale is applied as its reciprocal, which must not be subnormal.
     widest = max(-scheme.range[0], scheme.range[1], 2.0 if fmt == E8M0 else 1.0)
@@ -184,7 +192,8 @@ def _with_zero_point(scales: Scales, below: jax.Array | None, scheme: Scheme) ->
     """Put the zero point where the block's least value, `-below`, meets the least element."""
     if below is None:
         return scales
-    low, high = scheme.element.min, scheme.element.max
+    low = scheme.element.min
+    high = scheme.element.max
     zero = low + jnp.round(divide(below, scales.grid(scheme).step))
     return scales._replace(zero=jnp.clip(jnp.nan_to_num(zero), low, high))
 
@@ -213,7 +222,8 @@ def _search(
         return total(jnp.square(rounded(scales) - blocks * unit))
 
     def attempt(best: tuple[Scales, jax.Array], trial: Scales) -> tuple[Scales, jax.Array]:
-        (scales, least), loss = best, error(trial)
+        scales, least = best
+        loss = error(trial)
         codes = jnp.where(loss < least, trial.codes, scales.codes)
         zero = scales.zero if below is None else jnp.where(loss < least, trial.zero, scales.zero)
         return Scales(codes, zero, scales.tensor), jnp.fmin(loss, least)
@@ -222,7 +232,7 @@ def _search(
         return attempt(best, _moved(start, move, below, scheme)), None
 
     def refit(_: int, best: tuple[Scales, jax.Array]) -> tuple[Scales, jax.Array]:
-        """The least-squares scale for the elements chosen so far."""
+        """Try the least-squares scale for the elements chosen so far."""
         values = rounded(best[0])
         ratio = jnp.nan_to_num(total(values * (blocks * unit)) / total(values * values), nan=1)
         codes = _storable(decode(best[0].codes, fmt) * ratio, start.tensor, scheme)
@@ -235,11 +245,12 @@ def _search(
 
 
 def _moves(scheme: Scheme) -> np.ndarray:
-    """Steps between codes for a coarse scale type; factors for a fine one.
+    """List a search's moves: steps between codes for a coarse scale type, factors for a fine one.
 
     Float elements gain nothing past twice the absmax scale, as their grid then repeats.
     """
-    fmt, element = _scale_format(scheme), scheme.element
+    fmt = _scale_format(scheme)
+    element = scheme.element
     if fmt.mantissa_bits <= 3:
         octave = 2**fmt.mantissa_bits
         steps = range(-max(1, octave * 3 // 4), octave + 1)

@@ -42,6 +42,13 @@ class Scheme:
         is subtracted from `element * scale`.
       nested: a scheme in which the scales and offsets are themselves quantized, or None.
       name: for display; it takes no part in equality.
+
+    Raises:
+      ValueError: if the fields do not go together.
+
+    Examples:
+      >>> Scheme("e2m2", block=32, scale_format="bf16", name="five bits")
+      Scheme(five bits: e2m2, bf16 scale per 32, absmax)
     """
 
     element: Format
@@ -95,7 +102,8 @@ class Scheme:
             self._check_fitted()
 
     def _check_fitted(self) -> None:
-        fmt, plain = self.scale_format, self.symmetric and not self.two_level
+        fmt = self.scale_format
+        plain = self.symmetric and not self.two_level
         if fmt is None or not fmt.signed or not plain or not isinstance(self.block, int):
             raise ValueError(
                 "offsets, nested scales and the signed rule need blocks of one length and signed "
@@ -141,7 +149,7 @@ class Scheme:
     def implied_zero(self) -> int:
         """The zero point when none is stored: the middle of an unsigned integer's range."""
         unsigned = isinstance(self.element, IntFormat) and not self.element.signed
-        return 1 << self.element.bits - 1 if unsigned and not self.offsets else 0
+        return 1 << (self.element.bits - 1) if unsigned and not self.offsets else 0
 
     @property
     def range(self) -> tuple[float, float]:
@@ -156,25 +164,34 @@ class Scheme:
 
     def __repr__(self) -> str:
         parts = [f"{self.name}: {self.element.name}"]
-        if self.scale_format is not None:
-            stored = self.scale_format.name + " scale" + " and zero point" * (not self.symmetric)
-            stored += " and offset" * self.offsets
-            parts += [f"{stored} per {block_text(self.block)}", *["tensor scale"] * self.two_level]
-            parts += [*[f"held in {self.nested}"] * bool(self.nested), self.scale]
+        if self.scale_format is None:
+            return f"Scheme({parts[0]})"
+        stored = f"{self.scale_format.name} scale"
+        if not self.symmetric:
+            stored += " and zero point"
+        if self.offsets:
+            stored += " and offset"
+        parts.append(f"{stored} per {block_text(self.block)}")
+        if self.two_level:
+            parts.append("tensor scale")
+        if self.nested:
+            parts.append(f"held in {self.nested}")
+        parts.append(self.scale)
         return f"Scheme({', '.join(parts)})"
 
 
 def block_text(block: Block) -> str:
+    """Spell a block as people write it, such as `128x128`."""
     return "x".join(map(str, block)) if isinstance(block, tuple) else str(block)
 
 
 def is_fitted(scheme: Scheme) -> bool:
-    """Whether `fitting` chooses its scales."""
+    """Say whether the `fitting` module chooses this scheme's scales."""
     return scheme.offsets or scheme.nested is not None or scheme.scale == "signed"
 
 
 def takes_one_scale(scheme: Scheme) -> bool:
-    """Whether one calibrated number can stand for what a tensor's largest value would set."""
+    """Say whether one calibrated number can stand for what a tensor's largest value would set."""
     return scheme.symmetric and (scheme.two_level or scheme.block == "tensor")
 
 
@@ -204,11 +221,25 @@ NAMED_SCHEMES = {
 }
 
 
-def _ggml(name: str, element: Any, block: int, scales: Any = None, offsets: bool = False) -> Scheme:
-    """With `scales` for their format, each 256 values share an fp16 scale of scales."""
-    nested = scales and Scheme(scales, block=256 // block, scale_format=FP16, name=f"{name} scales")
-    options: Any = {"offsets": offsets, "nested": nested, "scale_format": FP32 if scales else FP16}
-    return Scheme(element, block=block, scale="signed", name=name, **options)
+def _ggml(
+    name: str,
+    element: FormatLike,
+    block: int,
+    scales: FormatLike | None = None,
+    offsets: bool = False,
+) -> Scheme:
+    """Describe one of llama.cpp's types.
+
+    If `scales` names a format, the scales are stored in it, and those of each 256 values share an
+    fp16 scale of their own.
+    """
+    scheme = Scheme(
+        element, block=block, scale_format=FP16, scale="signed", offsets=offsets, name=name
+    )
+    if scales is None:
+        return scheme
+    nested = Scheme(scales, block=256 // block, scale_format=FP16, name=f"{name} scales")
+    return dataclasses.replace(scheme, scale_format=FP32, nested=nested)
 
 
 _IQ4_VALUES = -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113
@@ -239,6 +270,10 @@ def get_scheme(scheme: SchemeLike, **options: Any) -> Scheme:
     An element format that names no scheme, such as `"e2m2"` or `"int5"`, gets a bf16 scale for
     each 32 values.
 
+    Args:
+      scheme: a name, or a `Scheme`.
+      **options: fields of `Scheme`, with their new values.
+
     Returns:
       The scheme. One that is given with no options comes back as it is.
 
@@ -254,9 +289,10 @@ def get_scheme(scheme: SchemeLike, **options: Any) -> Scheme:
     return dataclasses.replace(scheme, **options) if options else scheme
 
 
-def _named(given: Any) -> Scheme:
+def _named(given: object) -> Scheme:
     name = given.lower() if isinstance(given, str) else ""
-    if name in (named := NAMED_SCHEMES | GGML_SCHEMES):
+    named = NAMED_SCHEMES | GGML_SCHEMES
+    if name in named:
         return named[name]
     if name.startswith("lossless"):
         raise ValueError("this takes a scheme that rounds, such as int8; not a lossless one")
@@ -269,12 +305,12 @@ def _named(given: Any) -> Scheme:
 
 
 def without_rule(scheme: Scheme) -> Scheme:
-    """What says how to read a tensor. The rule that chose its scales is no part of that."""
+    """Reset the scale rule, which plays no part in reading a tensor."""
     return scheme if scheme.scale == "absmax" else dataclasses.replace(scheme, scale="absmax")
 
 
 def difference(a: Scheme, b: Scheme) -> str | None:
-    """The first field in which two ways to store a tensor differ, in words."""
+    """Describe the first field in which two ways to store a tensor differ, if any does."""
     for name in "element", "block", "scale_format", "symmetric", "two_level", "offsets", "nested":
         if getattr(a, name) != getattr(b, name):
             return (

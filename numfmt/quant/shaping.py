@@ -1,11 +1,11 @@
-"""A `QArray` with other free axes: those that its blocks do not run along."""
+"""Reshaping and transposing a `QArray`'s free axes, which its blocks do not run along."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -23,30 +23,42 @@ PER_BLOCK = "_scale", "_zero_point", "_offset"
 PER_TENSOR = {"tensor_scale": 0, "permutation": 1, "channel_scale": 1}
 
 
-def changed(q: QArray, names: Any, change: Callable[[str, jax.Array], jax.Array]) -> QArray:
-    """Nested scales have the same free axes, so each of their leaves changes alike."""
-    present = {name: leaf for name in names if (leaf := getattr(q, name)) is not None}
+def changed(
+    q: QArray, names: Iterable[str], change: Callable[[str, jax.Array], jax.Array]
+) -> QArray:
+    """Replace each named leaf that `q` has with `change(name, leaf)`.
+
+    Nested scales have the same free axes, so each of their own leaves changes alike.
+    """
     changes: dict[str, Any] = {
-        name: jax.tree.map(functools.partial(change, name), leaf) for name, leaf in present.items()
+        name: jax.tree.map(functools.partial(change, name), getattr(q, name)) for name in names
     }
     return dataclasses.replace(q, **changes)
 
 
 def stored_axis(q: QArray, axis: int) -> int:
-    if q._scalar:
-        raise ValueError("each value of this QArray was quantized alone; dequantize it first")
-    check_one_axis(q)
+    """Return the position that an axis of `q` has in its leaves."""
+    check_has_axis(q)
     return q._axes[axis] + q.ndim
 
 
+def check_has_axis(q: QArray) -> None:
+    """Refuse a tensor unless it shows its quantized axis, as exactly one axis."""
+    if q._scalar:
+        raise ValueError("each value of this QArray was quantized alone; dequantize it first")
+    check_one_axis(q)
+
+
 def tile_rows(q: QArray) -> int:
-    """How many stored rows share a tile's scale."""
+    """Count the stored rows that share a tile's scale."""
     return q.scheme.block[0] if isinstance(q.scheme.block, tuple) and q.data.ndim > 1 else 1
 
 
 def by_row(q: QArray) -> QArray:
-    """The same values, with the scale of a tile or a tensor repeated for each of its rows."""
-    block, rows, height = q.scheme.block, q.data.shape[:-1], tile_rows(q)
+    """Repeat the scale of a tile or a tensor for each of its rows. The values stay."""
+    block = q.scheme.block
+    rows = q.data.shape[:-1]
+    height = tile_rows(q)
     if block != "tensor" and not isinstance(block, tuple):
         return q
 
@@ -60,13 +72,13 @@ def by_row(q: QArray) -> QArray:
 
 
 def settled(q: QArray) -> QArray:
-    """A scheme with one scale a tensor must not have several within a matrix."""
+    """Change a per-tensor scheme to a per-row one, if a matrix has come to hold several scales."""
     several = q._scale is not None and q.data.ndim > 1 and q._scale.shape[-2] > 1
     return by_row(q) if q.scheme.block == "tensor" and several else q
 
 
 def with_leading(q: QArray, name: str, leaf: jax.Array, count: int) -> jax.Array:
-    """One of `PER_TENSOR`, with at least `count` leading axes."""
+    """Broadcast one of the `PER_TENSOR` leaves, so that it has at least `count` leading axes."""
     has = leaf.ndim - PER_TENSOR[name]
     if has >= count:
         return leaf
@@ -75,18 +87,22 @@ def with_leading(q: QArray, name: str, leaf: jax.Array, count: int) -> jax.Array
 
 
 def with_quantized_axis(q: QArray, axis: int) -> QArray:
-    """With the free axes in their stored order, and the quantized one at `axis`."""
+    """Show the free axes in their stored order, and the quantized one at `axis`."""
     axes = list(range(-q.data.ndim, -1))
     axes.insert(axis, -1)
     return q._transposed(axes)
 
 
 def reshaped(q: QArray, wanted: Sequence[int]) -> QArray:
+    """Implement `QArray.reshape`."""
     shape = np.broadcast_to(False, q.shape).reshape(tuple(wanted)).shape
-    if shape == (given := q.shape):
+    given = q.shape
+    if shape == given:
         return q
-    stored_axis(q := merged(q), -1)
+    q = merged(q)
+    check_has_axis(q)
     axis = q.axis + q.ndim
+    # The quantized axis must become a run of new axes, with as many values before it as now.
     fitting = [
         (start, stop)
         for stop in range(1, len(shape) + 1)
@@ -100,20 +116,23 @@ def reshaped(q: QArray, wanted: Sequence[int]) -> QArray:
             "whole; dequantize it first"
         )
     start, stop = fitting[0]
-    q, free = _in_order(q), shape[:start] + shape[stop:]
+    q = _in_order(q)
+    free = shape[:start] + shape[stop:]
     old = q.data.shape[:-1]
     if isinstance(q.scheme.block, tuple) and free[-1:] != old[-1:]:
         q = by_row(q)
 
     def regrouped(leaf: jax.Array, leading: int) -> jax.Array:
-        """`leaf` differs along its `leading` axes, and keeps as few of the new ones as it can."""
-        shared, own = max(math.prod(old[leading:]), 1), leaf.shape[leading:]
+        """Reshape a leaf that differs along its `leading` axes, to as few new ones as it can."""
+        shared = max(math.prod(old[leading:]), 1)
+        own = leaf.shape[leading:]
         kept = next(n for n in range(len(free) + 1) if shared % max(math.prod(free[n:]), 1) == 0)
         copies = shared // max(math.prod(free[kept:]), 1)
         return leaf.reshape(-1, *own).repeat(copies, 0).reshape(*free[:kept], *own)
 
     def per_tensor(name: str, leaf: jax.Array) -> jax.Array:
-        return regrouped(leaf, leading) if (leading := leaf.ndim - PER_TENSOR[name]) else leaf
+        leading = leaf.ndim - PER_TENSOR[name]
+        return regrouped(leaf, leading) if leading else leaf
 
     def per_block(_: str, leaf: jax.Array) -> jax.Array:
         if q.scheme.block != "tensor":
@@ -124,13 +143,15 @@ def reshaped(q: QArray, wanted: Sequence[int]) -> QArray:
         each = regrouped(each.reshape(*old[:leading], leaf.shape[-1]), leading)
         return jnp.expand_dims(each, range(each.ndim - 1, len(free)))
 
-    q = changed(changed(q, PER_TENSOR, per_tensor), PER_BLOCK, per_block)
+    q = changed(q, PER_TENSOR, per_tensor)
+    q = changed(q, PER_BLOCK, per_block)
     q = dataclasses.replace(q, data=q.data.reshape(*free, q.data.shape[-1]))
-    return spanning(settled(with_quantized_axis(q, start)), shape[start:stop])
+    q = settled(with_quantized_axis(q, start))
+    return spanning(q, shape[start:stop])
 
 
 def _in_order(q: QArray) -> QArray:
-    """With the free axes stored in the order in which they appear."""
+    """Transpose the leaves, so that the free axes are stored in the order in which they appear."""
     order = [axis + q.ndim for axis in q._axes if axis != -1]
     if order == sorted(order):
         return q
@@ -149,11 +170,12 @@ def _if_stacked(q: QArray, name: str, leaf: jax.Array, count: int) -> jax.Array:
 
 
 def transposed(q: QArray, order: Sequence[int]) -> QArray:
-    """`order` counts the axes that blocks run over as one."""
+    """Permute the axes. `order` counts the axes that blocks run over as one."""
     plain = merged(q)
     return spanning(plain._transposed([plain._axes[axis] for axis in order]), q._span)
 
 
 def quantized_axes(q: QArray) -> range:
+    """Return the positions of the one or more axes that blocks run over."""
     last = q.axis + q.ndim
     return range(last + 1 - max(len(q._span), 1), last + 1)

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from numfmt.quant import shaping
 from numfmt.quant.conversion import quantize
@@ -47,17 +48,23 @@ def quantize_tree(
     Raises:
       ValueError: if `like` comes with an `axis`, or its function has no weight to quantize; or if
         neither is given, and a leaf looks like a convolution's kernel or a stack of layers.
+
+    Examples:
+      >>> tree = quantize_tree({"kernel": jnp.ones((64, 8)), "bias": jnp.ones(8)}, "int8")
+      >>> tree["kernel"].axis, tree["bias"].dtype.name
+      (-2, 'float32')
     """
     scheme = get_scheme(scheme)
     if like is not None:
         if axis:
             raise ValueError("like= finds each leaf's axes, so it takes no axis")
         program = traced_like(params, like)
-        chosen = weights_of(program, where).items()
-        return program.with_parameters(
-            {i: along(program.leaves[i], axes, scheme) for i, axes in chosen}
-        )
-    takes = _matrices_unless(where)
+        quantized = {
+            index: along(program.leaves[index], axes, scheme)
+            for index, axes in weights_of(program, where).items()
+        }
+        return program.with_parameters(quantized)
+    takes = _chooser(where)
 
     def convert(path: jax.tree_util.KeyPath, leaf: Any) -> Any:
         if not hasattr(leaf, "dtype") or is_packed(leaf):
@@ -85,6 +92,7 @@ def _check_first_axis(name: str, shape: tuple[int, ...], scheme: Scheme) -> None
 
 
 def traced_like(params: Any, like: Any) -> Program:
+    """Trace the function in a `like=(apply, *args)` argument on these parameters."""
     if not isinstance(like, tuple) or not like or not callable(like[0]):
         raise TypeError(
             "like is a tuple: the function, and then its arguments after the parameters"
@@ -93,10 +101,12 @@ def traced_like(params: Any, like: Any) -> Program:
 
 
 def weights_of(program: Program, where: Where | None, packed: bool = False) -> dict[int, Axes]:
-    """By leaf, the axes of each chosen weight. Packed ones count only if `packed`."""
-    takes, chosen = _matrices_unless(where), {}
+    """Find each chosen weight's axes, by its leaf's index. Packed ones count only if `packed`."""
+    takes = _chooser(where)
+    chosen = {}
     for index, axes in contracted_axes(program).items():
-        name, leaf = program.paths[index], program.leaves[index]
+        name = program.paths[index]
+        leaf = program.leaves[index]
         if (is_packed(leaf) and not packed) or not takes(name, leaf.shape):
             continue
         if axes is None:
@@ -105,26 +115,28 @@ def weights_of(program: Program, where: Where | None, packed: bool = False) -> d
         else:
             chosen[index] = axes
     if not chosen:
-        raise ValueError(
-            "no product takes a dense parameter" + " that `where` accepts" * bool(where)
-        )
+        accepted = "" if where is None else " that `where` accepts"
+        raise ValueError(f"no product takes a dense parameter{accepted}")
     return chosen
 
 
-def along(w: Any, axes: Axes, scheme: Scheme) -> QArray:
-    matrices, one = axes.matrices(jnp.asarray(w)), functools.partial(quantize, scheme=scheme)
-    return as_leaf(jax.vmap(one)(matrices) if axes.stack else one(matrices[0]), w.shape, axes)
+def along(w: jax.Array | np.ndarray, axes: Axes, scheme: Scheme) -> QArray:
+    """Quantize a parameter along its input axes, with separate scales for each matrix of a stack."""
+    matrices = axes.matrices(jnp.asarray(w))
+    quantize_one = functools.partial(quantize, scheme=scheme)
+    q = jax.vmap(quantize_one)(matrices) if axes.stack else quantize_one(matrices[0])
+    return as_leaf(q, w.shape, axes)
 
 
 def as_leaf(matrices: QArray, shape: Sequence[int], axes: Axes) -> QArray:
-    """Undo `axes.matrices`."""
+    """Give quantized matrices the parameter's own `shape`. This undoes `axes.matrices`."""
     order = [*axes.stack, *axes.outputs, axes.inputs[0]]
     q = matrices.reshape([shape[axis] for axis in order[:-1]] + [-1])
     q = shaping.transposed(q, [order.index(axis) for axis in sorted(order)])
     return spanning(q, [shape[axis] for axis in axes.inputs])
 
 
-def _matrices_unless(where: Where | None) -> Callable[[str, tuple[int, ...]], bool]:
+def _chooser(where: Where | None) -> Callable[[str, tuple[int, ...]], bool]:
     """Return a test of a leaf's name and shape. With no `where`, it takes two or more axes."""
     if where is None:
         return lambda name, shape: len(shape) >= 2
