@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from numfmt.calibration import folding, gathering, gradients, rounding, schedule
-from numfmt.calibration.gathering import Gathered, Options, Reference, Request
+from numfmt.calibration.gathering import Gathered, Options, Reference, Request, RowWeights
 from numfmt.calibration.gradients import BlockGradients
 from numfmt.calibration.network import Block, Network, Precisions, Stream
 from numfmt.calibration.protocol import InputTransform, Layers, Pass, needs_of
@@ -258,7 +258,7 @@ class BlockCalibration:
         group = self._groups[span.group]
         return Request(group.weights[0], group.axes[0], span.stop - span.start, routed=group.routed)
 
-    def _token_weights(self, number: int, block: Runnable | None = None) -> list[Any] | None:
+    def _token_weights(self, number: int, block: Runnable | None = None) -> RowWeights | None:
         """Without `block`, they are for the dense block on the original's inputs."""
         if self._gradients is None or self._needs.token_power is None:
             return None
@@ -268,7 +268,8 @@ class BlockCalibration:
                 block = Runnable(self._block.apply, self._block.dense(self._result.tensors), {})
             streams, cotangents = self._batches.inputs, self._gradients.cotangents
             information = gradients.information_of(self._network, block, group, streams, cotangents)
-        return gradients.token_weights(information, self._needs.token_power)
+        weights = gradients.token_weights(information, self._needs.token_power)
+        return RowWeights(weights, float(self._gradients.correlations[number]))
 
     def _layers(
         self, span: Span, matrix: int, w: jax.Array, gathered: Gathered | None

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from numfmt.calibration.network import Network, Stream
-from numfmt.calibration.recording import Recorder, Runnable, Tiles, summed_by_matrix
+from numfmt.calibration.recording import Recorder, Runnable, Tiles, by_example, summed_by_matrix
 from numfmt.formats.hadamard import hadamard
 from numfmt.ptq.correction import Regression
 from numfmt.ptq.rotations import block_for
@@ -57,6 +57,18 @@ class Options(NamedTuple):
     sample: bool = False
     rotated_amax: bool = False
     size_power: float = 1
+
+
+class RowWeights(NamedTuple):
+    """How much the rows of one group count.
+
+    Attributes:
+      by_batch: for each batch, a weight for each row.
+      correlation: that of the gradients at two rows of one example.
+    """
+
+    by_batch: Sequence[Any]
+    correlation: float = 0
 
 
 class Reference(NamedTuple):
@@ -125,7 +137,7 @@ def gathered(
     streams: Sequence[Stream],
     requests: Sequence[Request],
     starts: Sequence[int],
-    weights: Sequence[Sequence[Any] | None],
+    weights: Sequence[RowWeights | None],
     options: Options,
     reference: Reference | None = None,
 ) -> list[Gathered]:
@@ -137,22 +149,23 @@ def gathered(
       streams: its input in each batch.
       requests: what to gather.
       starts: for each request, the first matrix of its stack that is wanted.
-      weights: for each request, each batch's token weights, or None for ones.
+      weights: for each request, how its rows count, or None if they count alike.
       options: what to gather beside the statistics.
       reference: for requests with errors. Without it, the errors are those of rounding the inputs.
     """
     count = len(streams)
     rows = -(-_SAMPLE_ROWS // count) if options.sample else 0
-    shared = block, reference and reference.block, np.array(starts, np.int32)
+    correlations = [np.float32(w.correlation) if w and w.correlation else None for w in weights]
+    shared = block, reference and reference.block, np.array(starts, np.int32), correlations
     batches = (
         streams,
-        [[None if each is None else each[batch] for each in weights] for batch in range(count)],
+        [[each and each.by_batch[batch] for each in weights] for batch in range(count)],
         reference.streams if reference else [None] * count,
         [*np.arange(count, dtype=np.int32)],
     )
 
     def attempt(loop_runs: int) -> Iterator[Any]:
-        gather = _gatherer(tuple(requests), options, rows, loop_runs)
+        gather = _gatherer(tuple(requests), options, rows, loop_runs, network.examples_in)
         return network.each_batch(gather, shared, *batches)
 
     loop_runs = 1
@@ -170,7 +183,11 @@ def gathered(
 
 @functools.lru_cache(maxsize=64)
 def _gatherer(
-    requests: tuple[Request, ...], options: Options, sample_rows: int, loop_runs: int
+    requests: tuple[Request, ...],
+    options: Options,
+    sample_rows: int,
+    loop_runs: int,
+    examples_in: Callable[..., int | None],
 ) -> Callable[..., Any]:
     """Gives the function of one batch: its totals, and how much larger its buffers must be."""
     watched = {request.weight: request.axes for request in requests}
@@ -182,13 +199,15 @@ def _gatherer(
 
     @jax.jit
     def gather(shared: tuple, stream: Stream, weights: list, right: Stream, batch: Any) -> Any:
-        block, reference, starts = shared
+        block, reference, starts, correlations = shared
         output, recorded = Recorder(block, stream, watched, observe, loop_runs).run()
         right_inputs = None
         if reference is not None:
             right_inputs = Recorder(reference, right, watched, observe, loop_runs).run()[1]
         found = []
-        for request, start, own in zip(requests, starts, weights, strict=True):
+        for request, start, own, correlation in zip(
+            requests, starts, weights, correlations, strict=True
+        ):
             uses = [_rows_of(request, tiles, start) for tiles in recorded[request.weight]]
             uses = _weighted(uses, own, options.size_power)
             if request.errors == "outputs":
@@ -200,7 +219,8 @@ def _gatherer(
                 uses = [use._replace(errors=use.given - use.x) for use in uses]
             width = request.axes.sizes(block.tensors[request.weight].shape)[2]
             sample = _sample(uses, width, sample_rows, batch) if sample_rows else None
-            found.append((_totals(request, uses, width, options), sample))
+            shared_by = None if correlation is None else (examples_in(stream), correlation)
+            found.append((_totals(request, uses, width, options, shared_by), sample))
         every = [tiles for each in recorded.values() for tiles in each]
         shortfalls = [jnp.float32(tiles.runs) / jnp.float32(tiles.capacity) for tiles in every]
         return found, jnp.max(jnp.array([0, *shortfalls], jnp.float32))
@@ -217,6 +237,9 @@ class _Rows(NamedTuple):
     weights: jax.Array
     counts: jax.Array  # whether the row has any weight to speak of
     errors: jax.Array | None = None
+    # `[tiles, examples, ...]`: the sums over each example's rows, where their errors add up.
+    x_sums: jax.Array | None = None
+    error_sums: jax.Array | None = None
 
 
 def _rows_of(request: Request, tiles: Tiles, start: jax.Array) -> _Rows:
@@ -265,9 +288,33 @@ def _usual_errors(request: Request, use: _Rows) -> jax.Array:
     return use.errors * (kept * use.weights)[..., None]
 
 
+def _with_sums(use: _Rows, examples: int | None, correlation: jax.Array) -> _Rows:
+    """Each pair of rows in one example adds to the Hessian, by the correlation of their gradients.
+
+    Without that, rounding would leave errors that all the rows share, such as a shifted mean.
+    """
+    roots = jnp.sqrt(use.weights)[..., None]
+    rows = by_example(jnp.where(roots > 0, use.x * roots, 0), examples)
+    if rows is None:
+        return use
+    use = use._replace(x_sums=rows.sum(2) * jnp.sqrt(correlation))
+    if use.errors is None:
+        return use
+    errors = jnp.where(roots > 0, use.errors / roots, 0)  # they already bear their whole weights
+    return use._replace(
+        error_sums=errors.reshape(*rows.shape[:3], -1).sum(2) * jnp.sqrt(correlation)
+    )
+
+
 def _totals(
-    request: Request, uses: list[_Rows], width: int, options: Options
+    request: Request,
+    uses: list[_Rows],
+    width: int,
+    options: Options,
+    correlated: tuple[int | None, jax.Array] | None,
 ) -> tuple[_Sums, _Maxima]:
+    """`correlated` has the count of examples, and the correlation of the gradients within one."""
+
     def of_rows(rows: _Rows) -> tuple[_Sums, _Maxima]:
         seen = Statistics.init(width).update(rows.x, rows.weights)
         given = jnp.where(rows.weights[:, None] > 0, rows.given, 0)
@@ -276,8 +323,14 @@ def _totals(
             rotated = jnp.abs(hadamard(given, block_for(width))).max(0, initial=0).max()
         count = rows.counts.sum(dtype=jnp.float32)
         cross = None if rows.errors is None else dot(rows.x.T, rows.errors)
+        hessian = seen.hessian
+        if rows.x_sums is not None:
+            hessian += dot(rows.x_sums.T, rows.x_sums)
+            cross = (
+                cross if rows.error_sums is None else cross + dot(rows.x_sums.T, rows.error_sums)
+            )
         return (
-            _Sums(seen.hessian, seen.magnitude, count, rows.weights.sum(), cross),
+            _Sums(hessian, seen.magnitude, count, rows.weights.sum(), cross),
             _Maxima(jnp.abs(given).max(0, initial=0), rotated),
         )
 
@@ -289,6 +342,7 @@ def _totals(
     for use in uses:
         slots = use.slots
         use = use._replace(errors=_usual_errors(request, use) if request.errors else None)
+        use = use if correlated is None else _with_sums(use, *correlated)
         if request.pooled or not request.axes.stack:
             own = of_rows(jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:]), use))
             own = jax.tree.map(lambda a: a[None], own)

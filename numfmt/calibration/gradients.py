@@ -1,5 +1,6 @@
 """How much an error at each row, in each layer, would change the network's result."""
 
+import collections
 import functools
 import pickle
 import tempfile
@@ -14,7 +15,7 @@ import numpy as np
 from numfmt.calibration import recording
 from numfmt.calibration.gathering import LEAST_WEIGHT
 from numfmt.calibration.network import Block, Group, Network, Stream, Tensors
-from numfmt.calibration.recording import Recorder, Runnable, Tiles, summed_by_matrix
+from numfmt.calibration.recording import Recorder, Runnable, Tiles, by_example, summed_by_matrix
 from numfmt.calibration.results import Store
 from numfmt.ptq.statistics import dot, with_products
 from numfmt.tracing.axes import Axes
@@ -32,12 +33,14 @@ class BlockGradients(NamedTuple):
     Attributes:
       information: for each batch, the Fisher information of each row's outputs. Each output counts
         by the power of its weights, since its rounding error grows with that.
+      correlations: for each group, that of the gradients at two rows of one example.
       output_hessians: `[matrices, outputs, outputs]`, for the groups that have enough rows.
       cotangents: for each batch, the leaves of the gradient at the block's output. They are kept
         only for a block with routed groups, whose information must be found again.
     """
 
     information: dict[int, list[np.ndarray]]
+    correlations: np.ndarray
     output_hessians: dict[int, jax.Array]
     cotangents: list[list[jax.Array]]
 
@@ -47,16 +50,17 @@ class BlockGradients(NamedTuple):
             tensors |= {f"information/{number}/{i}": each for i, each in enumerate(batches)}
         for number, leaves in enumerate(self.cotangents):
             tensors |= {f"cotangent/{number}/{i}": each for i, each in enumerate(leaves)}
-        return tensors
+        return tensors | {"correlations/0/0": self.correlations}
 
     @classmethod
     def from_tensors(cls, tensors: Tensors) -> "BlockGradients":
-        found: dict[str, dict[int, list[Any]]] = {"information": {}, "hessian": {}, "cotangent": {}}
+        found: dict[str, dict[int, list[Any]]] = collections.defaultdict(dict)
         names = (name.split("/") for name in tensors)
         for kind, number, index in sorted((kind, int(a), int(b)) for kind, a, b in names):
             found[kind].setdefault(number, []).append(tensors[f"{kind}/{number}/{index}"])
         hessians = {number: each[0] for number, each in found["hessian"].items()}
-        return cls(found["information"], hessians, [*found["cotangent"].values()])
+        correlations = np.asarray(found["correlations"][0][0])
+        return cls(found["information"], correlations, hessians, [*found["cotangent"].values()])
 
 
 class Gradients:
@@ -118,9 +122,9 @@ def information_of(
     cotangents: Sequence[list[jax.Array]],
 ) -> list[np.ndarray]:
     """Gives one group's information for each batch, in the block as it now stands."""
-    backward = _backward((_layers(group),), (), 0, False)
+    backward = _backward((_layers(group),), (), 0, False, network.examples_in)
     results = network.each_batch(backward, block, streams, cotangents)
-    return [np.asarray(information[0]) for _, information, _ in results]
+    return [np.asarray(information[0]) for _, information, *_ in results]
 
 
 def token_weights(information: Sequence[np.ndarray], power: float) -> list[np.ndarray]:
@@ -151,18 +155,25 @@ def _of_block(
     """Replaces each of `cotangents` by the one at the block's input, if the pass `goes_on`."""
     kept = [*cotangents] if any(group.routed for group in block.groups) else []
     wanted = _within_memory(block, network.hessian_bytes) if output_hessians else ()
-    backward = _backward(tuple(map(_layers, block.groups)), wanted, len(streams), goes_on)
+    backward = _backward(
+        tuple(map(_layers, block.groups)), wanted, len(streams), goes_on, network.examples_in
+    )
     information: dict[int, list[np.ndarray]] = {n: [] for n in range(len(block.groups))}
     hessians: dict[int, jax.Array] = {}
     results = network.each_batch(backward, _runnable(block), streams, cotangents)
-    for batch, (gradient, by_group, own) in enumerate(results):
+    products = np.zeros((len(block.groups), 2))
+    for batch, (gradient, by_group, pairs, own) in enumerate(results):
+        products += np.asarray(pairs).reshape(-1, 2)
         cotangents[batch] = gradient
         for number, each in enumerate(by_group):
             information[number].append(np.asarray(each))
         for number, each in own.items():
             hessians[number] = _added(hessians[number], each) if number in hessians else each
         jax.block_until_ready(hessians)
-    return BlockGradients(information, hessians, kept)
+    with np.errstate(all="ignore"):
+        correlations = np.nan_to_num(products[:, 0] / products[:, 1]).clip(0, 1)
+    correlations *= [not group.routed for group in block.groups]  # whose rows are in no order
+    return BlockGradients(information, correlations.astype(np.float32), hessians, kept)
 
 
 _added = jax.jit(jnp.add, donate_argnums=0)
@@ -178,9 +189,13 @@ def _within_memory(block: Block, room: float) -> tuple[int, ...]:
 
 @functools.lru_cache(maxsize=64)
 def _backward(
-    groups: tuple[tuple[Layer, ...], ...], wanted: tuple[int, ...], batches: int, goes_on: bool
+    groups: tuple[tuple[Layer, ...], ...],
+    wanted: tuple[int, ...],
+    batches: int,
+    goes_on: bool,
+    examples_in: Callable[..., int | None],
 ) -> Callable[..., Any]:
-    """Gives the function of one batch: the input's gradient, information, and output Hessians."""
+    """Gives the function of one batch: the input's gradient, and what was found of each group."""
     watched = {name: axes for group in groups for name, axes in group}
 
     def weights_power(_: str, form: Matmul, *__: jax.Array) -> jax.Array:
@@ -200,13 +215,16 @@ def _backward(
         def sizes(layer: Layer) -> tuple[int, int, int]:
             return layer[1].sizes(block.tensors[layer[0]].shape)
 
-        information, hessians = [], {}
+        information, pairs, hessians = [], [], {}
         for number, group in enumerate(groups):
             uses = [
                 _Use(each, [recorded[name][index] for name, _ in group])
                 for index, each in enumerate(zip(*(gradients[n] for n, _ in group), strict=True))
             ]
             information.append(jnp.concatenate([_NOTHING, *(u.information.ravel() for u in uses)]))
+            pairs.append(
+                sum((use.pair_products(examples_in(stream)) for use in uses), jnp.zeros(2))
+            )
             count, outputs = sizes(group[0])[0], sum(sizes(layer)[1] for layer in group)
             rows = batches * information[-1].size // count
             # A wide layer's Hessian is costly, and pays only with many rows.
@@ -214,7 +232,7 @@ def _backward(
             whole = uses and all(use.has_outputs(outputs) for use in uses)
             if number in wanted and outputs <= widest and whole:
                 hessians[number] = sum(use.hessian(count) for use in uses)
-        return jax.tree.leaves(at_input), information, hessians
+        return jax.tree.leaves(at_input), information, pairs, hessians
 
     return backward
 
@@ -232,6 +250,19 @@ class _Use:
             for gradient, tiles in zip(gradients, recorded, strict=True)
         )
         self.information: jax.Array = functools.reduce(jnp.add, of_layers)
+
+    def pair_products(self, examples: int | None) -> jax.Array:
+        """Gives two sums over all pairs of rows in one example. Their ratio is the correlation.
+
+        The first is of the products of the two gradients, and the second of the squares of one.
+        """
+        totals = jnp.zeros(2, jnp.float32)
+        for gradient in self._gradients:
+            if (rows := by_example(gradient, examples)) is not None:
+                squares = jnp.square(rows).sum()
+                products = jnp.square(rows.sum(2)).sum() - squares
+                totals += jnp.stack([products, squares * (rows.shape[2] - 1)])
+        return totals
 
     def has_outputs(self, outputs: int) -> bool:
         """Whether each tile meets all the rows of one matrix."""

@@ -160,6 +160,15 @@ class Network(abc.ABC):
     ) -> "Student":
         """Gives the quantized network, for a pass that tunes all of it."""
 
+    @staticmethod
+    def examples_in(stream: Stream) -> int | None:
+        """Gives the count of examples in a batch, if the rows of one may have like gradients.
+
+        Errors that such rows share add up, as where a network averages over positions. With None,
+        each row counts alone.
+        """
+        return None
+
     def each_batch(
         self, function: Callable[..., Any], shared: Any, *batches: Sequence[Any]
     ) -> Iterator[Any]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from numfmt.calibration import gathering, recording, rounding, schedule
 from numfmt.calibration.engine import Calibration
-from numfmt.calibration.gathering import Options, Request
+from numfmt.calibration.gathering import Options, Request, RowWeights
 from numfmt.calibration.network import GroupKey, Stream
 from numfmt.calibration.protocol import Layers, Pass, needs_of
 from numfmt.calibration.recording import Runnable
@@ -42,7 +42,13 @@ def group_costs(
                 Request(group.weights[0], group.axes[0], span.stop - span.start)
                 for group, span in zip(groups, spans, strict=True)
             ]
-            starts, weights = [s.start for s in spans], [found.information[s.group] for s in spans]
+            starts, weights = (
+                [s.start for s in spans],
+                [
+                    RowWeights(found.information[s.group], found.correlations[s.group])
+                    for s in spans
+                ],
+            )
             every = gathering.gathered(
                 network, dense, streams, requests, starts, weights, Options()
             )

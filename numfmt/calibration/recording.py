@@ -269,6 +269,14 @@ def _slots(form: Matmul) -> jax.Array:
     return form.matrices(jnp.broadcast_to(numbers, shape))[:, 0]
 
 
+def by_example(tiles: jax.Array, examples: int | None) -> jax.Array | None:
+    """Gives `[tiles, examples, rows of each, ...]`, or None if the rows do not divide so."""
+    count, rows, *rest = tiles.shape
+    if not examples or rows <= examples or rows % examples:
+        return None
+    return tiles.reshape(count, examples, rows // examples, *rest)
+
+
 def summed_by_matrix(
     of_tile: Callable[[Any], tuple[Any, Any]],
     totals: tuple[Any, Any],

@@ -27,6 +27,37 @@ from numfmt.tracing.walk import Product, dot_numbers
 _FOLD_TOLERANCE = 0.03  # of the result's norm; bf16 weights alone move it by a third of that
 
 
+class _OfTensors:
+    """The user's function, of its array parameters by path.
+
+    JAX's caches keep it alive, so it holds none of the user's arrays.
+    """
+
+    def __init__(
+        self,
+        apply: Callable[[Any, Any], Any],
+        loss: Callable[[Any, Any], jax.Array] | None,
+        program: Program,
+        places: Mapping[str, int],
+    ) -> None:
+        self._apply, self._loss, self._structure = apply, loss, program.params
+        self._paths = program.paths
+        each = zip(program.paths, program.leaves, strict=False)
+        self._constants = {path: leaf for path, leaf in each if path not in places}
+
+    def floats(self, tensors: Tensors, batch: Any) -> list[jax.Array]:
+        leaves = map(jnp.asarray, jax.tree.leaves(self._result(tensors, batch)))
+        return [leaf for leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.floating)]
+
+    def loss(self, tensors: Tensors, batch: Any) -> jax.Array:
+        assert self._loss is not None
+        return self._loss(self._result(tensors, batch), batch)
+
+    def _result(self, tensors: Tensors, batch: Any) -> Any:
+        leaves = self._constants | tensors
+        return self._apply(self._structure.unflatten(leaves[path] for path in self._paths), batch)
+
+
 class TracedFunction(Network):
     """The client of `calibrate`.
 
@@ -50,10 +81,12 @@ class TracedFunction(Network):
     ) -> None:
         if not batches:
             raise ValueError("batches must hold at least one batch")
-        self._apply, self._batches, self._loss = apply, batches, loss
+        self._batches, self._has_loss = batches, loss is not None
         self.hessian_bytes = hessian_bytes
         self._program = program = traced(apply, (params, batches[0]))
-        self._places = {path: i for i, path in enumerate(program.paths) if program.avals[i]}
+        self._places = {
+            path: i for i, path in enumerate(program.paths) if program.avals[i] is not None
+        }
         if len({*program.paths}) < len(program.paths):
             raise ValueError("two parameters have one path, since a key holds a slash")
         self.parameters = {path: program.leaves[index] for path, index in self._places.items()}
@@ -67,7 +100,8 @@ class TracedFunction(Network):
             for index, axes in weights.items()
             if program.paths[index] not in multiplied
         }
-        measured = self._floats if loss is None else self._loss_of
+        self._function = _OfTensors(apply, loss, program, self._places)
+        measured = self._function.floats if loss is None else self._function.loss
         self.blocks = [Block(jax.tree_util.Partial(measured), tensors, groups)]
         for group in groups:
             if group.fold is not None:
@@ -79,17 +113,21 @@ class TracedFunction(Network):
         return [*self._batches]
 
     def output_gradient(self, output: Stream, batch: int, robust: bool) -> Stream:
-        if self._loss is not None:
+        if self._has_loss:
             return jnp.ones_like(output)
         keys = jax.random.split(jax.random.key(batch), len(output))
         each = zip(keys, output, strict=True)
         return [jax.random.rademacher(key, y.shape, y.dtype) for key, y in each]
 
+    @staticmethod
+    def examples_in(stream: Stream) -> int | None:
+        return next((len(leaf) for leaf in jax.tree.leaves(stream) if jnp.ndim(leaf)), None)
+
     def student(
         self, results: Sequence[BlockResult], ends: Tensors, activations: Scheme | None
     ) -> "_Student":
         (block,), (result,) = self.blocks, results
-        original = block._replace(apply=jax.tree_util.Partial(self._floats))
+        original = block._replace(apply=jax.tree_util.Partial(self._function.floats))
         return _Student(original, result, activations, self._batches)
 
     def check_gradients(self, required: bool) -> None:
@@ -131,18 +169,6 @@ class TracedFunction(Network):
             raise ValueError(f"calibrate takes dense parameters and QArrays, unlike {path}")
         return jnp.asarray(leaf)
 
-    def _result(self, tensors: Tensors, batch: Any) -> Any:
-        arrays = {self._places[path]: tensor for path, tensor in tensors.items()}
-        return self._apply(self._program.with_parameters(arrays), batch)
-
-    def _floats(self, tensors: Tensors, batch: Any) -> list[jax.Array]:
-        leaves = map(jnp.asarray, jax.tree.leaves(self._result(tensors, batch)))
-        return [leaf for leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.floating)]
-
-    def _loss_of(self, tensors: Tensors, batch: Any) -> jax.Array:
-        assert self._loss is not None
-        return self._loss(self._result(tensors, batch), batch)
-
     def _check_fold(self, group: Group) -> None:
         """Folds made-up scales, since a wrong fold would give a wrong model without a sign."""
         (block,), fold = self.blocks, group.fold
@@ -154,7 +180,7 @@ class TracedFunction(Network):
         scales = np.random.default_rng(0).choice(
             np.array([0.25, 4], np.float32), (count, sources.max() + 1)
         )
-        run = jax.jit(self._floats)
+        run = jax.jit(self._function.floats)
         try:
             folding.fold_scales(block.groups, group, jnp.asarray(scales[:, sources]), tensors, {})
             if block_for(fold.head) > 1:

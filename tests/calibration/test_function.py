@@ -1,5 +1,8 @@
 """`calibrate` on functions as people write them."""
 
+import gc
+import weakref
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +10,15 @@ import pytest
 from jax import lax
 
 import numfmt as nf
-from numfmt.calibration import GPTQ, Distillation, Equalization, ErrorCorrection, Fold, OwnSamples
+from numfmt.calibration import (
+    GPTQ,
+    Distillation,
+    Equalization,
+    ErrorCorrection,
+    Fold,
+    OwnSamples,
+    TokenWeights,
+)
 from numfmt.testing import assert_bit_identical
 from tests.support import normal, relative_error
 from tests.tracing import models
@@ -83,6 +94,18 @@ def test_tokens_count_by_the_gradient_of_the_loss():
     assert errors[:4].mean() < 0.1 * errors[4:].mean()
 
 
+def test_errors_that_an_examples_rows_share_count_for_more():
+    def pooled(w, x):
+        return (x @ w).mean(1)
+
+    w, x = normal(32, 16), normal(5, 16, 64, 32, seed=1) + 0.3 * normal(32, seed=2)
+    errors = []
+    for method in [GPTQ()], [TokenWeights(), GPTQ()]:
+        small = nf.ptq.calibrate(pooled, w, x[:4], SCHEME, method)
+        errors.append(relative_error(pooled(nf.dequantize(small), x[4]), pooled(w, x[4])))
+    assert errors[1] < 0.8 * errors[0]
+
+
 def test_every_run_of_a_while_loop_counts():
     def apply(w, x):
         return lax.while_loop(lambda c: c[0] < 3, lambda c: (c[0] + 1, jnp.tanh(c[1] @ w)), (0, x))[
@@ -147,6 +170,15 @@ def test_bits_go_to_the_layer_that_matters():
     small = nf.ptq.calibrate(apply, params, normal(2, 64, 64), bits=5, method=[GPTQ()])
     assert 4.4 < 8 * sum(q.nbytes for q in small.values()) / (2 * 64 * 32) <= 5
     assert small["loud"].bits_per_weight > small["quiet"].bits_per_weight + 3
+
+
+def test_it_keeps_none_of_the_callers_arrays_alive():
+    params, batches, _ = mlp_problem()
+    nf.ptq.calibrate(mlp, params, batches, SCHEME, "gptq")
+    references = [weakref.ref(params["a"]), weakref.ref(batches[1])]
+    del params, batches
+    gc.collect()
+    assert [reference() for reference in references] == [None, None]
 
 
 def test_distillation_tunes_any_function():
