@@ -1,7 +1,6 @@
 """AWQ (Lin et al., 2023): scale up the weights of active inputs, and clip where that helps."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,15 +22,28 @@ _WIDEST_RATIO = 1e4  # between channels' figures, so that a dead channel gets a 
 
 
 def awq(w: ArrayLike, statistics: Statistics, scheme: SchemeLike) -> tuple[QArray, jax.Array]:
-    """`q` and `scales` such that `(X / scales) @ dequantize(q).T` is near `X @ w.T`.
+    """Finds `q` and `scales` such that `(X / scales) @ dequantize(q).T` is near `X @ w.T`.
+
+    Args:
+      w: the weights, of `[out, in]`.
+      statistics: those of the inputs `X`.
+      scheme: any scheme, or its name.
 
     Returns:
       The quantized `w * scales`, and float32 `scales` of `[in]`.
 
     Raises:
       ValueError: unless `w` is `[out, in]` and the statistics are of `in` inputs.
+
+    Examples:
+      >>> w, x = jax.random.normal(jax.random.key(0), (2, 32, 32))
+      >>> seen = Statistics.init(32).update(x)
+      >>> q, scales = awq(w, seen, "int4")
+      >>> q.shape, scales.shape
+      ((32, 32), (32,))
     """
-    w, scheme = checked_weight(w, statistics.hessian), get_scheme(scheme)
+    w = checked_weight(w, statistics.hessian)
+    scheme = get_scheme(scheme)
     scales = awq_scales(w, statistics, scheme)
     return clipped(w * scales[None], statistics.divided(scales).hessian, scheme), scales
 
@@ -39,16 +51,27 @@ def awq(w: ArrayLike, statistics: Statistics, scheme: SchemeLike) -> tuple[QArra
 def awq_scales(
     w: ArrayLike, statistics: Statistics, scheme: SchemeLike, sources: ArrayLike | None = None
 ) -> jax.Array:
-    """The scale for each input that gives the least output error once `w * scales` is rounded.
+    """Finds the input scales that give the least output error once `w * scales` is rounded.
 
-    `sources` gives, for each input, the output of the preceding operation that it comes from.
-    Inputs with one source get one scale, as grouped-query attention needs.
+    Args:
+      w: the weights, of `[out, in]`.
+      statistics: those of the inputs.
+      scheme: the one that the weights will be rounded to.
+      sources: for each input, the output of the operation before that it comes from. Inputs with
+        one source get one scale, as grouped-query attention needs.
 
     Returns:
       float32 `[in]`.
 
     Raises:
       ValueError: unless `w` is `[out, in]` and the statistics are of `in` inputs.
+
+    Examples:
+      >>> w, x = jax.random.normal(jax.random.key(0), (2, 32, 32))
+      >>> seen = Statistics.init(32).update(x)
+      >>> scales = awq_scales(w, seen, "int4", sources=jnp.arange(32) // 2)
+      >>> bool(scales[0] == scales[1])
+      True
     """
     w = checked_weight(w, statistics.hessian)
     return _searched_scales(w, statistics, get_scheme(scheme), checked_sources(sources, w))
@@ -60,7 +83,8 @@ def _searched_scales(
 ) -> jax.Array:
     plain = get_scheme(scheme, scale="absmax") if scheme.scale == "search" else scheme
     activity = pooled(statistics.magnitude, sources)
-    size = pooled(jnp.nan_to_num(jnp.abs(w) / jnp.abs(w).max(1, keepdims=True)).mean(0), sources)
+    within_rows = jnp.nan_to_num(jnp.abs(w) / jnp.abs(w).max(1, keepdims=True))
+    size = pooled(within_rows.mean(0), sources)
     strengths = jnp.arange(_STRENGTHS, dtype=jnp.float32)[:, None] / _STRENGTHS
     # The first row leaves the weights as they are, so the search cannot make things worse.
     options = balanced(activity, size, strengths).at[0].set(1)
@@ -73,7 +97,7 @@ def _searched_scales(
 
 
 def clipped(w: jax.Array, hessian: jax.Array, scheme: Scheme) -> QArray:
-    """Plain rounding, with the scale of each block that gives its inputs the least output error."""
+    """Rounds to nearest, under the scale of each block that gives the least output error."""
     return labelled(_clipped(w, hessian, scheme), scheme)
 
 
@@ -84,12 +108,14 @@ def _clipped(w: jax.Array, hessian: jax.Array, scheme: Scheme) -> QArray:
     length = block_shape(scheme.block, w.shape)[1]
     padded = pad_axis(pad_axis(hessian, length, 0), length)
     count = len(padded) // length
+    # Only the part of the Hessian within each block counts, so that blocks are judged alone.
     own = padded.reshape(count, length, count, length)[jnp.arange(count), :, jnp.arange(count)]
-    blocks, tensor = to_blocks(w, scheme.block), tensor_scale_for(w, scheme)
+    blocks = to_blocks(w, scheme.block)
+    tensor = tensor_scale_for(w, scheme)
     trials = scale_trials(blocks, scheme, tensor)
     zeros = jnp.broadcast_to(jnp.asarray(trials.zero, jnp.float32), trials.codes.shape)
 
-    def loss(trial: Any) -> jax.Array:
+    def loss(trial: tuple[jax.Array, jax.Array]) -> jax.Array:
         grid = Scales(trial[0], trial[1], tensor).grid(scheme)
         error = decode_elements(encode_elements(blocks, grid, scheme), grid, scheme) - blocks
         rows = error.swapaxes(0, 1).reshape(count, -1, length)
@@ -110,12 +136,12 @@ def checked_sources(sources: ArrayLike | None, w: jax.Array) -> jax.Array:
 
 
 def pooled(figures: jax.Array, sources: jax.Array) -> jax.Array:
-    """The largest figure among the inputs of each source, relative to the largest of all."""
+    """Gives the largest figure among the inputs of each source, relative to the largest of all."""
     shared = jax.ops.segment_max(figures, sources, len(sources))[sources]
     return jnp.maximum(jnp.nan_to_num(shared / shared.max(), nan=1), 1 / _WIDEST_RATIO)
 
 
 def balanced(activity: jax.Array, size: jax.Array, strengths: jax.Array) -> jax.Array:
-    """`activity^strength / size^(1 - strength)` for a column of strengths, centred on 1."""
+    """Gives `activity^strength / size^(1 - strength)` for a column of strengths, centred on 1."""
     logs = strengths * jnp.log(activity)[None] - (1 - strengths) * jnp.log(size)[None]
     return jnp.exp(logs - logs.mean(1, keepdims=True))

@@ -7,12 +7,13 @@ import jax.numpy as jnp
 from jax import lax
 from jax.scipy.linalg import solve_triangular
 
-_LEAST_DAMPING, _MOST_DAMPING = 0.003, 10.0
+_LEAST_DAMPING = 0.003
+_MOST_DAMPING = 10.0
 _SHRINKAGE = 6.0  # near the best on unseen text, for each kind of layer
 
 
 class Factor(NamedTuple):
-    """`hessian = U @ diag(costs) @ U.T`, where `U = I + feedback` is upper triangular.
+    """The factors of `hessian = U @ diag(costs) @ U.T`, where `U = I + feedback` is triangular.
 
     If column `j` is rounded from `w[j] + errors[:j] @ feedback[:j, j]`, the output's squared error
     is the sum of each rounding's, times its cost. That is GPTQ's update, with no inverse taken.
@@ -24,25 +25,30 @@ class Factor(NamedTuple):
     damping: jax.Array
 
 
+class _Attempt(NamedTuple):
+    root: jax.Array
+    damping: jax.Array
+    next_damping: jax.Array
+
+
 def factored(hessian: jax.Array, damping: jax.Array | float, mean: jax.Array) -> Factor:
-    """Damping is a share of `mean`, and rises tenfold for as long as Cholesky fails."""
+    """Factors a Hessian. Damping is a share of `mean`, and rises tenfold while Cholesky fails."""
     identity = jnp.eye(len(hessian), dtype=jnp.float32)
     flipped = hessian[::-1, ::-1] / mean
 
     def failed(root: jax.Array) -> jax.Array:
         return ~(jnp.isfinite(root).all() & (jnp.diag(root) > 1e-4).all())
 
-    def attempt(state: tuple) -> tuple:
-        _, _, amount = state
-        root = jnp.linalg.cholesky(flipped + amount * identity)
-        return root, amount, jnp.maximum(10 * amount, 1e-3)
+    def attempt(last: _Attempt) -> _Attempt:
+        root = jnp.linalg.cholesky(flipped + last.next_damping * identity)
+        return _Attempt(root, last.next_damping, jnp.maximum(10 * last.next_damping, 1e-3))
+
+    def tries_again(last: _Attempt) -> jax.Array:
+        is_allowed = (last.next_damping <= _MOST_DAMPING) | (last.next_damping == first)
+        return failed(last.root) & is_allowed
 
     first = jnp.asarray(damping, jnp.float32)
-    root, used, _ = lax.while_loop(
-        lambda state: failed(state[0]) & ((state[2] <= _MOST_DAMPING) | (state[2] == first)),
-        attempt,
-        (jnp.nan * identity, first, first),
-    )
+    root, used, _ = lax.while_loop(tries_again, attempt, _Attempt(jnp.nan * identity, first, first))
     upper = jnp.where(failed(root), identity, root)[::-1, ::-1]
     pivots = jnp.diag(upper)
     return Factor(
@@ -52,14 +58,15 @@ def factored(hessian: jax.Array, damping: jax.Array | float, mean: jax.Array) ->
 
 @jax.jit
 def remaining_power(hessian: jax.Array, damping: float) -> jax.Array:
-    """What is left of the trace under GPTQ: the output error from a unit error in each column."""
-    order, mean = jnp.argsort(-jnp.diag(hessian)), jnp.diag(hessian).mean()
+    """Gives what GPTQ leaves of the trace: the output error from a unit error in each column."""
+    order = jnp.argsort(-jnp.diag(hessian))
+    mean = jnp.diag(hessian).mean()
     return factored(hessian[order][:, order], damping, mean).costs.sum() * mean
 
 
 @jax.jit
 def residual_variances(hessian: jax.Array, damping: jax.Array | float) -> jax.Array:
-    """Of each input, once it is regressed on all the others; as shares of the mean diagonal."""
+    """Gives each input's variance after regression on the others, over the mean diagonal."""
     factor = factored(hessian, damping, jnp.diag(hessian).mean())
     identity = jnp.eye(len(hessian), dtype=jnp.float32)
     inverse = solve_triangular(identity + factor.feedback, identity)
@@ -68,7 +75,7 @@ def residual_variances(hessian: jax.Array, damping: jax.Array | float) -> jax.Ar
 
 @jax.jit
 def shrinkage(hessian: jax.Array, samples: float) -> jax.Array:
-    """The damping that suits a Hessian from so many samples.
+    """Gives the damping that suits a Hessian from so many samples.
 
     Feedback is a regression of each column on the later ones, which overfits in proportion to
     width over samples. The pivots set the scale, as a few outliers may set the diagonal's.

@@ -10,7 +10,12 @@ from numfmt.ptq.statistics import dot
 
 
 class Regression(NamedTuple):
-    """For half of the inputs `X`, whose outputs fall short by `E`: `X.T @ X` and `X.T @ E`."""
+    """The totals of half of the inputs `X`, whose outputs fall short by `E`.
+
+    Attributes:
+      hessian: `X.T @ X`.
+      cross: `X.T @ E`.
+    """
 
     hessian: jax.Array
     cross: jax.Array
@@ -18,7 +23,7 @@ class Regression(NamedTuple):
 
 @jax.jit
 def corrected(w: jax.Array, first: Regression, second: Regression, damping: jax.Array) -> jax.Array:
-    """`w`, moved so that `X @ w.T` makes up for those errors.
+    """Moves `w` so that `X @ w.T` makes up for the errors of both halves.
 
     The regression overfits, so the move is shortened by how well each half predicts the other.
     """
@@ -33,7 +38,8 @@ def corrected(w: jax.Array, first: Regression, second: Regression, damping: jax.
     gain = spread = jnp.float32(0)
     for own, (other, target) in halves, halves[::-1]:
         move = fitted(*own)
-        gain, spread = gain + (move * target).sum(), spread + (move * dot(other, move)).sum()
+        gain += (move * target).sum()
+        spread += (move * dot(other, move)).sum()
     share = jnp.clip(gain / spread, 0, 1)
     # Both halves together have half the variance of one.
     move = 2 * share / (1 + share) * fitted(hessian * unit, halves[0][1] + halves[1][1])

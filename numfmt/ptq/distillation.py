@@ -16,7 +16,8 @@ from numfmt.quant.decoding import in_place, stored_terms, stored_values
 from numfmt.reporting import Progress, stages
 
 _RATE_AT_UNIT_KL = 1.5e-3  # KL is a squared error, so steps go with its root
-_CHECKS, _PATIENCE = 4, 2
+_CHECKS = 4
+_PATIENCE = 2  # checks with no gain
 _ADAM = optax.scale_by_adam(b1=0.8, b2=0.99, eps=1e-20)
 
 
@@ -46,7 +47,7 @@ def distill(
     learning_rate: float | None = None,
     progress: Progress | None = None,
 ) -> Any:
-    """`quantized`, tuned for the least KL divergence from `original`.
+    """Tunes `quantized` for the least KL divergence from `original`.
 
     Scales of 16 bits or more move, and so do dense vectors, such as norms and biases. Codes, types
     and sizes stay. The result is the best of several checks on `held_out`, the start included.
@@ -66,8 +67,17 @@ def distill(
 
     Raises:
       ValueError: if there is no batch of either kind, or nothing to tune.
+
+    Examples:
+      >>> import numfmt as nf
+      >>> w, *batches = jax.random.normal(jax.random.key(0), (3, 32, 32))
+      >>> q = nf.quantize(w, "int4")
+      >>> tuned = distill(lambda w, x: x @ w.T, w, q, batches[1:], held_out=batches[:1])
+      >>> bool((tuned.codes == q.codes).all())
+      True
     """
-    batches, held_out = [*batches], [*held_out]
+    batches = [*batches]
+    held_out = [*held_out]
     if not batches or not held_out:
         raise ValueError("batches and held_out must each hold at least one batch")
     check_rate(learning_rate)
@@ -77,7 +87,8 @@ def distill(
     def loss(moves: Any, params: Any, teacher: Any, batch: Any) -> jax.Array:
         return divergence(apply(teacher, batch), apply(dense(params, moves), batch)).mean()
 
-    value, gradient = jax.jit(loss), jax.jit(jax.grad(loss))
+    value = jax.jit(loss)
+    gradient = jax.jit(jax.grad(loss))
     *_, last = descent(
         quantized,
         lambda moves, batch: gradient(moves, quantized, original, batch),
@@ -95,6 +106,7 @@ def check_rate(learning_rate: float | None) -> None:
 
 
 def divergence(expected: jax.Array, predicted: jax.Array) -> jax.Array:
+    """Gives the KL divergence between two sets of logits, whose classes are last."""
     p, q = (jax.nn.log_softmax(each.astype(jnp.float32)) for each in (expected, predicted))
     return jnp.where(p == -jnp.inf, 0, jnp.exp(p) * (p - q)).sum(-1)
 
@@ -136,7 +148,7 @@ def first_state(params: Any, loss: float) -> State:
 
 
 def no_moves(params: Any) -> Any:
-    """Zeros for each leaf that is tuned, and an empty array for each other."""
+    """Gives zeros for each leaf that is tuned, and an empty array for each other."""
 
     def zeros(leaf: Any) -> jax.Array:
         if isinstance(leaf, QArray):
@@ -150,7 +162,7 @@ def no_moves(params: Any) -> Any:
 
 
 def dense(params: Any, moves: Any) -> Any:
-    """Decoded and moved, in a way that has a gradient."""
+    """Decodes the parameters and moves them, in a way that has a gradient."""
 
     def one(leaf: Any, move: jax.Array) -> Any:
         if not isinstance(leaf, QArray):
@@ -164,14 +176,15 @@ def dense(params: Any, moves: Any) -> Any:
 
 
 def moved(params: Any, moves: Any) -> Any:
-    """In their stored types."""
+    """Moves the parameters, and rounds them to their stored types."""
     return _each(lambda leaf, move: _moved(leaf, move) if move.size else leaf, params, moves)
 
 
 def _moved(leaf: Any, move: jax.Array) -> Any:
     if not isinstance(leaf, QArray):
         return _vector(leaf, move).astype(leaf.dtype)
-    q, fmt = leaf, leaf.scheme.scale_format
+    q = leaf
+    fmt = q.scheme.scale_format
     assert fmt is not None
 
     def scaled(terms: Any) -> jax.Array:

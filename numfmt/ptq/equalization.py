@@ -12,7 +12,8 @@ from numfmt.formats.registry import E8M0
 from numfmt.ptq.cholesky import residual_variances, shrinkage
 from numfmt.quant import Scheme
 
-_POWER, _MOST_SCALE = 0.2, 32
+_POWER = 0.2
+_MOST_SCALE = 32
 _FACTORS = np.exp2(np.arange(-16, 16, dtype=np.float32) / 32)  # a float grid repeats each octave
 _DECISIVE = 0.5  # an ordinary column's error hardly depends on its factor
 
@@ -25,8 +26,9 @@ def equalizing_scales(
     activations: Scheme | None,
     sources: np.ndarray,
 ) -> jax.Array:
-    """To multiply the columns of `w` by. Those with the same source get the same scale."""
-    powers, squares = jnp.diag(hessian), jnp.square(w)
+    """Gives a scale for each column of `w`. Those with the same source get the same scale."""
+    powers = jnp.diag(hessian)
+    squares = jnp.square(w)
     if activations is None or activations.element.bits >= 8:
         powers = residual_variances(hessian, shrinkage(hessian, samples))
         squares = jnp.nan_to_num(squares / squares.mean(1, keepdims=True))
@@ -49,7 +51,7 @@ def equalizing_scales(
 
 @functools.partial(jax.jit, static_argnums=1)
 def _errors_by_factor(w: jax.Array, mantissa_bits: int) -> jax.Array:
-    """`[factors, columns]`: the squared error of rounding to so short a mantissa."""
+    """Gives `[factors, columns]`: the squared error of rounding to so short a mantissa."""
 
     def errors(factor: jax.Array) -> jax.Array:
         return jnp.square(lax.reduce_precision(w * factor, 8, mantissa_bits) / factor - w).sum(0)

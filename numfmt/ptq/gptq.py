@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -38,14 +38,14 @@ def gptq(
     damping: float = DAMPING,
     act_order: bool = True,
 ) -> QArray:
-    """Quantize `w`, of `[out, in]`, for the least error in `X @ w.T`, given `hessian = X.T @ X`.
+    """Quantizes `w`, of `[out, in]`, for the least error in `X @ w.T`, given `hessian = X.T @ X`.
 
     With no usable Hessian, the result is `quantize(w, scheme)`, with a warning.
 
     Args:
       w: the weights.
-      hessian: such as `Statistics` gathers.
-      scheme: any. With `scale="search"`, each block takes the scale of least output error.
+      hessian: that of the inputs, such as `Statistics` gathers.
+      scheme: any scheme. With `scale="search"`, each block takes the scale of least output error.
       damping: this share of the Hessian's mean diagonal is added to it; more, if Cholesky fails.
       act_order: whether the most active inputs go first. Blocks stay whole either way.
 
@@ -54,10 +54,18 @@ def gptq(
 
     Raises:
       ValueError: unless the Hessian is `[in, in]`, and the damping finite and not negative.
+
+    Examples:
+      >>> w, x = jax.random.normal(jax.random.key(0), (2, 32, 32))
+      >>> def error(q):
+      ...     return jnp.linalg.norm(x @ (np.asarray(q) - w).T)
+      >>> bool(error(gptq(w, x.T @ x, "int4")) < error(quantize(w, "int4")))
+      True
     """
     check_damping(damping)
-    w, scheme = checked_weight(w, hessian), get_scheme(scheme)
-    return or_plainly(w, *solve(w, as_floats(hessian), scheme, damping, act_order))
+    w = checked_weight(w, hessian)
+    q, used = solve(w, as_floats(hessian), get_scheme(scheme), damping, act_order)
+    return or_plainly(w, q, used)
 
 
 def check_damping(damping: Any) -> None:
@@ -66,7 +74,7 @@ def check_damping(damping: Any) -> None:
 
 
 def or_plainly(w: jax.Array, q: QArray, damping: jax.Array) -> QArray:
-    """`q`; or with a warning, the nearest values, if `solve` found no usable Hessian."""
+    """Gives `q`; or if `solve` found no usable Hessian, the nearest values and a warning."""
     if isinstance(damping, jax.core.Tracer):
         jax.debug.callback(_report, damping)
         return lax.cond(jnp.isinf(damping), lambda: quantize(w, q.scheme), lambda: q)
@@ -87,7 +95,7 @@ def solve(
     act_order: bool = True,
     outputs: Turns | None = None,
 ) -> tuple[QArray, jax.Array]:
-    """The weights, and the damping that `Factor` reports. `outputs` feeds errors along rows too."""
+    """Gives the weights, and the damping that was needed. `outputs` feeds errors along rows too."""
     q, used = _solve(w, hessian, scheme, damping, act_order, outputs)
     return qarray.labelled(q, scheme), used
 
@@ -101,59 +109,112 @@ def _solve(
     act_order: bool,
     outputs: Turns | None,
 ) -> tuple[QArray, jax.Array]:
-    width = w.shape[1]
-    grouped = scheme.scale_format is not None and isinstance(scheme.block, int)
-    panel = block_shape(scheme.block, w.shape)[1] if grouped else min(_PANEL, width)
-    activity = pad_axis(jnp.diag(hessian), panel)
-    order = _order(activity, panel if grouped else 1) if act_order else jnp.arange(len(activity))
-    padded = pad_axis(pad_axis(hessian, panel, 0), panel)
-    padded += jnp.diag(jnp.where(jnp.arange(len(activity)) < width, 0, activity.max()))
-    factor = factored(padded[order][:, order], damping, jnp.diag(hessian).mean())
-    columns, place = pad_axis(w, panel).T[order], jnp.argsort(order)[:width]
+    has_blocks = scheme.scale_format is not None and isinstance(scheme.block, int)
+    panel = block_shape(scheme.block, w.shape)[1] if has_blocks else min(_PANEL, w.shape[1])
+    problem = _problem(w, hessian, damping, panel, has_blocks, act_order, outputs)
+    if is_fitted(scheme):
+        q = _with_fitted_scales(w, problem, scheme)
+    elif has_blocks:
+        q = _with_block_scales(w, problem, scheme)
+    else:
+        q = _with_fixed_scales(w, problem, scheme)
+    return q, problem.factor.damping
 
-    def swept(solver: Any, by_row: Any = None) -> Any:
-        """`by_row`, which `solver` takes last, has the rows along its last axis."""
+
+class _Problem(NamedTuple):
+    """A matrix, padded to whole panels, with its columns in the order in which they are rounded.
+
+    Attributes:
+      columns: `[in, out]`.
+      factor: that of the Hessian, in the same order.
+      panel: how many columns are rounded between updates of all the rest.
+      order: for each place, the column that is there.
+      place: for each column, its place.
+      outputs: the turns of the rows, for two-sided rounding.
+    """
+
+    columns: jax.Array
+    factor: Factor
+    panel: int
+    order: jax.Array
+    place: jax.Array
+    outputs: Turns | None
+
+    def solved(self, round_panel: Callable[..., Any], by_row: Any = None) -> Any:
+        """Gives each panel's results. `round_panel` also gets `by_row`, which has rows last."""
 
         def some_rows(columns: jax.Array, by_row: Any) -> Any:
-            return _sweep(columns, factor, panel, lambda *parts: solver(*parts, by_row))
+            return _sweep(columns, self.factor, self.panel, lambda *a: round_panel(*a, by_row))
 
-        if outputs is None:
-            return some_rows(columns, by_row)[1]
-        return in_turns(some_rows, columns, by_row, outputs)
+        if self.outputs is None:
+            return some_rows(self.columns, by_row)[1]
+        return in_turns(some_rows, self.columns, by_row, self.outputs)
 
-    if is_fitted(scheme):
-        outer = fitting.outer_terms(to_blocks(w, scheme.block), scheme)
-        in_order = jax.tree.map(lambda each: each.T[order[::panel] // panel], outer)
-        codes, terms = swept(functools.partial(_fitted_block, scheme), in_order)
-        terms = fitting.Terms(*(each[place[::panel] // panel].T for each in terms))
-        return fitting.assembled(
-            codes.reshape(-1, len(w))[place].T, terms, outer, scheme
-        ), factor.damping
-    if grouped:
-        tensor = tensor_scale_for(w, scheme)
-        codes, per_block = swept(functools.partial(_block_with_its_scales, scheme, tensor))
-        blocks = place[::panel] // panel
-        scale, zero = (each[blocks].T[..., None] for each in per_block)
-        scales: Scales | None = Scales(scale, zero, tensor)
-    else:
-        scales, grid = _fixed_scales(w, factor.costs[place], scheme)
-        blocks = order // block_shape(scheme.block, w.shape)[1]
-        codes = swept(functools.partial(_panel, scheme, blocks), grid)
-    codes = codes.reshape(-1, len(w))[place].T
+    def codes_in_place(self, codes: jax.Array) -> jax.Array:
+        """Gives `[out, in]`, from the codes of each panel."""
+        return codes.reshape(-1, codes.shape[-1])[self.place].T
+
+    def panels_in_place(self, by_panel: jax.Array) -> jax.Array:
+        """Gives `[out, blocks]`, from one figure for each panel and row."""
+        return by_panel[self.place[:: self.panel] // self.panel].T
+
+
+def _problem(
+    w: jax.Array,
+    hessian: jax.Array,
+    damping: float,
+    panel: int,
+    keeps_panels: bool,
+    act_order: bool,
+    outputs: Turns | None,
+) -> _Problem:
+    width = w.shape[1]
+    activity = pad_axis(jnp.diag(hessian), panel)
+    order = jnp.arange(len(activity))
+    if act_order:
+        order = _order(activity, panel if keeps_panels else 1)
+    padded = pad_axis(pad_axis(hessian, panel, 0), panel)
+    # A padding column gets a pivot of its own, or Cholesky would fail.
+    padded += jnp.diag(jnp.where(jnp.arange(len(activity)) < width, 0, activity.max()))
+    factor = factored(padded[order][:, order], damping, jnp.diag(hessian).mean())
+    columns = pad_axis(w, panel).T[order]
+    return _Problem(columns, factor, panel, order, jnp.argsort(order)[:width], outputs)
+
+
+def _with_fitted_scales(w: jax.Array, problem: _Problem, scheme: Scheme) -> QArray:
+    outer = fitting.outer_terms(to_blocks(w, scheme.block), scheme)
+    blocks = problem.order[:: problem.panel] // problem.panel
+    in_order = jax.tree.map(lambda each: each.T[blocks], outer)
+    codes, terms = problem.solved(functools.partial(_fitted_block, scheme), in_order)
+    terms = jax.tree.map(problem.panels_in_place, terms)
+    return fitting.assembled(problem.codes_in_place(codes), terms, outer, scheme)
+
+
+def _with_block_scales(w: jax.Array, problem: _Problem, scheme: Scheme) -> QArray:
+    tensor = tensor_scale_for(w, scheme)
+    codes, per_block = problem.solved(functools.partial(_block_with_its_scales, scheme, tensor))
+    scale, zero = (problem.panels_in_place(each)[..., None] for each in per_block)
+    return with_scales(problem.codes_in_place(codes), Scales(scale, zero, tensor), scheme)
+
+
+def _with_fixed_scales(w: jax.Array, problem: _Problem, scheme: Scheme) -> QArray:
+    scales, grid = _fixed_scales(w, problem.factor.costs[problem.place], scheme)
+    blocks = problem.order // block_shape(scheme.block, w.shape)[1]
+    codes = problem.codes_in_place(problem.solved(functools.partial(_panel, scheme, blocks), grid))
     if scales is None:
-        return qarray.assemble(codes, None, None, None, scheme, (-1,)), factor.damping
-    return with_scales(codes, scales, scheme), factor.damping
+        return qarray.assemble(codes, None, None, None, scheme, (-1,))
+    return with_scales(codes, scales, scheme)
 
 
 def _order(activity: jax.Array, block: int) -> jax.Array:
-    """The most active blocks first, and within each the most active columns."""
+    """Puts the most active blocks first, and within each the most active columns."""
     by_block = activity.reshape(-1, block)
     columns = jnp.argsort(-by_block, 1) + block * jnp.arange(len(by_block))[:, None]
     return columns[jnp.argsort(-by_block.sum(1))].reshape(-1)
 
 
 def _sweep(columns: jax.Array, factor: Factor, panel: int, solver: Any) -> Any:
-    """Panel by panel, so that nearly all the arithmetic is in one matrix product for each."""
+    """Goes panel by panel, so that nearly all the arithmetic is in one product for each."""
 
     def step(errors: jax.Array, start: jax.Array) -> tuple[jax.Array, Any]:
         def part(x: jax.Array, axis: int = 0) -> jax.Array:
@@ -170,7 +231,7 @@ def _sweep(columns: jax.Array, factor: Factor, panel: int, solver: Any) -> Any:
 def _rounded_in_turn(
     w: jax.Array, shift: jax.Array, own: Factor, rounder: Rounder, trials: int
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Errors and codes, `[panel, trials, out]`, and the output error of each trial and row."""
+    """Gives errors and codes of `[panel, trials, out]`, and each trial's error in each row."""
     shape = trials, w.shape[1]
 
     def step(state: tuple[jax.Array, jax.Array], j: jax.Array) -> tuple[tuple, jax.Array]:
@@ -195,6 +256,8 @@ def _panel(
     own: Factor,
     grid: Grid | None,
 ) -> Any:
+    """Rounds one panel on a grid that is already chosen, or on none."""
+
     def rounder(j: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         if grid is not None:
             return _on_grid(x, jax.tree.map(lambda a: a[blocks[start + j]][None], grid), scheme)
@@ -209,7 +272,7 @@ def _panel(
 def _block_with_its_scales(
     scheme: Scheme, tensor: Any, _: jax.Array, w: jax.Array, shift: jax.Array, own: Factor, __: None
 ) -> Any:
-    """Scales come from the weights as they now stand. A search rounds the block under each."""
+    """Rounds one block, under scales for its weights as they now stand. A search tries several."""
     current = _as_they_stand(w, shift, own)
     if scheme.scale == "search":
         scales = scale_trials(current, scheme, tensor)
@@ -232,14 +295,11 @@ def _block_with_its_scales(
 def _fitted_block(
     scheme: Scheme, start: jax.Array, w: jax.Array, shift: jax.Array, own: Factor, outer: Any
 ) -> Any:
-    """As `_block_with_its_scales`, for signed scales, offsets and nested scales."""
-    current, shared = (
-        _as_they_stand(w, shift, own),
-        jax.tree.map(lambda a: a[start // len(w)], outer),
-    )
-    terms = jax.vmap(lambda ends: fitting.trial(current, ends, shared, scheme))(
-        fitting.ends_to_try(scheme)
-    )
+    """Rounds one block whose scheme has signed scales, offsets or nested scales."""
+    current = _as_they_stand(w, shift, own)
+    shared = jax.tree.map(lambda a: a[start // len(w)], outer)
+    trial = jax.vmap(lambda ends: fitting.trial(current, ends, shared, scheme))
+    terms = trial(fitting.ends_to_try(scheme))
     errors, codes, loss = _rounded_in_turn(
         w, shift, own, lambda _, x: fitting.rounded(x, terms, scheme), len(terms.step)
     )
@@ -248,6 +308,7 @@ def _fitted_block(
 
 
 def _as_they_stand(w: jax.Array, shift: jax.Array, own: Factor) -> jax.Array:
+    """Gives a block's weights as `[out, panel]`, once they make up for the blocks before."""
     identity = jnp.eye(len(w), dtype=jnp.float32)
     return (w + dot(solve_triangular(identity + own.feedback, identity, lower=True), shift)).T
 

@@ -24,7 +24,13 @@ from numfmt.quant.serialization import serializable
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Mixed:
-    """`[out, in]` weights: `quantized`, which is zero in `columns`, and their bf16 `values`."""
+    """A matrix of `[out, in]` in two precisions. `keep_salient` makes one.
+
+    Attributes:
+      quantized: most of the weights, with zeros in `columns`.
+      columns: the inputs whose weights are kept in bf16.
+      values: those weights, as `[out, columns]`.
+    """
 
     quantized: QArray
     columns: jax.Array
@@ -32,7 +38,7 @@ class Mixed:
 
     @property
     def nbytes(self) -> int:
-        """All three parts."""
+        """The bytes of all three parts."""
         return leaf_bytes(self)
 
     @property
@@ -40,10 +46,11 @@ class Mixed:
         return 8 * self.nbytes / self.quantized.size
 
     def dequantize(self) -> jax.Array:
+        """Gives the whole matrix in float32."""
         return dequantize(self.quantized).at[:, self.columns].add(self.values.astype(jnp.float32))
 
     def __call__(self, x: ArrayLike) -> jax.Array:
-        """`x @ self.dequantize().T`, from the packed bytes."""
+        """Computes `x @ self.dequantize().T` from the packed bytes."""
         x = jnp.asarray(x)
         kept = dot(x[..., self.columns].astype(jnp.float32), self.values.T.astype(jnp.float32))
         return matmul(x, self.quantized.T) + kept.astype(x.dtype)
@@ -58,13 +65,25 @@ class Mixed:
 def keep_salient(
     w: ArrayLike, statistics: Statistics, scheme: SchemeLike, share: float = 0.01
 ) -> Mixed:
-    """Keep the weights of this `share` of the inputs, by mean magnitude, and quantize the rest.
+    """Keeps the weights of the most active inputs in bf16, and quantizes the rest.
+
+    Args:
+      w: the weights, of `[out, in]`.
+      statistics: those of the inputs, whose mean magnitudes say which are the most active.
+      scheme: for the rest.
+      share: that of the inputs to keep, rounded up.
 
     Returns:
       A `Mixed`, which multiplies when it is called.
 
     Raises:
-      ValueError: unless `share` is from 0 to 1.
+      ValueError: unless `share` is from 0 to 1, and the statistics fit `w`.
+
+    Examples:
+      >>> w, x = jax.random.normal(jax.random.key(0), (2, 32, 32))
+      >>> seen = Statistics.init(32).update(x)
+      >>> keep_salient(w, seen, "int4", share=0.125).values.shape
+      (32, 4)
     """
     w = checked_weight(w, statistics.hessian)
     if not 0 <= share <= 1:

@@ -28,11 +28,11 @@ def smoothquant_scales(
     scheme: SchemeLike = "int8",
     activations: SchemeLike = "int8",
 ) -> jax.Array:
-    """The scale for each input with which to quantize `X / scales` and `w * scales`.
+    """Finds the scale for each input with which to quantize `X / scales` and `w * scales`.
 
     Args:
-      w: `[out, in]`.
-      statistics: of its inputs.
+      w: the weights, of `[out, in]`.
+      statistics: those of the inputs `X`.
       strength: from 0 to 1, how much of the activations' range moves. None searches for it.
       sources: as in `awq_scales`.
       sample: for the search: a few hundred input rows, on which the output error is measured.
@@ -44,6 +44,11 @@ def smoothquant_scales(
 
     Raises:
       ValueError: unless exactly one of `strength` and `sample` is given.
+
+    Examples:
+      >>> seen = Statistics.init(2).update(jnp.array([[16.0, 1.0]]))
+      >>> smoothquant_scales(jnp.ones((3, 2)), seen).round(3).tolist()
+      [2.0, 0.5]
     """
     w = checked_weight(w, statistics.hessian)
     sources = checked_sources(sources, w)
@@ -58,13 +63,22 @@ def smoothquant_scales(
 
 
 def static_scale(statistics: Statistics, activations: SchemeLike) -> jax.Array:
-    """The `input_scale` under which none of the inputs seen would clip.
+    """Finds the `input_scale` under which none of the inputs seen would clip.
+
+    Args:
+      statistics: those of a layer's inputs.
+      activations: a scheme with one scale for the tensor, or with two levels.
 
     Returns:
       A float32 scalar.
 
     Raises:
       ValueError: if the scheme has no single scale.
+
+    Examples:
+      >>> seen = Statistics.init(2).update(jnp.array([[896.0, 1.0]]))
+      >>> round(float(static_scale(seen, "fp8-tensor")), 3)
+      2.0
     """
     scheme = get_scheme(activations)
     if not takes_one_scale(scheme):
@@ -79,9 +93,10 @@ def static_scale(statistics: Statistics, activations: SchemeLike) -> jax.Array:
 def _options(
     w: jax.Array, statistics: Statistics, sources: jax.Array, strengths: ArrayLike
 ) -> jax.Array:
-    return balanced(
-        pooled(statistics.amax, sources), pooled(jnp.abs(w).max(0), sources), jnp.asarray(strengths)
-    )
+    """Gives the scales at each of a column of strengths."""
+    of_inputs = pooled(statistics.amax, sources)
+    of_weights = pooled(jnp.abs(w).max(0), sources)
+    return balanced(of_inputs, of_weights, jnp.asarray(strengths))
 
 
 @functools.partial(jax.jit, static_argnums=(4, 5))
@@ -94,7 +109,8 @@ def _searched(
     activations: Scheme,
 ) -> jax.Array:
     plain = get_scheme(scheme, scale="absmax") if scheme.scale == "search" else scheme
-    options, exact = _options(w, statistics, sources, _STRENGTHS), dot(rows, w.T)
+    options = _options(w, statistics, sources, _STRENGTHS)
+    exact = dot(rows, w.T)
     # One extreme token can set a channel's amax, so root mean squares are tried in its place too.
     typical = statistics._replace(amax=jnp.sqrt(jnp.diag(statistics.hessian)))
     by_power = _options(jnp.linalg.norm(w, axis=0)[None], typical, sources, _STRENGTHS)

@@ -36,16 +36,26 @@ class Statistics(NamedTuple):
 
     @classmethod
     def init(cls, width: int) -> "Statistics":
-        """Before any row of `width` inputs."""
+        """Gives the statistics before any row of `width` inputs has been seen.
+
+        Raises:
+          ValueError: unless `width` is positive.
+        """
         if width < 1:
             raise ValueError(f"a layer has at least one input, not {width}")
         shapes = (width, width), width, width
         return cls(*(jnp.zeros(shape, jnp.float32) for shape in shapes))
 
     def update(self, x: ArrayLike, weights: ArrayLike | None = None) -> "Statistics":
-        """With a batch `[..., width]` added. `weights`, `[...]`, say how much each row counts.
+        """Gives these statistics with one more batch added.
 
-        A row of weight zero is absent, from `amax` too.
+        Args:
+          x: the batch, of `[..., width]`.
+          weights: how much each row counts, of `[...]`. A row of weight zero is absent, from `amax`
+            too.
+
+        Raises:
+          ValueError: if the shapes do not fit, or a weight is negative.
         """
         x = as_floats(x)
         if x.shape[-1:] != self.amax.shape or (
@@ -60,7 +70,7 @@ class Statistics(NamedTuple):
         return _updated(self, x, None if weights is None else as_floats(weights))
 
     def divided(self, scales: ArrayLike) -> "Statistics":
-        """Those of `X / scales`."""
+        """Gives the statistics of `X / scales`."""
         s = as_floats(scales)
         return Statistics(self.hessian / jnp.outer(s, s), self.magnitude / s, self.amax / s)
 
@@ -83,7 +93,7 @@ def _updated(old: Statistics, x: jax.Array, weights: jax.Array | None) -> Statis
 
 
 def with_products(total: jax.Array | None, a: jax.Array, b: jax.Array) -> jax.Array:
-    """`total + a.T @ b`. It consumes `total`."""
+    """Gives `total + a.T @ b`, and consumes `total`."""
     if total is None:
         total = jnp.zeros((a.shape[1], b.shape[1]), jnp.float32)
     return jax.block_until_ready(_with_products(total, a.T, b))
@@ -110,10 +120,10 @@ def checked_weight(w: ArrayLike, hessian: ArrayLike) -> jax.Array:
 
 @jax.jit
 def output_power(w: jax.Array, hessian: jax.Array) -> jax.Array:
-    """For each row of `w`, the sum of squares of `X @ row`."""
+    """Gives, for each row of `w`, the sum of squares of `X @ row`."""
     return (dot(w, hessian) * w).sum(-1)
 
 
 def least(losses: jax.Array) -> jax.Array:
-    """Along the first axis; the first, if none is a number."""
+    """Gives the place of the least loss along the first axis, or 0 if none is a number."""
     return jnp.where(jnp.isnan(losses), jnp.inf, losses).argmin(0)

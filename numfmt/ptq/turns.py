@@ -29,10 +29,11 @@ class Turns(NamedTuple):
 
 @jax.jit
 def turns_of(w: jax.Array, hessian: jax.Array, damping: float | jax.Array) -> Turns:
-    """The rows whose errors cost most go first. An unusable Hessian gives no feedback."""
+    """Orders the rows, the costliest first. An unusable Hessian gives no feedback."""
     size = -(-len(w) // _TURNS)
     costs = pad_axis(jnp.diag(hessian) * jnp.square(w).mean(1), size)
-    rows, mean = jnp.argsort(-costs), jnp.diag(hessian).mean()
+    rows = jnp.argsort(-costs)
+    mean = jnp.diag(hessian).mean()
     padded = pad_axis(pad_axis(hessian, size, 0), size)
     padded += jnp.diag(jnp.where(jnp.arange(len(rows)) < len(w), 0, mean))
     feedback = factored(padded[rows][:, rows], damping, mean).feedback
@@ -47,8 +48,12 @@ def turns_of(w: jax.Array, hessian: jax.Array, damping: float | jax.Array) -> Tu
 
 
 def in_turns(solver: Callable[..., Any], columns: jax.Array, by_row: Any, turns: Turns) -> Any:
-    """The results of `solver(columns, by_row)`, which gives its errors too. Rows are last."""
-    count, size = columns.shape[1], turns.rows.shape[1]
+    """Runs `solver(columns, by_row)` on each turn's rows, and joins its results.
+
+    The solver gives its errors and its result. Every array has the rows along its last axis.
+    """
+    count = columns.shape[1]
+    size = turns.rows.shape[1]
 
     def step(errors: jax.Array, turn: tuple) -> tuple[jax.Array, Any]:
         index, (rows, feedback) = turn
