@@ -40,7 +40,7 @@ def deferred_imports(package: str) -> dict[str, str]:
     """Map each name that `package` imports under `if TYPE_CHECKING` to the module it comes from."""
     module = sys.modules[package]
     source = module.__loader__.get_source(package)  # type: ignore[union-attr]
-    homes = {}
+    homes: dict[str, str] = {}
     for block in ast.parse(source).body:
         if isinstance(block, ast.If) and ast.unparse(block.test) == "TYPE_CHECKING":
             for statement in block.body:

@@ -83,7 +83,7 @@ def operands(shape: Shape, rows: Sequence[int]) -> tuple[list[tuple], jax.Array]
 def step(kind: str, choice: Choice, given: tuple, w: jax.Array) -> Any:
     """The products, and the counts as scalars, so that each is judged alone."""
     (x, dy), state = given, RECIPES[kind].init_dot()
-    options = products.Options((x.dtype,) * 3, len(w), True, choice, choice)
+    options = products.ProductOptions((x.dtype,) * 3, len(w), True, choice, choice)
 
     def forward(x: jax.Array, w: jax.Array, probe: Any) -> tuple[tuple, list]:
         y, probe, *counts = products.product(x, w, probe, state, options)

@@ -10,7 +10,7 @@ from flax import nnx
 from numfmt import training
 from numfmt.ops.choice import Implementation
 from numfmt.quant.serialization import from_state_dict, serializable
-from numfmt.training import DotState
+from numfmt.training import DotState, Recipe
 from numfmt.training.recipes import check_recipe
 
 _FIELDS = [field.name for field in dataclasses.fields(DotState)]
@@ -19,7 +19,10 @@ _FIELDS = [field.name for field in dataclasses.fields(DotState)]
 @serializable
 @jax.tree_util.register_pytree_with_keys_class
 class _Listed(DotState):
-    """Stored as a list: `nnx.replace_by_pure_dict` takes any dict for a path to more variables."""
+    """A `DotState` that is stored as a list.
+
+    `nnx.replace_by_pure_dict` would take a dict for a path to more variables.
+    """
 
     def tree_flatten_with_keys(self) -> tuple[list, Any]:
         *children, recipe = (getattr(self, name) for name in _FIELDS)
@@ -34,8 +37,8 @@ def _as(cls: type, state: DotState) -> DotState:
     return cls(*(getattr(state, name) for name in _FIELDS))
 
 
-def _held(value: Any, recipe: Any) -> Any:
-    """A `DotState` again, from what Flax's checkpointing and sharding make of one."""
+def _restored(value: Any, recipe: Recipe | None) -> Any:
+    """Turn what Flax's checkpointing or sharding made of a `DotState` back into one."""
     if isinstance(value, DotState):
         return _as(DotState, value)
     if recipe is None or not (value is None or isinstance(value, list | tuple | Mapping)):
@@ -49,14 +52,14 @@ def _held(value: Any, recipe: Any) -> Any:
 
 
 class Scaling(nnx.Variable):
-    """Holds a layer's `DotState`. It is no `nnx.Param`, so optimizers never see it."""
+    """This variable holds a layer's `DotState`. It is no `nnx.Param`, so optimizers skip it."""
 
     def __init__(self, value: Any, **metadata: Any) -> None:
         super().__init__(value, **{"recipe": getattr(value, "recipe", None), **metadata})
 
     @classmethod
     def from_metadata(cls, value: Any, attributes: dict[str, Any]) -> nnx.Variable:
-        return super().from_metadata(_held(value, attributes.get("recipe")), attributes)
+        return super().from_metadata(_restored(value, attributes.get("recipe")), attributes)
 
     def get_value(self, **options: Any) -> Any:
         value = self.get_raw_value()
@@ -66,11 +69,11 @@ class Scaling(nnx.Variable):
         self.set_raw_value(value)
 
     def set_raw_value(self, value: Any, **options: Any) -> None:
-        super().set_raw_value(_held(value, self.recipe), **options)
+        super().set_raw_value(_restored(value, self.recipe), **options)
 
 
 class Dot(nnx.Module):
-    """Takes the place of a layer's `dot_general`.
+    """This module takes the place of a layer's `dot_general`.
 
     Either of Flax's evaluation flags freezes the state, except during a training step: people set
     them to turn off dropout while they fine-tune, too.
@@ -80,7 +83,9 @@ class Dot(nnx.Module):
         self.state = Scaling(state)
         self.recipe = state.recipe  # apart from the state, which `nnx.update` may replace
         self.implementation = implementation
-        self.deterministic = self.use_running_average = self.viewed_within_step = False
+        self.deterministic = False
+        self.use_running_average = False
+        self.viewed_within_step = False
 
     @property
     def evaluating(self) -> bool:

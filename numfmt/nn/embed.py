@@ -11,7 +11,7 @@ from numfmt.quant import QArray
 
 
 class QuantizedEmbed(nnx.Module):
-    """As `nnx.Embed`, in float32. One prepared copy serves the lookup and a tied output head.
+    """A packed `nnx.Embed`, in float32. One prepared copy serves lookups and a tied head.
 
     Args:
       embedding: `[tokens, features]`, with blocks along the features.

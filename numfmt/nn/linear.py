@@ -17,7 +17,7 @@ from numfmt.quant.scheme import SchemeLike, takes_one_scale
 
 
 class QuantizedLinear(nnx.Module):
-    """`x @ kernel + bias`. The kernel is not an `nnx.Param`, so optimizers leave it alone.
+    """This layer computes `x @ kernel + bias` from a packed kernel, which optimizers skip.
 
     Args:
       kernel: `[in, out]`, with blocks along `in`.

@@ -29,7 +29,7 @@ def quantize_model(
     activations: SchemeLike | None = None,
     copy: bool = True,
 ) -> Model:
-    """`model` with `QuantizedLinear` in place of each `nnx.Linear`; `model` itself is unchanged.
+    """Return a copy of `model` that has a `QuantizedLinear` in place of each `nnx.Linear`.
 
     A layer used in two places stays one layer. A subclass or layer with its own product is left
     alone, with a warning.
@@ -77,7 +77,7 @@ def swap_linears(
     where: Where | None,
     activations: SchemeLike | None,
 ) -> Model:
-    """As `quantize_model` with `copy=False`. The caller makes each kernel, from path and values."""
+    """Swap layers as `quantize_model(copy=False)` does, with kernels that the caller makes."""
 
     def swap(name: str, layer: nnx.Linear) -> QuantizedLinear:
         kernel = quantized_kernel(name, layer.kernel.get_value())
@@ -87,7 +87,7 @@ def swap_linears(
 
 
 def unshared(model: Model, original: nnx.Module) -> Model:
-    """`model` with variables of its own, and with a copy of each array that `original` holds too.
+    """Give `model` variables of its own, and a copy of each array that `original` holds too.
 
     A step that donates a shared array would delete the original's.
     """
@@ -98,7 +98,7 @@ def unshared(model: Model, original: nnx.Module) -> Model:
 
 
 def stack_of(layer: nnx.Linear | nnx.LinearGeneral) -> tuple[int, ...]:
-    """The leading axes that `nnx.vmap` or `nnx.scan` gave a layer's kernel."""
+    """Return the leading axes that `nnx.vmap` or `nnx.scan` gave a layer's kernel."""
     own = 2
     if isinstance(layer, nnx.LinearGeneral):
         own = len(layer.batch_axis) + len(layer.in_features) + len(layer.out_features)
@@ -106,6 +106,7 @@ def stack_of(layer: nnx.Linear | nnx.LinearGeneral) -> tuple[int, ...]:
 
 
 def with_kernel(layer: nnx.Linear, kernel: Weight, **rounding: Any) -> QuantizedLinear:
+    """Make a `QuantizedLinear` with the bias and the dtypes of `layer`, and another kernel."""
     types = {"dtype": layer.dtype, "param_dtype": layer.kernel.dtype}
     return QuantizedLinear(kernel, layer.bias, **rounding, **types)
 
@@ -113,7 +114,7 @@ def with_kernel(layer: nnx.Linear, kernel: Weight, **rounding: Any) -> Quantized
 def replace_layers(
     model: Model, kinds: tuple[type, ...], replace: Callable[[str, Any], Any], where: Where | None
 ) -> Model:
-    """A copy of `model` with `replace(path, layer)` for each chosen layer of these kinds."""
+    """Copy `model`, with `replace(path, layer)` for each chosen layer of these kinds."""
     replaced, takes = [], predicate(where)
 
     def visit(path: tuple, node: Any) -> Any:
@@ -128,9 +129,8 @@ def replace_layers(
 
     copy = nnx.recursive_map(visit, model)
     if not replaced:
-        raise ValueError(
-            "the model has no nnx.Linear layer" + (" that `where` accepts" * bool(where))
-        )
+        condition = "" if where is None else " that `where` accepts"
+        raise ValueError(f"the model has no nnx.Linear layer{condition}")
     return copy
 
 

@@ -3,7 +3,6 @@
 import itertools
 from typing import Any
 
-import jax
 from flax import nnx
 
 from numfmt import training
@@ -12,12 +11,26 @@ from numfmt.nn.swap import Model, replace_layers, stack_of, unshared
 from numfmt.ops.choice import Implementation
 from numfmt.quant.where import Where
 from numfmt.training import DotState, Recipe
+from numfmt.training.recipes import init_stack
 
 
 class LowPrecisionLinear(nnx.Linear):
-    """An `nnx.Linear` whose three products follow `recipe`; other options are `nnx.Linear`'s.
+    """An `nnx.Linear` whose product, and both products of its gradient, follow a recipe.
 
     Each call notes its amaxes, unless `model.eval()` or a view has frozen the state.
+
+    Args:
+      in_features: the size of the input.
+      out_features: the size of the output.
+      recipe: how the tensors are scaled.
+      rngs: for the initial weights, and for stochastic rounding.
+      implementation: as in `matmul`.
+      **options: as for `nnx.Linear`.
+
+    Examples:
+      >>> import jax.numpy as jnp
+      >>> LowPrecisionLinear(4, 2, rngs=nnx.Rngs(0))(jnp.ones((3, 4))).shape
+      (3, 2)
     """
 
     def __init__(
@@ -42,26 +55,33 @@ def convert_for_training(
     implementation: Implementation | None = None,
     copy: bool = True,
 ) -> Model:
-    """`model` with each `nnx.Linear` and `nnx.LinearGeneral` following `recipe`.
+    """Make each `nnx.Linear` and `nnx.LinearGeneral` of a model follow a recipe.
 
-    The result has copies of `model`'s variables, under the same paths. With `copy=False` the two
-    share them, so training one moves the other. `where` is as in `quantize_model`.
+    Args:
+      model: any NNX module. It is not changed.
+      recipe: how the tensors are scaled.
+      where: as in `quantize_model`.
+      implementation: as in `matmul`.
+      copy: whether the result has copies of the model's variables. If not, the two share them, and
+        training one moves the other.
 
     Returns:
-      The converted model, for `value_and_grad`.
+      The converted model, for `value_and_grad`. Its parameters keep their paths.
 
     Raises:
       ValueError: if no layer is chosen.
-    """
-    root, numbers = jax.random.key(getattr(recipe, "seed", 0)), itertools.count()
 
-    def convert(_: str, layer: Any) -> Any:
-        stack, init = stack_of(layer), recipe.init_dot
-        key = jax.random.fold_in(root, next(numbers))
-        for _size in stack:  # layers stacked for a scan each get their own
-            init = jax.vmap(init)
-        state = init(jax.random.split(key, stack) if stack else key)
-        layer.dot_general, layer.precision = nnx.data(Dot(state, implementation)), None
+    Examples:
+      >>> model = convert_for_training(nnx.Sequential(nnx.Linear(4, 2, rngs=nnx.Rngs(0))))
+      >>> list(scaling_states(model))
+      ['layers/0']
+    """
+    numbers = itertools.count()
+
+    def convert(_: str, layer: nnx.Linear | nnx.LinearGeneral) -> nnx.Module:
+        state = init_stack(recipe, next(numbers), stack_of(layer))
+        layer.dot_general = nnx.data(Dot(state, implementation))
+        layer.precision = None
         return layer
 
     converted = replace_layers(model, (nnx.Linear, nnx.LinearGeneral), convert, where)
@@ -69,11 +89,18 @@ def convert_for_training(
 
 
 def advance(model: nnx.Module) -> None:
-    """End a step for every layer of `model`, in place."""
+    """End a step for every converted layer, after calls of `value_and_grad(advance=False)`.
+
+    Args:
+      model: it is updated in place.
+
+    Raises:
+      ValueError: if the model has no converted layer.
+    """
     nnx.update(model, training.advance(nnx.state(model, Scaling)))
 
 
 def scaling_states(model: nnx.Module) -> dict[str, DotState]:
-    """Each converted layer's state, by its path."""
+    """Return the `DotState` of each converted layer of `model`, by the layer's path."""
     variables = nnx.to_flat_state(nnx.state(model, Scaling))
     return {"/".join(map(str, path[:-2])): each.get_raw_value() for path, each in variables}

@@ -10,6 +10,8 @@
 The codes and scales lie in a `QArray`, which only this module can decode.
 """
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -25,26 +27,33 @@ from numfmt.quant.scales import block_max
 from numfmt.quant.scheme import is_fitted
 from numfmt.quant.storage import from_stored
 
-# The usual format and the wide one. The wide ones span 2^126, as the roots of all float32s do.
-_SIGNED = E4M3, FloatFormat(7, 0, bias=119, specials="finite")
-_ROOT = (
-    FloatFormat(4, 4, specials="finite", signed=False),
-    FloatFormat(7, 1, bias=119, specials="finite", signed=False),
+
+class _Elements(NamedTuple):
+    """A block has the usual format or the wide one, which spans 2^126 as float32's roots do."""
+
+    usual: FloatFormat
+    wide: FloatFormat
+
+
+_SIGNED = _Elements(usual=E4M3, wide=FloatFormat(7, 0, bias=119, specials="finite"))
+_ROOT = _Elements(
+    usual=FloatFormat(4, 4, specials="finite", signed=False),
+    wide=FloatFormat(7, 1, bias=119, specials="finite", signed=False),
 )
 
 
 def takes(scheme: Scheme) -> bool:
-    """Whether moments in `scheme` are held by this module."""
+    """Tell whether this module holds the moments of `scheme`."""
     return scheme.element == E4M3 and scheme.scale_format in (BF16, FP32) and not is_fitted(scheme)
 
 
 def block_amax(blocks: jax.Array) -> jax.Array:
-    """The largest magnitude of each block; NaN if there is one."""
+    """Return the largest magnitude of each block, or NaN if the block holds one."""
     return from_bits(block_max(to_bits(blocks) & MAGNITUDE))
 
 
 def mostly_flushed(blocks: jax.Array) -> jax.Array:
-    """For each block, whether most of its non-zero values are too small for E4M3."""
+    """Tell, for each block, whether most of its non-zero values are too small for E4M3."""
     magnitudes = jnp.abs(blocks)
     least = block_amax(blocks) * (2 * E4M3.smallest / E4M3.max)
     votes = jnp.where(magnitudes < least, 1, -1)
@@ -62,10 +71,10 @@ def quantized(
     shape: tuple[int, ...],
     order: tuple[int, ...],
 ) -> QArray:
-    """Round stochastically. `shape` and `order` are those of the tensor as it is stored."""
-    usual_format, wide_format = _ROOT if is_root else _SIGNED
+    """Round `blocks` stochastically. `shape` and `order` describe the tensor as it is stored."""
+    elements = _ROOT if is_root else _SIGNED
     amax = block_amax(blocks)
-    scale = _power_of_two_above(amax / jnp.where(wide, _SIGNED[1].max, E4M3.max))
+    scale = _power_of_two_above(amax / jnp.where(wide, _SIGNED.wide.max, E4M3.max))
     steps = blocks * (1 / scale)
 
     def codes_in(element: FloatFormat) -> jax.Array:
@@ -73,9 +82,9 @@ def quantized(
         # An update is divided by a root, so rounding must not make one zero.
         return jnp.where(blocks > 0, jnp.maximum(codes, 1), codes) if is_root else codes
 
-    codes = jnp.where(wide, codes_in(wide_format), codes_in(usual_format))
+    codes = jnp.where(wide, codes_in(elements.wide), codes_in(elements.usual))
     if is_root:
-        codes = codes >> 1 | codes << 7
+        codes = codes >> 1 | codes << 7  # the last mantissa bit takes the place of the sign
     marked = jnp.where(jnp.isfinite(amax), scale, jnp.nan)
     marked = jnp.where(wide, -marked, marked)[..., 0]
     assert scheme.scale_format is not None
@@ -85,14 +94,15 @@ def quantized(
 
 
 def dequantized(q: QArray, is_root: jax.Array) -> jax.Array:
+    """Decode a result of `quantized` to float32."""
     codes = q.data
     scale = spread(stored_scale(q), q.scheme.block, codes.shape)
 
-    def elements(codes: jax.Array, formats: tuple[FloatFormat, FloatFormat]) -> jax.Array:
-        return jnp.where(scale < 0, decode(codes, formats[1]), decode(codes, formats[0]))
+    def decoded(codes: jax.Array, elements: _Elements) -> jax.Array:
+        return jnp.where(scale < 0, decode(codes, elements.wide), decode(codes, elements.usual))
 
-    roots = elements(codes << 1 | codes >> 7, _ROOT)
-    values = jnp.where(is_root, roots, elements(codes, _SIGNED)) * jnp.abs(scale)
+    roots = decoded(codes << 1 | codes >> 7, _ROOT)
+    values = jnp.where(is_root, roots, decoded(codes, _SIGNED)) * jnp.abs(scale)
     return from_stored(q, values)
 
 

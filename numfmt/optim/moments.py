@@ -1,8 +1,7 @@
-"""One parameter's moments, to a scheme and back."""
+"""Rounding one parameter's moments to a scheme, and decoding them again."""
 
 import dataclasses
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,13 +24,13 @@ EIGHT_BITS = Scheme("e4m3", block=256, scale_format="bf16", scale="ceil", name="
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Moment:
-    """A running average in few bits. One of squares is held as its root, for the range."""
+    """A running average in few bits. An average of squares is held as its root, for the range."""
 
     values: QArray
     is_root: jax.Array
 
 
-def is_moment(node: Any) -> bool:
+def is_moment(node: object) -> bool:
     return isinstance(node, Moment)
 
 
@@ -39,9 +38,11 @@ def is_moment(node: Any) -> bool:
 def rounded(
     first: jax.Array | None, second: jax.Array | None, scheme: Scheme, key: jax.Array
 ) -> tuple[Moment | None, Moment | None]:
-    """A parameter's first and second moments, rounded stochastically. Either may be missing."""
-    like: Any = second if first is None else first
-    axis = max(reversed(range(like.ndim)), key=like.shape.__getitem__)  # so that blocks are full
+    """Round a parameter's first and second moments stochastically. Either may be None."""
+    like = second if first is None else first
+    assert like is not None
+    # Blocks run along the longest axis, so that they are full.
+    axis = max(reversed(range(like.ndim)), key=like.shape.__getitem__)
     spec = list(spec_of(like))
     spec.append(spec.pop(axis))
     return partitioned(functools.partial(_rounded, scheme, axis), spec, first, second, key)
@@ -49,7 +50,7 @@ def rounded(
 
 @jax.jit
 def decoded(moment: Moment) -> jax.Array:
-    """The average in float32."""
+    """Decode a moment to float32, and square it if it is held as a root."""
     q = moment.values
     check_leaves(q)
     if eight_bits.takes(q.scheme):
@@ -63,14 +64,16 @@ def decoded(moment: Moment) -> jax.Array:
 def _rounded(
     scheme: Scheme, axis: int, first: jax.Array | None, second: jax.Array | None, key: jax.Array
 ) -> tuple[Moment | None, Moment | None]:
-    like: Any = second if first is None else first
+    """Round the part of the moments that one device holds, in blocks along `axis`."""
+    like = second if first is None else first
+    assert like is not None
     stored, order = to_stored(like, axis)
     first_key, second_key = jax.random.split(key)
 
     def blocks_of(moment: jax.Array) -> jax.Array:
         return to_blocks(jnp.moveaxis(moment.astype(jnp.float32), axis, -1), scheme.block)
 
-    def held(blocks: jax.Array, wide: jax.Array, is_root: bool, key: jax.Array) -> Moment:
+    def to_moment(blocks: jax.Array, wide: jax.Array, is_root: bool, key: jax.Array) -> Moment:
         if eight_bits.takes(scheme):
             q = eight_bits.quantized(
                 blocks, wide, is_root, key, scheme=scheme, shape=stored.shape, order=order
@@ -81,8 +84,10 @@ def _rounded(
             q = quantize(values, _without_clipping(scheme), axis, rounding="stochastic", key=key)
         return Moment(q, jnp.array(is_root))
 
-    held_first = held_second = None
-    overflowed = wide = jnp.array(False)
+    first_moment = None
+    second_moment = None
+    overflowed = jnp.array(False)
+    wide = jnp.array(False)
     if second is not None:
         # Infinity cannot be scaled. A weight whose squared gradient overflowed starts again, with
         # no momentum and with the smallest step of its block.
@@ -91,30 +96,33 @@ def _rounded(
         largest = eight_bits.block_amax(jnp.where(overflowed, 0, roots))
         roots = jnp.where(overflowed, largest, roots)
         wide = eight_bits.mostly_flushed(roots)
-        held_second = held(roots, wide, True, second_key)
+        second_moment = to_moment(roots, wide, True, second_key)
     if first is not None:
         # Momentum that has merely decayed, as for a rare token, may flush. Only the roots can tell
         # that from a spike.
         blocks = jnp.where(overflowed, 0, blocks_of(first))
-        held_first = held(blocks, wide & eight_bits.mostly_flushed(blocks), False, first_key)
-    return held_first, held_second
+        first_moment = to_moment(blocks, wide & eight_bits.mostly_flushed(blocks), False, first_key)
+    return first_moment, second_moment
 
 
 def _without_clipping(scheme: Scheme) -> Scheme:
-    """An average grows by little in a step, so one that is clipped at every step never grows."""
+    """Return `scheme` with its scales rounded up.
+
+    An average grows by little in a step, so one that is clipped at every step never grows.
+    """
     keeps_rule = scheme.scale_format is None or is_fitted(scheme)
     return scheme if keeps_rule else get_scheme(scheme, scale="ceil")
 
 
 def _above_zero(roots: jax.Array, scheme: Scheme) -> jax.Array:
-    """An update is divided by these roots, so rounding must not make one zero."""
+    """Raise the roots that rounding could make zero, since an update is divided by them."""
     least = roots.max(-1, keepdims=True) * _least_share(scheme)
     return jnp.where(roots > 0, jnp.maximum(roots, least), roots)
 
 
 @functools.cache
 def _least_share(scheme: Scheme) -> float:
-    """Of a block's largest value, what stays above zero even if its scale is rounded up."""
+    """Return the least share of a block's amax that stays above zero under a rounded-up scale."""
     if scheme.scale_format is None or scheme.element.bits > 16:
         return 0.0
     with jax.ensure_compile_time_eval():

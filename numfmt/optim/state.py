@@ -17,7 +17,7 @@ _LEAST_SIZE = 256
 
 
 class _Fields(NamedTuple):
-    """The fields of an optax state that hold decaying averages: of gradients, and of squares."""
+    """These fields of an optax state hold the decaying averages of gradients and of squares."""
 
     first: str | None
     second: str | None
@@ -36,10 +36,15 @@ _ROUNDED = {
 
 
 class QuantizedState(NamedTuple):
-    """`inner` is the optimizer's own state. `count` seeds the rounding."""
+    """The state of an optimizer from `quantize_state`.
+
+    Attributes:
+      count: the number of steps so far, which seeds the rounding.
+      inner: the optimizer's own state, with its moments rounded.
+    """
 
     count: jax.Array  # type: ignore[assignment]
-    inner: Any
+    inner: optax.OptState
 
 
 def quantize_state(
@@ -52,21 +57,35 @@ def quantize_state(
     which is which. Each step decodes the moments, runs the optimizer in float32, and rounds them
     stochastically, so that a slow average still moves.
 
+    Args:
+      optimizer: any optax transformation.
+      scheme: for the moments.
+      seed: for the stochastic rounding.
+
     Returns:
       An optax transformation. Its updates are float32.
+
+    Raises:
+      ValueError: if the scheme is unknown.
 
     Examples:
       >>> state = quantize_state(optax.adam(1e-3)).init(jnp.ones((64, 1024)))
       >>> round(sum(leaf.nbytes for leaf in jax.tree.leaves(state)) / (2 * 4 * 64 * 1024), 2)
       0.25
     """
-    scheme, inner = get_scheme(scheme), optax.with_extra_args_support(optimizer)
+    scheme = get_scheme(scheme)
+    inner = optax.with_extra_args_support(optimizer)
 
-    def init(params: Any) -> QuantizedState:
-        held = _rounded(inner.init(_widened(params)), scheme, jax.random.key(seed))
-        return QuantizedState(jnp.zeros((), jnp.int32), held)
+    def init(params: optax.Params) -> QuantizedState:
+        rounded = _rounded(inner.init(_widened(params)), scheme, jax.random.key(seed))
+        return QuantizedState(jnp.zeros((), jnp.int32), rounded)
 
-    def update(updates: Any, state: QuantizedState, params: Any = None, **extra: Any) -> tuple:
+    def update(
+        updates: optax.Updates,
+        state: QuantizedState,
+        params: optax.Params | None = None,
+        **extra: Any,
+    ) -> tuple[optax.Updates, QuantizedState]:
         if has_stored_moments(state):
             target = jax.eval_shape(init, updates if params is None else params)
             state = restore_state(target, state, scheme)
@@ -78,8 +97,11 @@ def quantize_state(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def state_formats(state: Any) -> dict[str, str]:
+def state_formats(state: optax.OptState) -> dict[str, str]:
     """Say how each array of an optimizer's state is held.
+
+    Args:
+      state: a state from `quantize_state`, or any pytree that holds one.
 
     Returns:
       By path, the name of a rounded array's scheme, or the dtype of one that is left as it is.
@@ -90,34 +112,36 @@ def state_formats(state: Any) -> dict[str, str]:
       >>> formats["inner/inner_opt_state/0/trace"], formats["inner/acc_grads"]
       ('fp8-256', 'float32')
     """
-    return {
-        jax.tree_util.keystr(path, simple=True, separator="/"): (
-            leaf.values.scheme.name if is_moment(leaf) else str(leaf.dtype)
-        )
-        for path, leaf in jax.tree.leaves_with_path(state, is_leaf=is_moment)
-        if is_moment(leaf) or hasattr(leaf, "dtype")
-    }
+    formats = {}
+    for path, leaf in jax.tree.leaves_with_path(state, is_leaf=is_moment):
+        name = jax.tree_util.keystr(path, simple=True, separator="/")
+        if is_moment(leaf):
+            formats[name] = leaf.values.scheme.name
+        elif hasattr(leaf, "dtype"):
+            formats[name] = str(leaf.dtype)
+    return formats
 
 
-def _rounded(state: Any, scheme: Scheme, key: jax.Array) -> Any:
-    """An optimizer's own state, with each moment that survives it rounded."""
+def _rounded(state: optax.OptState, scheme: Scheme, key: jax.Array) -> optax.OptState:
+    """Round each moment of an optimizer's own state that survives rounding."""
     numbers = itertools.count()
 
-    def of_parameter(*pair: Any) -> list[Any]:
+    def round_parameter(*pair: Any) -> list[Any]:
         first, second = (leaf if _is_large_float(leaf) else None for leaf in pair)
         if first is None and second is None:
             return list(pair)
-        held = moments.rounded(first, second, scheme, jax.random.fold_in(key, next(numbers)))
-        return [old if new is None else new for old, new in zip(pair, held, strict=True)]
+        parameter_key = jax.random.fold_in(key, next(numbers))
+        rounded = moments.rounded(first, second, scheme, parameter_key)
+        return [old if new is None else new for old, new in zip(pair, rounded, strict=True)]
 
-    def of_transformation(node: Any) -> Any:
+    def round_transformation(node: Any) -> Any:
         fields = _fields(node)
         if fields is None:
             return node
         structure: Any = jax.tree.structure(getattr(node, str(fields.first or fields.second)))
         missing = [None] * structure.num_leaves
         leaves = [structure.flatten_up_to(getattr(node, f)) if f else missing for f in fields]
-        pairs = list(map(of_parameter, *leaves))
+        pairs = list(map(round_parameter, *leaves))
         changed = {
             name: structure.unflatten(pair[side] for pair in pairs)
             for side, name in enumerate(fields)
@@ -125,16 +149,17 @@ def _rounded(state: Any, scheme: Scheme, key: jax.Array) -> Any:
         }
         return node._replace(**changed)
 
-    return jax.tree.map(of_transformation, state, is_leaf=lambda node: _fields(node) is not None)
+    return jax.tree.map(round_transformation, state, is_leaf=lambda node: _fields(node) is not None)
 
 
-def _fields(node: Any) -> _Fields | None:
+def _fields(node: object) -> _Fields | None:
+    """Return the fields to round, if `node` is one of the optax states that have any."""
     kind = type(node)
     return _ROUNDED.get(kind.__name__) if kind.__module__.startswith("optax.") else None
 
 
-def _decoded(leaf: Any) -> Any:
-    return moments.decoded(leaf) if is_moment(leaf) else leaf
+def _decoded(leaf: object) -> object:
+    return moments.decoded(leaf) if isinstance(leaf, moments.Moment) else leaf
 
 
 def _is_float(leaf: Any) -> bool:
@@ -146,6 +171,7 @@ def _is_large_float(leaf: Any) -> bool:
 
 
 def _widened(tree: Any) -> Any:
+    """Cast each float array that is narrower than float32 to float32."""
     return jax.tree.map(
         lambda a: a.astype(jnp.float32) if _is_float(a) and a.itemsize < 4 else a, tree
     )

@@ -1,6 +1,6 @@
-"""The way from an MXFP8 or NVFP4 product to its cast kernel, whose copies are whole tiles."""
+"""Casts through the MXFP8 and NVFP4 kernel, whose copies are padded to whole tiles."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -18,14 +18,15 @@ def cast(
     x: jax.Array,
     scheme: Scheme,
     state_amax: jax.Array,
-    keys: Any,
+    keys: Sequence[jax.Array | None],
     seed: int | None,
     counted: int,
     choice: Choice,
 ) -> tuple[QArray, QArray, jax.Array]:
-    """What `cast_blocks` gives along the last axis and along the first, and the counts of one.
+    """Cast the matrix `x` as `cast_blocks` does, along its last axis and along its first.
 
-    With a `seed`, the second passes through the Hadamard transform.
+    Each copy has its own entry in `keys`. With a `seed`, the second passes through the Hadamard
+    transform. Return both copies, and the counts of the one whose index is `counted`.
     """
     from pallas_kernels.block_scaled import blocks
     from pallas_kernels.block_scaled import cast as kernels
@@ -38,25 +39,28 @@ def cast(
         counted=counted,
     )
     options = {"recipe": recipe, "interpret": choice.implementation == "interpret"}
-    tensors: list[Any] = [None, None]
+    tensor_scales: list = [None, None]
     settings = jnp.zeros((2, 5), jnp.uint32)
     if scheme.two_level:
-        tensors = [
+        tensor_scales = [
             tensor_scale(jnp.maximum(finite, casting.shared_amax(amax, state_amax)), scheme)
             for amax, finite in per_device(kernels.maxima, x, **options)
         ]
-        settings = jnp.stack([_settings(*each, scheme) for each in zip(tensors, keys, strict=True)])
+        settings = jnp.stack(
+            [_settings(*each, scheme) for each in zip(tensor_scales, keys, strict=True)]
+        )
     *copies, seen = per_device(kernels.cast, x, settings, **options)
     by_row = get_scheme(scheme, block=recipe.block)  # a square's rows each repeat its scale
     scale_type = native_dtype(by_row.scale_format)  # type: ignore[arg-type]
     last, first = (
         QArray(copy.codes, copy.scales.view(scale_type), None, tensor, None, by_row, (-1,), (0, 0))
-        for copy, tensor in zip(copies, tensors, strict=True)
+        for copy, tensor in zip(copies, tensor_scales, strict=True)
     )
     return last, first.T, counters.of_cast(seen.amax, x.size, seen.saturated, seen.flushed)
 
 
-def _settings(tensor: jax.Array, key: Any, scheme: Scheme) -> jax.Array:
+def _settings(tensor: jax.Array, key: jax.Array | None, scheme: Scheme) -> jax.Array:
+    """Pack a copy's tensor scale, its range of scale codes and its key into five words."""
     words = jnp.zeros(2, jnp.uint32) if key is None else jax.random.key_data(key)
     codes = (code.astype(jnp.uint32) for code in storable_codes(tensor, scheme))
     return jnp.hstack([to_bits(tensor), *codes, words])

@@ -1,18 +1,15 @@
 """`carry_over`: changing the recipe in the middle of a run."""
 
 import dataclasses
-from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 
-from numfmt.training.recipes import DotState, Recipe
+from numfmt.training.recipes import DotState, Recipe, Tree, dot_states_by_path, is_dot_state
 from numfmt.training.state import ScalingState, check_types, usable_amax
 
-Tree = TypeVar("Tree")
 
-
-def carry_over(old: Any, new: Tree) -> Tree:
+def carry_over(old: object, new: Tree) -> Tree:
     """Give the states of a new recipe the amaxes that those of an earlier one have seen.
 
     States are matched by their paths. A window keeps as many of the newest amaxes as it holds, and
@@ -37,11 +34,11 @@ def carry_over(old: Any, new: Tree) -> Tree:
       >>> float(carry_over(old, nf.DelayedScaling().init_dot()).lhs.scale)
       2.0
     """
-    earlier = _by_path(old)
-    if not earlier.keys() & _by_path(new).keys():
+    earlier = dot_states_by_path(old)
+    if not earlier.keys() & dot_states_by_path(new).keys():
         raise ValueError("no scaling state has the same path in the old tree and in the new one")
 
-    def carried(path: Any, node: Any) -> Any:
+    def carried(path: jax.tree_util.KeyPath, node: object) -> object:
         if not isinstance(node, DotState) or path not in earlier:
             return node
         source = earlier[path]
@@ -50,23 +47,21 @@ def carry_over(old: Any, new: Tree) -> Tree:
                 f"state{jax.tree_util.keystr(path)} is a stack of {source.lhs.amax.shape} in the "
                 f"old tree, and of {node.lhs.amax.shape} in the new one"
             )
-        tensors: dict[str, Any] = {
-            name: _with_history(getattr(node, name), getattr(source, name), node.recipe)
-            for name in ("lhs", "rhs", "grad")
-        }
-        if node._key is not None and source._key is not None:
-            tensors["_key"] = source._key  # so that the run does not repeat its random bits
-        return dataclasses.replace(node, **tensors)
+        # The old key goes on, so that the run does not repeat its random bits.
+        keeps_key = node._key is not None and source._key is not None
+        return dataclasses.replace(
+            node,
+            lhs=_with_history(node.lhs, source.lhs, node.recipe),
+            rhs=_with_history(node.rhs, source.rhs, node.recipe),
+            grad=_with_history(node.grad, source.grad, node.recipe),
+            _key=source._key if keeps_key else node._key,
+        )
 
-    return jax.tree.map_with_path(carried, new, is_leaf=lambda node: isinstance(node, DotState))
-
-
-def _by_path(tree: Any) -> dict[Any, DotState]:
-    nodes = jax.tree.leaves_with_path(tree, is_leaf=lambda node: isinstance(node, DotState))
-    return {path: node for path, node in nodes if isinstance(node, DotState)}
+    return jax.tree.map_with_path(carried, new, is_leaf=is_dot_state)
 
 
 def _with_history(new: ScalingState, old: ScalingState, recipe: Recipe) -> ScalingState:
+    """Give `old` the window and the format of `new`, and the amax that `recipe` then finds."""
     check_types(old)
     if new.amax.ndim:
         return jax.vmap(lambda new, old: _with_history(new, old, recipe))(new, old)

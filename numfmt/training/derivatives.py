@@ -19,8 +19,8 @@ from numfmt.training.linear_map import Arrays, LinearMap
 Probe = jax.Array | None
 
 
-class Rule(NamedTuple):
-    """How to differentiate one operation. Neither function may close over a traced array.
+class DerivativeRule(NamedTuple):
+    """A rule for differentiating one operation. Its functions may close over no traced array.
 
     Attributes:
       dense: the operation in full precision, as a function of the operands.
@@ -33,13 +33,13 @@ class Rule(NamedTuple):
 
 
 def tangents(
-    rule: Rule, operands: tuple, saved: Any, operand_tangents: tuple, probe_tangent: Any
+    rule: DerivativeRule, operands: tuple, saved: Any, operand_tangents: tuple, probe_tangent: Any
 ) -> tuple[jax.Array, Any]:
-    """The tangents of the result and of the probe, for a `jax.custom_jvp` with symbolic zeros.
+    """Return the tangents of the result and the probe, for a `custom_jvp` with symbolic zeros.
 
-    `saved` is for `rule.backward`.
+    `saved` is handed to `rule.backward`.
     """
-    moving = [i for i, each in enumerate(operand_tangents) if not isinstance(each, SymbolicZero)]
+    perturbed = [i for i, each in enumerate(operand_tangents) if not isinstance(each, SymbolicZero)]
     is_probed = not isinstance(probe_tangent, SymbolicZero | None)
     # Only a derivative other than the first gradient reads the dense operands. Under `jit`, the
     # compiler drops them from a step that takes no such derivative.
@@ -47,7 +47,7 @@ def tangents(
 
     def forward(residuals: Arrays, inputs: Arrays, carried: Arrays) -> tuple[jax.Array, Arrays]:
         operands = jax.tree.unflatten(structure, residuals)[0]
-        given = dict(zip(moving, inputs, strict=True))
+        given = dict(zip(perturbed, inputs, strict=True))
         directions = [given.get(i, jnp.zeros_like(each)) for i, each in enumerate(operands)]
         return jax.jvp(rule.dense, list(operands), directions)[1], carried
 
@@ -59,21 +59,21 @@ def tangents(
         counts = carried[0] if is_probed else None
         gradients, counts = rule.backward(*lax.stop_gradient((saved, dy, counts)))
         gradients = differentiated_as(gradients, dense_gradients, operands, dy)
-        return [gradients[i] for i in moving], [] if counts is None else [counts]
+        return [gradients[i] for i in perturbed], [] if counts is None else [counts]
 
-    y_tangent, carried = LinearMap(forward, transpose)(
-        residuals, [operand_tangents[i] for i in moving], [probe_tangent] if is_probed else []
-    )
+    inputs = [operand_tangents[i] for i in perturbed]
+    carried = [probe_tangent] if is_probed else []
+    y_tangent, carried = LinearMap(forward, transpose)(residuals, inputs, carried)
     return y_tangent, carried[0] if is_probed else probe_tangent
 
 
 def with_counted_gradient(y: jax.Array, probe: Probe) -> tuple[jax.Array, Probe]:
-    """`y` and the probe, whose cotangent notes `y`'s gradient. That gradient is not rounded."""
+    """Pass on `y` and the probe, whose cotangent then counts the unrounded gradient of `y`."""
     return (y, None) if probe is None else _counted(y, probe)
 
 
 def with_cast_noted(counts: jax.Array, cast: jax.Array) -> jax.Array:
-    """A probe's cotangent, with one more cast."""
+    """Add the counts of one cast to a probe's cotangent."""
     return counters.noted(counts.reshape(-1), cast).reshape(counts.shape)
 
 
@@ -82,12 +82,14 @@ def _counted(y: jax.Array, probe: jax.Array) -> tuple[jax.Array, Probe]:
     return differentiated_as((y, probe), _counted, y, probe)
 
 
-def _counted_jvp(primals: tuple, changes: tuple) -> tuple[tuple, tuple]:
-    rule = Rule(lambda y: y, _count_gradient)
-    return _counted(*primals), tangents(rule, primals[:1], (), changes[:1], changes[1])
+def _counted_jvp(primals: tuple, input_tangents: tuple) -> tuple[tuple, tuple]:
+    rule = DerivativeRule(lambda y: y, _count_gradient)
+    return _counted(*primals), tangents(
+        rule, primals[:1], (), input_tangents[:1], input_tangents[1]
+    )
 
 
-def _count_gradient(_: Any, dy: jax.Array, counts: Probe) -> tuple[tuple[jax.Array], Probe]:
+def _count_gradient(_: tuple[()], dy: jax.Array, counts: Probe) -> tuple[tuple[jax.Array], Probe]:
     if counts is not None:
         counts = with_cast_noted(counts, casting.counted_unrounded(dy))
     return (dy,), counts

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,13 @@ from jax.typing import ArrayLike, DTypeLike
 from numfmt.native.launch import varying, varying_along
 from numfmt.ops.choice import Implementation
 from numfmt.training import counters, derivatives, fake, kernel_choice, keys, products
+from numfmt.training.derivatives import Probe
+from numfmt.training.products import ProductOptions
 from numfmt.training.recipes import DotState, FakeQuantization, check_dot_types, check_single
+from numfmt.training.state import ScalingState
+
+Dimensions = tuple[tuple[tuple[int, ...], ...], ...]  # dimension numbers that can be hashed
+OutSharding = jax.NamedSharding | jax.P | None
 
 
 def dot_general(
@@ -25,10 +31,10 @@ def dot_general(
     *,
     state: DotState,
     update: bool = True,
-    out_sharding: Any = None,
+    out_sharding: OutSharding = None,
     implementation: Implementation | None = None,
 ) -> tuple[jax.Array, DotState]:
-    """`lax.dot_general` with the product, and both products of its gradient, in low precision.
+    """Compute `lax.dot_general`, and both products of its gradient, in low precision.
 
     Pass the returned state to the next use, and differentiate with `value_and_grad`. With batch
     axes, each matrix has scales of its own. Forward mode and second derivatives are those of the
@@ -59,38 +65,54 @@ def dot_general(
       >>> float(y), float(state.rhs.latest_amax)
       (12.0, 3.0)
     """
-    lhs, rhs = jnp.asarray(lhs), jnp.asarray(rhs)
+    lhs = jnp.asarray(lhs)
+    rhs = jnp.asarray(rhs)
     _check(lhs, rhs, precision, state)
-    dimensions: Any = tuple(tuple(map(tuple, pair)) for pair in dimension_numbers)
+    dimensions = tuple(tuple(map(tuple, pair)) for pair in dimension_numbers)
     dtype = jnp.dtype(preferred_element_type or jnp.promote_types(lhs.dtype, rhs.dtype))
     run = functools.partial(
         _dot, dimensions=dimensions, dtype=dtype, update=update, implementation=implementation
     )
-    if explicit := jax.sharding.get_abstract_mesh().explicit_axes:
-        specs = _result(lhs, rhs, dimensions, dtype, out_sharding).sharding.spec, jax.P()
-        run = jax.sharding.auto_axes(run, axes=explicit, out_sharding=specs)
+    explicit_axes = jax.sharding.get_abstract_mesh().explicit_axes
+    if explicit_axes:
+        result = _abstract_result(lhs, rhs, dimension_numbers, dtype, out_sharding)
+        specs = result.sharding.spec, jax.P()
+        run = jax.sharding.auto_axes(run, axes=explicit_axes, out_sharding=specs)
     elif out_sharding is not None:
-        _result(lhs, rhs, dimensions, dtype, out_sharding)
-    y, changed = run(lhs, rhs, _essentials(state))
-    if not changed:
+        _abstract_result(lhs, rhs, dimension_numbers, dtype, out_sharding)
+
+    y, updates = run(lhs, rhs, _without_unread_leaves(state))
+    if not update:
         return y, state
-    *counts, key, probe = changed
-    left, right = (
-        dataclasses.replace(s, _this_step=n)
-        for s, n in zip((state.lhs, state.rhs), counts, strict=True)
+    lhs_counts, rhs_counts, key, probe = updates
+    return y, dataclasses.replace(
+        state,
+        lhs=dataclasses.replace(state.lhs, _this_step=lhs_counts),
+        rhs=dataclasses.replace(state.rhs, _this_step=rhs_counts),
+        _key=key,
+        _probe=probe,
     )
-    return y, dataclasses.replace(state, lhs=left, rhs=right, _key=key, _probe=probe)
 
 
-def _essentials(state: DotState) -> DotState:
-    """Without what a product does not read, since tracing takes time for each leaf."""
-    unread: Any = dict.fromkeys(["non_finite", "_last_step", "history"])
-    lhs, rhs, grad = (dataclasses.replace(s, **unread) for s in (state.lhs, state.rhs, state.grad))
-    return dataclasses.replace(state, lhs=lhs, rhs=rhs, grad=grad)
+def _without_unread_leaves(state: DotState) -> DotState:
+    """Drop the leaves that a product does not read, since tracing takes time for each one."""
+
+    def pruned(tensor: ScalingState) -> ScalingState:
+        return dataclasses.replace(tensor, non_finite=None, _last_step=None, history=None)  # type: ignore[arg-type]
+
+    return dataclasses.replace(
+        state, lhs=pruned(state.lhs), rhs=pruned(state.rhs), grad=pruned(state.grad)
+    )
 
 
-def _result(lhs: jax.Array, rhs: jax.Array, dimensions: Any, dtype: Any, sharding: Any) -> Any:
-    """This also has JAX check the shapes, in its own words."""
+def _abstract_result(
+    lhs: jax.Array,
+    rhs: jax.Array,
+    dimensions: lax.DotDimensionNumbers,
+    dtype: jnp.dtype,
+    sharding: OutSharding,
+) -> jax.ShapeDtypeStruct:
+    """Return the type of the dense product. Bad shapes or shardings raise JAX's own errors."""
 
     def plain(a: jax.Array, b: jax.Array) -> jax.Array:
         return lax.dot_general(a.astype(dtype), b.astype(dtype), dimensions, out_sharding=sharding)
@@ -98,7 +120,7 @@ def _result(lhs: jax.Array, rhs: jax.Array, dimensions: Any, dtype: Any, shardin
     return jax.eval_shape(plain, lhs, rhs)
 
 
-def _check(lhs: jax.Array, rhs: jax.Array, precision: Any, state: DotState) -> None:
+def _check(lhs: jax.Array, rhs: jax.Array, precision: lax.PrecisionLike, state: DotState) -> None:
     if not isinstance(state, DotState):
         raise TypeError(f"state must come from recipe.init_dot(), not be a {type(state).__name__}")
     check_single(state.lhs)
@@ -119,13 +141,13 @@ def _dot(
     rhs: jax.Array,
     state: DotState,
     *,
-    dimensions: Any,
-    dtype: Any,
+    dimensions: Dimensions,
+    dtype: jnp.dtype,
     update: bool,
     implementation: Implementation | None,
 ) -> tuple[jax.Array, tuple]:
-    """The product; and if it updates them, the operands' counts, the key and the probe."""
-    _result(lhs, rhs, dimensions, dtype, None)
+    """Return the product and, with `update`, the operands' new counts, the key and the probe."""
+    _abstract_result(lhs, rhs, dimensions, dtype, None)  # type: ignore[arg-type]
     (lhs_inner, rhs_inner), (lhs_batch, rhs_batch) = dimensions
     rows = [axis for axis in range(lhs.ndim) if axis not in lhs_inner + lhs_batch]
     columns = [axis for axis in range(rhs.ndim) if axis not in rhs_inner + rhs_batch]
@@ -133,49 +155,60 @@ def _dot(
     w = _as_matrices(rhs, rhs_batch, rhs_inner, columns)
     # Under shard_map, the transpose of this sums the gradient of a replicated operand.
     axes = varying(x) | varying(w) | varying(state.lhs.amax)
-    x, w = varying_along(axes, x), varying_along(axes, w)
+    x = varying_along(axes, x)
+    w = varying_along(axes, w)
 
     shape = [lhs.shape[axis] for axis in (*lhs_batch, *rows)] + [rhs.shape[a] for a in columns]
     probe = state._probe if update else None
     if isinstance(state.recipe, FakeQuantization):
-        y, probe, *seen = _fake_product(x, w, probe, state.recipe, dtype)
+        y, probe, x_counts, w_counts = _fake_product(x, w, probe, state.recipe, dtype)
     else:
-        choices = kernel_choice.choose(implementation, x, w, dtype, state)
-        in_batch = math.prod(x.shape[:-2]) > 1
-        options = products.Options(
-            (x.dtype, w.dtype, dtype), x.shape[-1], update, *choices, in_batch
+        differentiated, forward_only = kernel_choice.choose(implementation, x, w, dtype, state)
+        options = ProductOptions(
+            dtypes=(x.dtype, w.dtype, dtype),
+            inputs=x.shape[-1],
+            update=update,
+            differentiated=differentiated,
+            forward_only=forward_only,
+            in_batch=math.prod(x.shape[:-2]) > 1,
         )
         scales = lax.stop_gradient(dataclasses.replace(state, _probe=None))
-        y, probe, *seen = _each_matrix(x, w, probe, scales, options)
+        y, probe, x_counts, w_counts = _each_matrix(x, w, probe, scales, options)
     if not update:
         return y.reshape(shape), ()
-    counts = map(
-        counters.noted, (state.lhs._this_step, state.rhs._this_step), lax.stop_gradient(seen)
-    )
-    return y.reshape(shape), (*counts, keys.next_key(state._key), probe)
+    lhs_counts = counters.noted(state.lhs._this_step, lax.stop_gradient(x_counts))
+    rhs_counts = counters.noted(state.rhs._this_step, lax.stop_gradient(w_counts))
+    return y.reshape(shape), (lhs_counts, rhs_counts, keys.next_key(state._key), probe)
 
 
 def _each_matrix(
-    x: jax.Array, w: jax.Array, probe: jax.Array | None, state: DotState, options: products.Options
-) -> tuple[jax.Array, jax.Array | None, jax.Array, jax.Array]:
-    """As `products.product`, with scales for each matrix of a batch."""
+    x: jax.Array, w: jax.Array, probe: Probe, state: DotState, options: ProductOptions
+) -> tuple[jax.Array, Probe, jax.Array, jax.Array]:
+    """Run `products.product` with separate scales for each matrix of a batch."""
     if x.ndim == 2 or not options.in_batch:
         return products.product(x, w, probe, state, options)
-    each = jax.vmap(lambda x, w: _each_matrix(x, w, probe, state, options), 0, (0, None, 0, 0))
+    each = jax.vmap(
+        lambda x, w: _each_matrix(x, w, probe, state, options), out_axes=(0, None, 0, 0)
+    )
     y, threaded, x_counts, w_counts = each(x, w)
     return y, threaded, counters.of_parts(x_counts), counters.of_parts(w_counts)
 
 
 def _fake_product(
-    x: jax.Array, w: jax.Array, probe: jax.Array | None, recipe: FakeQuantization, dtype: Any
-) -> tuple[jax.Array, jax.Array | None, jax.Array, jax.Array]:
-    """As `products.product`, on rounded operands and with a backward pass in full precision."""
+    x: jax.Array, w: jax.Array, probe: Probe, recipe: FakeQuantization, dtype: jnp.dtype
+) -> tuple[jax.Array, Probe, jax.Array, jax.Array]:
+    """Multiply rounded operands, with a backward pass in full precision."""
     x, x_counts = fake.activations(x, recipe.activations)
     w, w_counts = fake.weights(w, recipe.scheme)
     y = jnp.matmul(x, w, preferred_element_type=dtype)
-    return *derivatives.with_counted_gradient(y, probe), x_counts, w_counts
+    y, probe = derivatives.with_counted_gradient(y, probe)
+    return y, probe, x_counts, w_counts
 
 
-def _as_matrices(x: jax.Array, batch: Any, first: Any, second: Any) -> jax.Array:
-    sizes = [math.prod(x.shape[axis] for axis in group) for group in (first, second)]
-    return x.transpose([*batch, *first, *second]).reshape([x.shape[a] for a in batch] + sizes)
+def _as_matrices(
+    x: jax.Array, batch: Sequence[int], rows: Sequence[int], columns: Sequence[int]
+) -> jax.Array:
+    """Put the batch axes of `x` first, and flatten `rows` and `columns` to one axis each."""
+    batch_shape = [x.shape[axis] for axis in batch]
+    matrix_shape = [math.prod(x.shape[axis] for axis in group) for group in (rows, columns)]
+    return x.transpose([*batch, *rows, *columns]).reshape(batch_shape + matrix_shape)

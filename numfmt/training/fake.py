@@ -14,7 +14,7 @@ from numfmt.training import casting, counters
 
 
 def activations(x: jax.Array, scheme: SchemeLike | None) -> tuple[jax.Array, jax.Array]:
-    """`x` rounded along its last axis, or as it is without a scheme; and its counts."""
+    """Round `x` along its last axis, if there is a scheme. Return it with its counts."""
     if scheme is None:
         return x, casting.counted_unrounded(x)
     q = quantize(x, scheme)
@@ -22,7 +22,7 @@ def activations(x: jax.Array, scheme: SchemeLike | None) -> tuple[jax.Array, jax
 
 
 def weights(w: jax.Array, scheme: SchemeLike) -> tuple[jax.Array, jax.Array]:
-    """Each matrix of `[..., K, N]` rounded along `K`; and the counts of them all."""
+    """Round each matrix of `[..., K, N]` along `K`. Return them with their combined counts."""
     if w.ndim > 2:
         rounded, counts = jax.vmap(functools.partial(weights, scheme=scheme))(w)
         return rounded, counters.of_parts(counts)
@@ -31,7 +31,7 @@ def weights(w: jax.Array, scheme: SchemeLike) -> tuple[jax.Array, jax.Array]:
 
 
 def parameter(w: jax.Array, axes: Axes, scheme: Scheme) -> tuple[jax.Array, jax.Array]:
-    """`w` as it would be exported; and the counts of each matrix, in the shape of its stack."""
+    """Round `w` as it would be exported. Return it with the counts of each of its matrices."""
 
     def one_matrix(matrix: jax.Array) -> tuple[QArray, jax.Array]:
         q = quantize(matrix, scheme)
@@ -49,11 +49,12 @@ def parameter(w: jax.Array, axes: Axes, scheme: Scheme) -> tuple[jax.Array, jax.
 
 
 def by_layer(counts: jax.Array, layers: tuple[int, ...]) -> jax.Array:
-    """A parameter's counts, for a state that is stacked over `layers`.
+    """Combine a parameter's counts for a state that is stacked over `layers`.
 
     If those are not the first axes of the parameter's stack, each layer gets the whole's counts.
     """
-    kept = layers if counts.shape[:-1][: len(layers)] == layers else ()
+    stack = counts.shape[:-1]
+    kept = layers if stack[: len(layers)] == layers else ()
     parts = counts.reshape(*kept, -1, counters.SIZE)
     whole = counters.of_parts(jnp.moveaxis(parts, -2, 0))
     return jnp.broadcast_to(whole, (*layers, counters.SIZE))

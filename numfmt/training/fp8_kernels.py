@@ -1,4 +1,4 @@
-"""The way from a training product to the FP8 kernels. Their copies are padded to whole tiles."""
+"""Casts and products through the FP8 kernels, whose copies are padded to whole tiles."""
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from numfmt.training import casting, counters
 def cast(
     x: jax.Array, amax: jax.Array, element: Format, choice: Choice
 ) -> tuple[QArray, QArray, jax.Array]:
-    """`x` quantized, then the same stored transposed, then the counts."""
+    """Quantize `x`. Return it, a copy that is stored transposed, and the counts."""
     from pallas_kernels.fp8 import cast
 
     *copies, seen = per_device(
@@ -32,7 +32,11 @@ def cast(
 def cast_product(
     x: jax.Array, amax: jax.Array, element: Format, w: QArray, choice: Choice, keep: bool
 ) -> tuple[jax.Array, QArray | None, jax.Array]:
-    """The product; with `keep`, `x` quantized and stored transposed; and the counts of `x`."""
+    """Quantize `x` and multiply it by `w` in one kernel.
+
+    Return the product, a copy of the quantized `x` that is stored transposed (or None without
+    `keep`), and the counts of `x`.
+    """
     from pallas_kernels.fp8 import fused
 
     assert w.scale is not None
@@ -46,5 +50,6 @@ def cast_product(
         keep=keep,
         interpret=choice.implementation == "interpret",
     )
-    copy = None if kept is None else casting.with_one_scale(kept.view(jnp.uint8), amax, element).T
-    return y, copy, counters.of_cast(seen.amax, x.size, seen.saturated, seen.flushed)
+    if kept is not None:
+        kept = casting.with_one_scale(kept.view(jnp.uint8), amax, element).T
+    return y, kept, counters.of_cast(seen.amax, x.size, seen.saturated, seen.flushed)

@@ -2,16 +2,17 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Jaxpr
 
 from numfmt.quant.platforms import is_traced
 from numfmt.training import counters, misuse, recipes
-from numfmt.training.recipes import DotState
+from numfmt.training.recipes import DotState, Tree, dot_states_by_path, is_dot_state
 
 
 def value_and_grad(
@@ -36,6 +37,16 @@ def value_and_grad(
 
     Raises:
       ValueError: from that function, if there is no state, or one was not threaded.
+      TypeError: from that function, if `fun` does not return a scalar loss and the state.
+
+    Examples:
+      >>> import numfmt as nf
+      >>> def loss(w, state, x):
+      ...     return nf.training.dot_general(x, w, (([0], [0]), ([], [])), state=state)
+      >>> state = nf.DelayedScaling().init_dot()
+      >>> value, grads, state = value_and_grad(loss)(jnp.ones(2), state, jnp.full(2, 3.0))
+      >>> float(value), float(state.lhs.history[0]), float(state.grad.history[0])
+      (6.0, 3.0, 1.0)
     """
 
     @functools.wraps(fun)
@@ -48,96 +59,100 @@ def value_and_grad(
         if any(each._probe is not None for each in before):
             raise ValueError("a state cannot pass through two nested calls of value_and_grad")
 
-        moving, merged = _partitioned(params)
+        trainable, merge = _partitioned(params)
 
-        def probed(moving: Any, probes: list[jax.Array]) -> tuple[tuple, tuple]:
-            carried = [
-                dataclasses.replace(s, _probe=p) for s, p in zip(before, probes, strict=True)
-            ]
-            given = _replaced(state, carried)
-            result = fun(merged(moving), given, *args, **kwargs)
-            loss, returned, *aux = _checked(result, given, has_aux)
-            after = dot_states(returned)
-            plain = _replaced(returned, [dataclasses.replace(s, _probe=None) for s in after])
-            return (loss, [s._probe for s in after]), (plain, aux)
+        def probed(trainable: Any, probes: list[jax.Array]) -> tuple[tuple, tuple]:
+            """Run `fun` with a probe in each state, and return the probes beside the loss."""
+            given = _with_probes(state, probes)
+            result = fun(merge(trainable), given, *args, **kwargs)
+            _check_result(result, given, has_aux)
+            loss, returned, *aux = result
+            returned_probes = [each._probe for each in dot_states(returned)]
+            returned = _with_probes(returned, [None] * len(probes))
+            return (loss, returned_probes), (returned, aux)
 
         zeros = [jnp.zeros_like(each.grad._this_step)[..., None] for each in before]
-        (loss, _), pull_back, (state, aux) = jax.vjp(probed, moving, zeros, has_aux=True)
-        seeds = jnp.ones_like(loss), zeros
-        (grads, probes), backward = _pulled_back(pull_back, seeds)
+        (loss, _), pull_back, (state, aux) = jax.vjp(probed, trainable, zeros, has_aux=True)
+        (grads, gradient_counts), backward = _pulled_back(pull_back, (jnp.ones_like(loss), zeros))
 
         after = dot_states(state)
-        faults = dict(zip(_names(state), map(misuse.is_broken, probes, before, after), strict=True))
-        broken = misuse.checked(faults, backward)
-        state = _replaced(
-            state, [_ended(*each, advance) for each in zip(after, probes, broken, strict=True)]
-        )
-        return (loss, *aux) if has_aux else loss, grads, state
+        names = [f"state{jax.tree_util.keystr(path)}" for path in dot_states_by_path(state)]
+        faults = map(misuse.is_broken, gradient_counts, before, after)
+        broken = misuse.checked(dict(zip(names, faults, strict=True)), backward)
+        finished = [
+            _finished(*each, advance) for each in zip(after, gradient_counts, broken, strict=True)
+        ]
+        value = (loss, *aux) if has_aux else loss
+        return value, grads, _replaced(state, finished)
 
     return differentiated
 
 
-def _partitioned(params: Any) -> tuple[Any, Callable[[Any], Any]]:
-    """What to differentiate, with None for each other leaf; and the way back to `params`."""
+def dot_states(tree: object) -> list[DotState]:
+    """List every `DotState` in a pytree."""
+    return list(filter(is_dot_state, jax.tree.leaves(tree, is_leaf=is_dot_state)))
+
+
+def _partitioned(params: Tree) -> tuple[Tree, Callable[[Tree], Tree]]:
+    """Put None for each leaf that has no gradient. Also return a function that puts those back."""
     structure: Any
     leaves, structure = jax.tree.flatten(params)
     arrays = jax.Array | np.ndarray | np.generic
     if all(isinstance(leaf, arrays | float | complex) for leaf in leaves):
         return params, lambda params: params
-    chosen = [isinstance(a, arrays) and jnp.issubdtype(a.dtype, jnp.inexact) for a in leaves]
-    pairs = list(zip(leaves, chosen, strict=True))
 
-    def merged(moving: Any) -> Any:
-        given = iter(jax.tree.leaves(moving))
-        return structure.unflatten(next(given) if moves else leaf for leaf, moves in pairs)
+    def is_trainable(leaf: Any) -> bool:
+        return isinstance(leaf, arrays) and jnp.issubdtype(leaf.dtype, jnp.inexact)
 
-    return structure.unflatten(leaf if moves else None for leaf, moves in pairs), merged
+    def merge(trainable: Tree) -> Tree:
+        given = iter(jax.tree.leaves(trainable))
+        return structure.unflatten(next(given) if is_trainable(leaf) else leaf for leaf in leaves)
 
-
-def _is_dot_state(node: Any) -> bool:
-    return isinstance(node, DotState)
+    return structure.unflatten(leaf if is_trainable(leaf) else None for leaf in leaves), merge
 
 
-def dot_states(tree: Any) -> list[DotState]:
-    return list(filter(_is_dot_state, jax.tree.leaves(tree, is_leaf=_is_dot_state)))
+def _replaced(tree: Tree, states: list[DotState]) -> Tree:
+    """Put `states` in place of the tree's own, in the order of `dot_states`."""
+    remaining = iter(states)
+    return jax.tree.map(
+        lambda node: next(remaining) if is_dot_state(node) else node, tree, is_leaf=is_dot_state
+    )
 
 
-def _names(tree: Any) -> list[str]:
-    paths = jax.tree.leaves_with_path(tree, is_leaf=_is_dot_state)
-    return [f"state{jax.tree_util.keystr(path)}" for path, node in paths if _is_dot_state(node)]
+def _with_probes(tree: Tree, probes: Sequence[jax.Array | None]) -> Tree:
+    pairs = zip(dot_states(tree), probes, strict=True)
+    return _replaced(tree, [dataclasses.replace(state, _probe=probe) for state, probe in pairs])
 
 
-def _replaced(tree: Any, states: list[DotState]) -> Any:
-    new = iter(states)
-    return jax.tree.map(lambda n: next(new) if _is_dot_state(n) else n, tree, is_leaf=_is_dot_state)
-
-
-def _checked(result: Any, given: Any, has_aux: bool) -> tuple:
-    if not isinstance(result, tuple) or len(result) != 2 + has_aux:
-        raise TypeError(f"the function must return (loss, state{', aux' * has_aux})")
-    if jnp.ndim(result[0]):
-        raise TypeError(f"the loss must be a scalar, not of shape {jnp.shape(result[0])}")
-    shapes = [jax.tree.map(jnp.shape, dot_states(tree)) for tree in (given, result[1])]
-    if jax.tree.flatten(shapes[0]) != jax.tree.flatten(shapes[1]):
+def _check_result(result: object, given_state: object, has_aux: bool) -> None:
+    parts = ("loss", "state", "aux") if has_aux else ("loss", "state")
+    if not isinstance(result, tuple) or len(result) != len(parts):
+        raise TypeError(f"the function must return ({', '.join(parts)})")
+    loss, returned_state = result[:2]
+    if jnp.ndim(loss):
+        raise TypeError(f"the loss must be a scalar, not of shape {jnp.shape(loss)}")
+    given_shapes = jax.tree.map(jnp.shape, dot_states(given_state))
+    returned_shapes = jax.tree.map(jnp.shape, dot_states(returned_state))
+    if jax.tree.flatten(given_shapes) != jax.tree.flatten(returned_shapes):
         raise ValueError(
             "the function must return the state with the structure and shapes that it was given; "
             "under vmap, give a shared state None in both in_axes and out_axes"
         )
-    return result
 
 
-def _pulled_back(pull_back: Any, seeds: Any) -> tuple[Any, Any]:
-    """The cotangents; and while tracing, the backward pass as a jaxpr."""
+def _pulled_back(pull_back: Callable[[tuple], tuple], seeds: tuple) -> tuple[tuple, Jaxpr | None]:
+    """Run the backward pass. Return its cotangents and, while tracing, its jaxpr."""
     if not is_traced((pull_back, seeds)):
         return pull_back(seeds), None
-    once = jax.jit(lambda pull_back, seeds: pull_back(seeds))
-    return once(pull_back, seeds), once.trace(pull_back, seeds).jaxpr.jaxpr
+    traced_once = jax.jit(lambda pull_back, seeds: pull_back(seeds))
+    return traced_once(pull_back, seeds), traced_once.trace(pull_back, seeds).jaxpr.jaxpr
 
 
 @functools.partial(jax.jit, static_argnums=3)
-def _ended(state: DotState, probe: jax.Array, broken: jax.Array, advance: bool) -> DotState:
-    """With its gradient's counts. Those depend on the check, so that it cannot be dropped."""
-    seen = jnp.where(broken, jnp.inf, probe[..., 0])
-    grad = dataclasses.replace(state.grad, _this_step=counters.added(state.grad._this_step, seen))
+def _finished(state: DotState, counts: jax.Array, broken: jax.Array, advance: bool) -> DotState:
+    """Note the gradient's counts in `state`, and end the step if `advance` is set."""
+    # The counts depend on the check, so that the compiler cannot drop it.
+    counts = jnp.where(broken, jnp.inf, counts[..., 0])
+    grad = dataclasses.replace(state.grad, _this_step=counters.added(state.grad._this_step, counts))
     state = dataclasses.replace(state, grad=grad)
     return recipes.advance(state) if advance else state

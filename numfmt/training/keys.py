@@ -9,16 +9,17 @@ from numfmt.native.launch import in_mesh_order, varying
 
 
 def as_key(key_data: jax.Array) -> jax.Array:
+    """Turn two words of data into a JAX key."""
     return jax.random.wrap_key_data(key_data, impl="threefry2x32")
 
 
 def next_key(key_data: jax.Array | None) -> jax.Array | None:
-    """The key of a state's next use. A counter is enough, as the rounding hashes it."""
+    """Return the key of a state's next use. A counter is enough, as the rounding hashes it."""
     return None if key_data is None else key_data + jnp.array([0, 1], jnp.uint32)
 
 
 def for_operands(key_data: jax.Array | None, amaxes: list[jax.Array]) -> jax.Array | None:
-    """A key that also depends on the amaxes of a product's operands.
+    """Derive a key that also depends on the amaxes of a product's operands.
 
     Layers whose states have one seed then round apart, and so do the steps of a frozen state.
     """
@@ -26,7 +27,7 @@ def for_operands(key_data: jax.Array | None, amaxes: list[jax.Array]) -> jax.Arr
 
 
 def for_part(key_data: jax.Array | None, x: jax.Array) -> jax.Array | None:
-    """A key of its own for each `shard_map` device and `vmap` lane that holds a part of `x`."""
+    """Derive a separate key for each `shard_map` device and `vmap` lane that has part of `x`."""
     if key_data is None:
         return None
     devices = [lax.axis_index(axis) for axis in in_mesh_order(varying(x))]
@@ -42,10 +43,10 @@ def _folded(key_data: jax.Array, words: list[jax.Array]) -> jax.Array:
 
 @jax.custom_batching.custom_vmap
 def _lane(x: jax.Array) -> jax.Array:
-    """The number of this lane, over every `vmap` that maps `x`."""
+    """Return the number of this lane, counted over every `vmap` that maps `x`."""
     return jnp.zeros((), jnp.uint32)
 
 
 @_lane.def_vmap
-def _(size: int, batched: list[bool], x: jax.Array) -> tuple[jax.Array, bool]:
+def _lane_under_vmap(size: int, batched: list[bool], x: jax.Array) -> tuple[jax.Array, bool]:
     return _lane(x) * size + jnp.arange(size, dtype=jnp.uint32), True

@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
@@ -51,12 +52,18 @@ class LinearMap:
 
 
 def _grouped(operands: Sequence[Any], counts: tuple[int, int]) -> tuple[list, list, list]:
-    """The primitive's flat operands, as the residuals, the inputs and the carried arrays."""
-    first, last = counts[0], sum(counts)
+    """Split the primitive's operands into the residuals, the inputs and the carried arrays."""
+    first = counts[0]
+    last = sum(counts)
     return list(operands[:first]), list(operands[first:last]), list(operands[last:])
 
 
-def _evaluate(*operands: Any, function: LinearMap, counts: tuple[int, int], avals: Any) -> Arrays:
+def _evaluate(
+    *operands: jax.Array,
+    function: LinearMap,
+    counts: tuple[int, int],
+    avals: tuple[ShapedArray, ...],
+) -> Arrays:
     output, carried = function.forward(*_grouped(operands, counts))
     return [output, *carried]
 
@@ -71,12 +78,13 @@ def _transpose(
     *operands: Any,
     function: LinearMap,
     counts: tuple[int, int],
-    avals: Any,
+    avals: tuple[ShapedArray, ...],
 ) -> list[jax.Array | None]:
     residuals = _grouped(operands, counts)[0]
     output, *carried = (ad.instantiate_zeros(cotangent) for cotangent in cotangents)
     inputs, carried = function.transpose(residuals, output, carried)
-    results = [*[None] * len(residuals), *inputs, *carried]
+    no_cotangents = [None] * len(residuals)
+    results = [*no_cotangents, *inputs, *carried]
     return [
         result if ad.is_undefined_primal(operand) else None
         for result, operand in zip(results, operands, strict=True)
@@ -84,12 +92,12 @@ def _transpose(
 
 
 def _batch(
-    operands: Sequence[Any],
+    operands: Sequence[jax.Array],
     axes: Sequence[int | None],
     *,
     function: LinearMap,
     counts: tuple[int, int],
-    avals: Any,
+    avals: tuple[ShapedArray, ...],
 ) -> tuple[Arrays, list[int | None]]:
     pairs = list(zip(operands, axes, strict=True))
     size = next(operand.shape[axis] for operand, axis in pairs if axis is not None)
@@ -103,7 +111,8 @@ def _batch(
         jnp.broadcast_to(each, (size, *each.shape)) if axis is None else each
         for each, axis in zip(inputs, input_axes, strict=True)
     ]
-    in_axes, out_axes = (residual_axes, 0, carried_axes), (0, carried_axes)
+    in_axes = residual_axes, 0, carried_axes
+    out_axes = 0, carried_axes
     batched = LinearMap(
         jax.vmap(function.forward, in_axes, out_axes, axis_size=size),
         jax.vmap(function.transpose, in_axes, out_axes, axis_size=size),

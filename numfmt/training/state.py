@@ -27,7 +27,9 @@ _PRINTED = {
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class ScalingState:
-    """A pytree from `recipe.init`. Leading axes may be stacked, scanned or vmapped.
+    """The scaling state of one tensor, which `recipe.init` makes.
+
+    It is a pytree, and its leading axes may be stacked, scanned or vmapped.
 
     Attributes:
       history: the amaxes of earlier steps, newest first; zero until a step fills the place.
@@ -35,6 +37,13 @@ class ScalingState:
         `2**margin`.
       non_finite: how many steps had an infinite or NaN amax. They are kept out of `history`.
       element: the format that the tensor is cast to.
+
+    Examples:
+      >>> import numfmt as nf
+      >>> recipe = nf.DelayedScaling()
+      >>> q, state = recipe.cast(jnp.array([1e-9, 1.0, 2.0, 900.0]), recipe.init())
+      >>> float(state.latest_amax), float(state.saturation), float(state.underflow)
+      (900.0, 0.25, 0.25)
     """
 
     history: jax.Array
@@ -71,25 +80,30 @@ class ScalingState:
             figures = [
                 f"{name}={shown(getattr(self, name), spec)}" for name, spec in _PRINTED.items()
             ]
-        stack = f", stack={self.amax.shape}" * bool(self.amax.ndim)
-        return f"ScalingState({self.element.name}{stack}, {', '.join(figures)})"
+        if self.amax.ndim:
+            figures.insert(0, f"stack={self.amax.shape}")
+        return f"ScalingState({self.element.name}, {', '.join(figures)})"
 
     @property
     def _latest(self) -> jax.Array:
-        return jnp.where(
-            self._this_step[..., counters.CASTS, None], self._this_step, self._last_step
-        )
+        """The counts of this step if it has had a cast, and otherwise those of the last step."""
+        casts = self._this_step[..., counters.CASTS, None]
+        return jnp.where(casts, self._this_step, self._last_step)
 
     def _share(self, field: int) -> jax.Array:
         return self._latest[..., field] / jnp.maximum(self._latest[..., counters.VALUES], 1)
 
 
 def initial(element: Format, history: int) -> ScalingState:
-    window, this_step, last_step = (
-        jnp.zeros(size, jnp.float32) for size in (history, counters.SIZE, counters.SIZE)
+    """Return a state that has seen nothing, with a window of `history` steps and a scale of 1."""
+    return ScalingState(
+        history=jnp.zeros(history, jnp.float32),
+        amax=jnp.float32(element.max),
+        non_finite=jnp.int32(0),
+        _this_step=jnp.zeros(counters.SIZE, jnp.float32),
+        _last_step=jnp.zeros(counters.SIZE, jnp.float32),
+        element=element,
     )
-    amax = jnp.float32(element.max)
-    return ScalingState(window, amax, jnp.int32(0), this_step, last_step, element)
 
 
 def check_types(state: ScalingState) -> None:
@@ -101,28 +115,33 @@ def check_types(state: ScalingState) -> None:
 
 
 def with_cast(state: ScalingState, cast: jax.Array) -> ScalingState:
+    """Return `state` with the counts of one more cast in this step."""
     return dataclasses.replace(state, _this_step=counters.noted(state._this_step, cast))
 
 
 def advanced(state: ScalingState, reduce: Callable[[jax.Array], jax.Array]) -> ScalingState:
-    """End the step. One with no cast changes nothing."""
+    """End the step: its amax enters the window, from which `reduce` finds the next amax.
+
+    A step that had no cast changes nothing.
+    """
     if state.amax.ndim:
         return jax.vmap(lambda each: advanced(each, reduce))(state)
-    seen, used = state._this_step[counters.AMAX], state._this_step[counters.CASTS] > 0
-    enters = used & jnp.isfinite(seen)
-    history = jnp.where(enters, jnp.append(seen, state.history[:-1]), state.history)
+    step_amax = state._this_step[counters.AMAX]
+    was_cast = state._this_step[counters.CASTS] > 0
+    enters = was_cast & jnp.isfinite(step_amax)
+    history = jnp.where(enters, jnp.append(step_amax, state.history[:-1]), state.history)
     amax = reduce(history)
     return ScalingState(
-        history,
-        jnp.where(enters & (amax > 0), usable_amax(amax, state.element), state.amax),
-        state.non_finite + (used & ~enters).astype(jnp.int32),
-        jnp.zeros_like(state._this_step),
-        state._latest,
-        state.element,
+        history=history,
+        amax=jnp.where(enters & (amax > 0), usable_amax(amax, state.element), state.amax),
+        non_finite=state.non_finite + (was_cast & ~enters).astype(jnp.int32),
+        _this_step=jnp.zeros_like(state._this_step),
+        _last_step=state._latest,
+        element=state.element,
     )
 
 
 def usable_amax(amax: jax.Array, element: Format) -> jax.Array:
-    """Keeps both the scale and its reciprocal normal float32 numbers."""
+    """Clip `amax` so that both the scale and its reciprocal are normal float32 numbers."""
     largest = min(element.max * 2.0**126, float(np.finfo(np.float32).max))
     return jnp.clip(amax, element.max * 2.0**-126, largest)

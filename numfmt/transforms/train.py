@@ -1,4 +1,4 @@
-"""`transform`: an unchanged loss function, with its products in low precision."""
+"""Training an unchanged loss function with its products in low precision."""
 
 import dataclasses
 import fnmatch
@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from numfmt.ops.choice import Implementation
-from numfmt.quant import get_scheme
+from numfmt.quant import Scheme, get_scheme
 from numfmt.quant.trees import along
 from numfmt.reporting import Report
 from numfmt.tracing.axes import Axes, contracted_axes
@@ -28,11 +28,13 @@ from numfmt.training.recipes import (
     Recipe,
     check_dot_types,
     check_recipe,
+    init_stack,
 )
 from numfmt.training.state import with_cast
 
 Rules = Mapping[str, Recipe | None]
 State = dict[str, DotState]
+Operands = list[jax.Array]
 
 
 def transform(
@@ -45,19 +47,29 @@ def transform(
     """Give each product of `loss(params, ...)` that takes a parameter a recipe and a state.
 
     Args:
-      loss: written for dense arrays. Its first argument is the parameters.
-      recipe: one for all; or rules, from patterns such as `"head*"` to a recipe or None. The first
-        that matches a name from `products` decides. `"*"` leaves out products of two activations.
+      loss: a function that is written for dense arrays. Its first argument is the parameters.
+      recipe: one recipe for all products; or rules, which map patterns such as `"head*"` to a
+        recipe or None. The first pattern that matches a name from `products` decides. `"*"`
+        leaves out products of two activations.
       has_aux: whether `loss` returns `(value, aux)`. The result then gives `(value, state, aux)`.
       implementation: as in `matmul`.
 
     Returns:
-      `low(params, state, ...) -> (value, state)`, for `value_and_grad`. `low.init(params, ...)`
-      gives the state.
+      A function `low(params, state, ...) -> (value, state)`, for `value_and_grad`. Its method
+      `low.init(params, ...)` makes the state.
 
     Raises:
-      ValueError: from those, if a pattern matches nothing, a product cannot be rewritten, or a
+      TypeError: if `recipe` is neither a recipe nor rules.
+      ValueError: from the result, if a pattern matches nothing, a product cannot be rewritten, or a
         state is of another recipe. `carry_over` moves a state to a new recipe.
+
+    Examples:
+      >>> import numfmt as nf
+      >>> params, x = {"w": jnp.ones((4, 2))}, jnp.full((1, 4), 3.0)
+      >>> low = transform(lambda params, x: (x @ params["w"]).sum(), nf.DelayedScaling())
+      >>> value, state = low(params, low.init(params, x), x)
+      >>> float(value), float(state["w"].lhs.latest_amax)
+      (24.0, 3.0)
     """
     rules = dict(recipe) if isinstance(recipe, Mapping) else {"*": recipe}
     if not all(isinstance(p, str) and isinstance(r, Recipe | None) for p, r in rules.items()):
@@ -66,17 +78,36 @@ def transform(
 
 
 class LowPrecision:
-    """What `transform` returns."""
+    """A loss whose products run in low precision, which `transform` makes.
 
-    def __init__(self, loss: Any, rules: Rules, has_aux: bool, implementation: Any) -> None:
-        self._loss, self._rules = loss, rules
-        self._has_aux, self._implementation = has_aux, implementation
+    Call it as `low(params, state, ...)`. Its methods take the arguments of the original loss, and
+    raise a `ValueError` if the rules do not fit that function.
+    """
+
+    def __init__(
+        self,
+        loss: Callable[..., Any],
+        rules: Rules,
+        has_aux: bool,
+        implementation: Implementation | None,
+    ) -> None:
+        self._loss = loss
+        self._rules = rules
+        self._has_aux = has_aux
+        self._implementation = implementation
         self.__name__ = getattr(loss, "__name__", type(loss).__name__)
 
     def init(self, params: Any, *args: Any, **kwargs: Any) -> State:
-        """A `DotState` for each chosen product, by name. A scanned layer's is stacked."""
+        """Make the state that a call takes.
+
+        Returns:
+          A `DotState` for each product that has a recipe, by name. Under a scan it is stacked.
+        """
         chosen = self._chosen(traced(self._loss, (params, *args), kwargs))
-        return {p.name: _initial(recipe, p.name, p.stack) for p, recipe in chosen.items()}
+        return {
+            product.name: init_stack(recipe, zlib.crc32(product.name.encode()), product.stack)
+            for product, recipe in chosen.items()
+        }
 
     def __call__(self, params: Any, state: State, *args: Any, **kwargs: Any) -> tuple:
         program = traced(self._loss, (params, *args), kwargs)
@@ -85,53 +116,73 @@ class LowPrecision:
         program, state = _with_rounded_weights(program, chosen, state)
         rewriter = Rewriter([p for p in chosen if p.kind != "gather"], self._product)
         result, state = rewriter.run(program, {}, state)
-        return (result[0], state, result[1]) if self._has_aux else (result, state)
+        if self._has_aux:
+            return result[0], state, result[1]
+        return result, state
 
     def export(self, params: Any, *args: Any, **kwargs: Any) -> Any:
-        """The parameters, with a `QArray` for each that trains under `FakeQuantization`."""
+        """Quantize the weights that train under `FakeQuantization`, as the forward pass does.
+
+        Returns:
+          The parameters, with a `QArray` for each such weight.
+
+        Raises:
+          ValueError: if there is no such weight, or the rules give one two schemes.
+
+        Examples:
+          >>> import numfmt as nf
+          >>> low = transform(lambda w, x: (x @ w).sum(), nf.FakeQuantization("int8"))
+          >>> low.export(jnp.ones((4, 2)), jnp.ones((1, 4))).scheme.name
+          'int8'
+        """
         program = traced(self._loss, (params, *args), kwargs)
-        if not (weights := _exported(program, self._chosen(program))):
+        weights = _fake_quantized_weights(program, self._chosen(program))
+        if not weights:
             raise ValueError("no weight trains under FakeQuantization; use quantize_tree")
-        return program.with_parameters(
-            {i: along(program.leaves[i], *w) for i, w in weights.items()}
-        )
+        quantized = {
+            index: along(program.leaves[index], axes, scheme)
+            for index, (axes, scheme) in weights.items()
+        }
+        return program.with_parameters(quantized)
 
     def coverage(self, params: Any, *args: Any, **kwargs: Any) -> Report:
-        """The shares of the `flops` and `bytes` that a recipe reaches, and what is `left_alone`."""
+        """Report how much of the function runs in low precision.
 
-        def why(product: Product) -> str:
-            if product.kind == "gather":
-                return "it only looks rows up"
-            return (
-                "no rule gives it a recipe" if product.weight else "neither operand is a parameter"
-            )
-
+        Returns:
+          The shares of the `flops` and the `bytes` that a recipe reaches, and the products that
+          are `left_alone`, each with its reason.
+        """
         program = traced(self._loss, (params, *args), kwargs)
-        return coverage(program, self._chosen(program), why)
+        return coverage(program, self._chosen(program), _why_left_alone)
 
     def _chosen(self, program: Program) -> dict[Product, Recipe]:
+        """Apply the rules, and return the recipe of each product that gets one."""
         if any(map(is_packed, program.leaves)):
             raise ValueError("the parameters must be dense; packed ones train through init_lora")
-        chosen, unused = {}, dict(self._rules)
+        chosen = {}
+        used_patterns = set()
         for product in program.products:
-            fitting = [pattern for pattern in self._rules if _matches(pattern, product)]
-            recipe = self._rules[fitting[0]] if fitting else None
-            usable = product.kind != "gather" or isinstance(recipe, FakeQuantization | None)
-            for pattern in fitting if usable else ():
-                unused.pop(pattern, None)
-            if recipe is not None and usable:
+            matching = [pattern for pattern in self._rules if _matches(pattern, product)]
+            recipe = self._rules[matching[0]] if matching else None
+            if product.kind == "gather" and not isinstance(recipe, FakeQuantization | None):
+                continue  # a lookup multiplies nothing, so only its stored table can be rounded
+            used_patterns.update(matching)
+            if recipe is not None:
                 chosen[product] = recipe
-        if unused:
-            names = ", ".join([*dict.fromkeys(p.name for p in program.products if p.flops)][:12])
-            raise ValueError(
-                f"the pattern {next(iter(unused))!r} matches no product; these are: {names}"
-            )
+        for pattern in self._rules:
+            if pattern not in used_patterns:
+                names = dict.fromkeys(product.name for product in program.products if product.flops)
+                listed = ", ".join(list(names)[:12])
+                raise ValueError(f"the pattern {pattern!r} matches no product; these are: {listed}")
         if not chosen:
             raise ValueError("the rules give no product a recipe")
         Rewriter(chosen, self._product)  # which refuses what it cannot rewrite
         return chosen
 
-    def _product(self, product: Product, operands: list[Any], state: DotState) -> tuple:
+    def _product(
+        self, product: Product, operands: Operands, state: DotState
+    ) -> tuple[jax.Array, DotState]:
+        """Compute one product under its state's recipe, and return it with the new state."""
         if isinstance(state.recipe, FakeQuantization):
             run = functools.partial(_fake_product, product)
             return without_explicit_sharding(run, product, operands, state)
@@ -142,30 +193,40 @@ class LowPrecision:
         probe = derivatives.with_counted_gradient(jnp.zeros(0), state._probe)[1]
         return y, dataclasses.replace(after, _probe=probe)
 
-    def _dot(self, product: Product, operands: list[Any], state: DotState) -> tuple:
+    def _dot(
+        self, product: Product, operands: Operands, state: DotState
+    ) -> tuple[jax.Array, DotState]:
+        """Express a product of any kind as a `dot_general` that has the weight on the right."""
         dtype = product.eqn.outvars[0].aval.dtype
-        dot: Any = functools.partial(
+        dot = functools.partial(
             dot_general, preferred_element_type=dtype, implementation=self._implementation
         )
         if product.kind == "dot" and product.side == 1:
+            x, w = operands
             params = product.eqn.params
             return dot(
-                *operands,
+                x,
+                w,
                 params["dimension_numbers"],
                 state=state,
                 out_sharding=params["out_sharding"],
             )
 
-        def with_the_weight_on_the_right(operands: list[Any], state: DotState) -> tuple:
+        def with_the_weight_on_the_right(
+            operands: Operands, state: DotState
+        ) -> tuple[jax.Array, DotState]:
+            w, x = operands
             inner, batch = product.eqn.params["dimension_numbers"]
-            y, state = dot(*operands[::-1], (inner[::-1], batch[::-1]), state=state)
-            return swapped(y, len(batch[0]), jnp.ndim(operands[1]) - len(inner[1])), state
+            y, state = dot(x, w, (inner[::-1], batch[::-1]), state=state)
+            return swapped(y, len(batch[0]), jnp.ndim(x) - len(inner[1])), state
 
-        def as_matrices(operands: list[Any], state: DotState) -> tuple:
+        def as_matrices(operands: Operands, state: DotState) -> tuple[jax.Array, DotState]:
             form = as_matmul(product, operands)
-            x, w = (a[0] if len(a) == 1 else a for a in (form.x, form.dense()))
+            # The kernels take no batch axis, so one of length 1 is dropped.
+            x, w = (stack[0] if len(stack) == 1 else stack for stack in (form.x, form.dense()))
             batch = tuple(range(x.ndim - 2))
-            y, state = dot(x, w, (((x.ndim - 1,), (x.ndim - 2,)), (batch, batch)), state=state)
+            contracted = (x.ndim - 1,), (x.ndim - 2,)
+            y, state = dot(x, w, (contracted, (batch, batch)), state=state)
             return form.finish(y), state
 
         run = with_the_weight_on_the_right if product.kind == "dot" else as_matrices
@@ -173,6 +234,7 @@ class LowPrecision:
 
 
 def _matches(pattern: str, product: Product) -> bool:
+    """Tell whether a rule names a product. A bare `"*"` names only those that have a weight."""
     if product.weight is None and not pattern.strip("*"):
         return False
     return pattern == product.name or fnmatch.fnmatchcase(product.name, pattern)
@@ -181,43 +243,48 @@ def _matches(pattern: str, product: Product) -> bool:
 def _check_state(state: State, chosen: dict[Product, Recipe]) -> None:
     if not isinstance(state, Mapping):
         raise TypeError("the second argument is the state, from init")
-    if odd := {product.name for product in chosen} ^ state.keys():
-        fault = "has an unused entry for" if min(odd) in state else "lacks"
-        raise ValueError(f"the state {fault} {min(odd)}; make it with init, from the same rules")
+    mismatched = {product.name for product in chosen} ^ state.keys()
+    if mismatched:
+        name = min(mismatched)
+        fault = "has an unused entry for" if name in state else "lacks"
+        raise ValueError(f"the state {fault} {name}; make it with init, from the same rules")
     for product, recipe in chosen.items():
         check_recipe(state[product.name], recipe, f"the state of {product.name}")
         check_dot_types(state[product.name])
 
 
-def _initial(recipe: Recipe, name: str, stack: tuple[int, ...]) -> DotState:
-    """Each product, and each layer of a stack, rounds with its own random bits."""
-    key = jax.random.fold_in(jax.random.key(getattr(recipe, "seed", 0)), zlib.crc32(name.encode()))
-    init = recipe.init_dot
-    for _ in stack:
-        init = jax.vmap(init)
-    return init(jax.random.split(key, stack) if stack else key)
+def _why_left_alone(product: Product) -> str:
+    if product.kind == "gather":
+        return "it only looks rows up"
+    return "no rule gives it a recipe" if product.weight else "neither operand is a parameter"
 
 
-def _exported(program: Program, chosen: dict[Product, Recipe]) -> dict[int, tuple[Axes, Any]]:
-    """By leaf, the axes and the scheme of each weight under `FakeQuantization`."""
-    fake = {p: r for p, r in chosen.items() if isinstance(r, FakeQuantization) and p.weight}
-    found = {}
-    for index, axes in contracted_axes(program, [*fake]).items():
-        uses = (p for p in program.products if p.weight and p.weight.leaf == index)
-        schemes = {get_scheme(fake[p].scheme) if p in fake else None for p in uses}
-        if axes is None or len(schemes) > 1:
+def _fake_quantized_weights(
+    program: Program, chosen: dict[Product, Recipe]
+) -> dict[int, tuple[Axes, Scheme]]:
+    """Find the axes and the scheme of each weight under `FakeQuantization`, by its leaf's index."""
+    scheme_of = {
+        product: get_scheme(recipe.scheme)
+        for product, recipe in chosen.items()
+        if isinstance(recipe, FakeQuantization) and product.weight
+    }
+    weights = {}
+    for index, axes in contracted_axes(program, list(scheme_of)).items():
+        uses = [p for p in program.products if p.weight and p.weight.leaf == index]
+        if axes is None or len({scheme_of.get(use) for use in uses}) > 1:
             cause = "rules treat its uses differently" if axes else "it is not multiplied as it is"
             raise ValueError(f"cannot store {program.paths[index]} in one scheme: {cause}")
-        found[index] = axes, schemes.pop()
-    return found
+        weights[index] = axes, scheme_of[uses[0]]
+    return weights
 
 
 def _with_rounded_weights(
     program: Program, chosen: dict[Product, Recipe], state: State
 ) -> tuple[Program, State]:
     """Round each weight under `FakeQuantization` once, and note its counts in its uses' states."""
-    leaves, state = [*program.leaves], dict(state)
-    for index, (axes, scheme) in _exported(program, chosen).items():
+    leaves = list(program.leaves)
+    state = dict(state)
+    for index, (axes, scheme) in _fake_quantized_weights(program, chosen).items():
         leaves[index], counts = fake.parameter(jnp.asarray(leaves[index]), axes, scheme)
         uses = {p.name: p.stack for p in chosen if p.weight and p.weight.leaf == index}
         for name, layers in uses.items():
@@ -226,9 +293,12 @@ def _with_rounded_weights(
     return dataclasses.replace(program, leaves=leaves), state
 
 
-def _fake_product(product: Product, operands: list[Any], state: DotState) -> tuple:
-    """A product under `FakeQuantization`. An operand that is a parameter is already rounded."""
-    recipe, rhs = state.recipe, state.rhs
+def _fake_product(
+    product: Product, operands: Operands, state: DotState
+) -> tuple[jax.Array, DotState]:
+    """Compute a product under `FakeQuantization`. A weight arrives already rounded."""
+    recipe = state.recipe
+    rhs = state.rhs
     assert isinstance(recipe, FakeQuantization)
     if product.weight and recipe.activations is None:
         x_counts = fake.activations(jnp.asarray(operands[1 - product.side]), None)[1]

@@ -65,10 +65,10 @@ def test_the_one_pass_cast_is_bit_equal_to_the_recipe(name, role, interpret):
         jax.jit(products._cast, static_argnums=(1, 3, 4))(x, role, scales, recipe, choice, key)
         for choice in (kernels(interpret), training.XLA)
     )
-    assert_same_copy(actual.last, expected.last)
-    assert_same_copy(actual.first.T, expected.first.T)
-    np.testing.assert_allclose(actual.seen, expected.seen, rtol=1e-6)
-    assert expected.seen[-1] > 0
+    assert_same_copy(actual.along_last, expected.along_last)
+    assert_same_copy(actual.along_first.T, expected.along_first.T)
+    np.testing.assert_allclose(actual.counts, expected.counts, rtol=1e-6)
+    assert expected.counts[-1] > 0
 
 
 @pytest.mark.tma
@@ -80,7 +80,7 @@ def test_mxfp8_scales_for_every_bf16_maximum(interpret):
     x.reshape(-1, 32)[: patterns.size, 0] = patterns.ravel()
     recipe, x = nf.MXFP8Scaling(), x.view(jnp.bfloat16)
     actual = products._cast(jnp.asarray(x), "weight", recipe.init(), recipe, kernels(interpret))
-    assert_same_copy(actual.last, nf.quantize(x, nf.get_scheme("mxfp8", scale="ceil")))
+    assert_same_copy(actual.along_last, nf.quantize(x, nf.get_scheme("mxfp8", scale="ceil")))
 
 
 @pytest.mark.parametrize("interpret", EVERYWHERE)
