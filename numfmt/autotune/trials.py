@@ -6,6 +6,7 @@ import functools
 import multiprocessing
 import os
 import pickle
+import sys
 import time
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
@@ -16,12 +17,14 @@ import jax
 import numpy as np
 
 from numfmt.autotune.timing import Timing, seconds_per_call
+from numfmt.child import SHARED_GPU, Child
 from numfmt.quant.qarray import leaf_bytes
 
 COMPILE_SECONDS = 150
 RUN_SECONDS = 20
 _ROTATED_BYTES = 250e6  # five times an H100's L2 cache
 _MOST_CHILDREN = 16  # each holds a CUDA context
+_SERVE = [sys.executable, "-P", "-c", f"import sys, {__name__} as m; m.serve(int(sys.argv[1]))"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +32,7 @@ class Trial:
     """`function(x, w)`, to be run for each `x` of a problem.
 
     Attributes:
-      function: must be picklable.
+      function: must be picklable, and defined in a module that can be imported.
       problem: a file from `save_problem`.
       tolerance: the largest `mismatch` that counts as right.
       calls: how many calls share one compiled program, which hides the cost of dispatch.
@@ -80,7 +83,7 @@ def run_trials(
     at_once = children_at_once()
     for first in range(0, len(trials), at_once):
         with contextlib.ExitStack() as stack:
-            children = [_Child(trial, stack) for trial in trials[first : first + at_once]]
+            children = [_Worker(trial, stack) for trial in trials[first : first + at_once]]
             deadline = time.monotonic() + COMPILE_SECONDS
             for child in children:
                 child.receive("compiling", deadline - time.monotonic())
@@ -92,16 +95,19 @@ def run_trials(
     return outcomes
 
 
-class _Child:
+class _Worker:
+    """A child process that has compiled one trial, and checks or times it on request."""
+
     def __init__(self, trial: Trial, stack: contextlib.ExitStack) -> None:
-        context = multiprocessing.get_context("spawn")  # a fork would inherit JAX's threads
-        self.trial, self.failure = trial, ""
-        self.pipe, far_end = context.Pipe()
-        self.process = context.Process(target=_serve, args=(trial, far_end), daemon=True)
-        self.process.start()
-        far_end.close()
-        stack.callback(self.process.join)
-        stack.callback(self.process.kill)
+        self.trial = trial
+        self.failure = ""
+        self.pipe, far_end = multiprocessing.Pipe()
+        stack.enter_context(self.pipe)
+        with far_end:
+            command = [*_SERVE, str(far_end.fileno())]
+            child = Child(command, environment=SHARED_GPU, pass_fds=[far_end.fileno()])
+            self.process = stack.enter_context(child)
+            self.pipe.send(trial)
 
     def ask(self, request: str) -> Any:
         if self.failure:
@@ -132,9 +138,11 @@ class _Child:
         )
 
 
-def _serve(trial: Trial, pipe: Connection) -> None:
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+def serve(descriptor: int) -> None:
+    """Run in a worker: take a trial from the pipe with this descriptor, and answer requests."""
+    pipe = Connection(descriptor)
     try:
+        trial = pipe.recv()
         programs, expected, references = _compiled(trial)
         pipe.send(None)
         while True:

@@ -1,15 +1,14 @@
-"""Commands in child processes under time limits, so that a crash or a hang costs one of them."""
+"""The cases of a stage, each in a child process, under time limits."""
 
 import contextlib
 import json
-import os
-import signal
-import subprocess
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from numfmt.child import Child
 
 Result = dict[str, Any]
 
@@ -23,57 +22,35 @@ class Limits(NamedTuple):
 
 
 def results(commands: Mapping[str, Sequence[str]], limits: Limits) -> Iterator[tuple[str, Result]]:
-    """Each result as it comes. Those that the total limit cuts off give none.
+    """Give each command's result as it comes. Those that the total limit cuts off give none.
 
     A command gets one more argument: the file for its result, in JSON.
     """
-    waiting, running = list(commands), dict[str, _Child]()
+    waiting = list(commands)
+    running: dict[str, Child] = {}
     deadline = time.monotonic() + limits.total
-    with contextlib.ExitStack() as stack:
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        answers = {name: Path(folder, f"{index}.json") for index, name in enumerate(commands)}
         while (waiting or running) and time.monotonic() < deadline:
             while waiting and len(running) < limits.at_once:
                 name = waiting.pop(0)
-                running[name] = _Child(commands[name], stack)
+                child = Child([*commands[name], str(answers[name])], own_group=True)
+                running[name] = stack.enter_context(child)
             time.sleep(0.05)
             for name, child in list(running.items()):
-                if child.process.poll() is not None or child.seconds > limits.each:
-                    yield name, running.pop(name).result()
+                if child.wait(0) is not None or child.seconds > limits.each:
+                    yield name, _result(running.pop(name), answers[name])
 
 
-class _Child:
-    def __init__(self, command: Sequence[str], stack: contextlib.ExitStack) -> None:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        self.answer, self.log, self.start = folder / "result.json", folder / "log", time.monotonic()
-        with self.log.open("wb") as log:
-            self.process = subprocess.Popen(
-                [*command, str(self.answer)],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                env=os.environ | {"TMPDIR": str(folder)},  # so a killed one leaves no operands
-                process_group=0,
-            )
-        self.stopped = False
-        stack.callback(self.stop)
-
-    @property
-    def seconds(self) -> float:
-        return time.monotonic() - self.start
-
-    def stop(self) -> None:
-        """With any children of its own."""
-        if not self.stopped:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self.process.pid, signal.SIGKILL)
-            self.process.wait()
-        self.stopped = True
-
-    def result(self) -> Result:
-        status, seconds = self.process.poll(), round(self.seconds, 1)
-        self.stop()
-        result = json.loads(self.answer.read_bytes()) if status == 0 else {}
-        if status != 0:
-            result["failures"] = ["timed out" if status is None else f"ended with status {status}"]
-        if result["failures"]:
-            result["output"] = self.log.read_text(errors="replace")[-3000:]
-        return result | {"seconds": seconds}
+def _result(child: Child, answer: Path) -> Result:
+    """Stop a child, and give what it answered or how it failed."""
+    status = child.wait(0)
+    seconds = round(child.seconds, 1)
+    child.kill()
+    if status == 0:
+        result = json.loads(answer.read_bytes())
+    else:
+        result = {"failures": ["timed out" if status is None else f"ended with status {status}"]}
+    if result["failures"]:
+        result["output"] = child.stdout[-3000:] + child.stderr[-3000:]
+    return result | {"seconds": seconds}

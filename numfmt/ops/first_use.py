@@ -3,14 +3,13 @@
 import contextlib
 import functools
 import os
-import subprocess
 import sys
 import warnings
 
+from numfmt.child import SHARED_GPU, Child
 from numfmt.ops import tuning_record
 
 _SECONDS = 120
-# A module of its own: `multiprocessing` would import the user's script again.
 _CHECK = [sys.executable, "-P", "-m", "numfmt.autotune.checks"]
 
 
@@ -34,19 +33,10 @@ def why_not(kernel: str) -> str | None:
 
 
 def _failure(kernel: str) -> str | None:
-    shares = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "PYTHONPATH": os.pathsep.join(sys.path)}
-    try:
-        child = subprocess.run(
-            [*_CHECK, kernel],
-            env=os.environ | shares,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=_SECONDS,
-        )
-    except subprocess.TimeoutExpired:
-        return f"it took more than {_SECONDS} s"
-    if child.returncode:
-        return child.stdout.strip()[-500:] or f"it crashed with status {child.returncode}"
+    with Child([*_CHECK, kernel], environment=SHARED_GPU) as child:
+        status = child.wait(_SECONDS)
+        if status is None:
+            return f"it took more than {_SECONDS} s"
+        if status != 0:
+            return child.stdout.strip()[-500:] or f"it crashed with status {status}"
     return None
