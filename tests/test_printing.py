@@ -26,7 +26,7 @@ VALUES = {
     "TableFormat(nf4: 16 values, -1 to 1)": lambda: nf.get_format("nf4"),
     "nvfp4: e2m1, e4m3 scale per 16, tensor scale, absmax": lambda: nf.get_scheme("nvfp4"),
     "history=16, margin=0, reduction='max', forward='e4m3', backward='e5m2'": lambda: RECIPE,
-    "Recommended: fp8": lambda: nf.bench.plan("8B"),
+    "Recommended: fp8": lambda: nf.plan("8B"),
     "Entropy(whole=0.000, floor=0.000)": lambda: nf.lossless.entropy(nf.quantize(0 * W, "int8")),
 }
 TREES = {

@@ -10,12 +10,13 @@ RELEASED = {
     "Scheme TableFormat choose_implementation decode dequantize encode "
     "error_report fake_quantize get_format get_scheme infer_layout matmul "
     "pack prepare quantize quantize_tree round_to unpack ",
-    "numfmt.bench": "GPUS Gpu Option Plan plan ",
+    "numfmt.bench": "count_instructions time_ops time_serving time_training ",
+    "numfmt.planner": "GPUS Gpu Option Plan plan ",
     "numfmt.checkpoints": "InferredLayout Layout Packing from_buffers infer_layout load save "
     "to_buffers ",
     "numfmt.formats": "FloatFormat Format IntFormat TableFormat decode encode get_format pack "
     "round_to unpack ",
-    "numfmt.llm": "Cache Config Llama Score evaluate generate load_model load_tokenizer "
+    "numfmt.llm": "Cache Config Decoder Score evaluate generate load_model load_tokenizer "
     "pair_projections ",
     "numfmt.lossless": "Compressed Entropy compress decompress entropy exponent_entropy stack ",
     "numfmt.nn": "LinenDot LowPrecisionLinear QuantizedEmbed QuantizedLinear Scaling "

@@ -57,8 +57,7 @@ def tune(*, progress: Progress | None = None) -> Report:
             failures.append(f"{kernel}: {type(error).__name__}: {error}"[:500])
     record = tuning_record.identity() | {"cases": cases, "failures": failures}
     tuning_record.save(record)
-    cases = [case | {"admitted": case["enabled"]} for case in cases]  # 0.2.0's key
-    return Tuning(record, cases=cases)
+    return Tuning(record)
 
 
 def kernels(rehearse: bool = False) -> dict[str, tuple[Any, sweeps.Workload]]:

@@ -76,8 +76,8 @@ def time_ops(
       ValueError: if `size` is no multiple of 128, or llama.cpp is wanted and missing.
     """
     storages = options.storages(schemes or (*defaults.TIMED_SCHEMES, *defaults.TIMED_LAYOUTS))
-    defaults.check_range("--rounds", rounds, 1, defaults.MOST_ROUNDS)
-    if size % 128 or size < 1:
+    defaults.check_ranges(rounds=rounds, size=size)
+    if size % 128:
         raise ValueError(f"--size must be a multiple of 128, which qwix needs, not {size}")
     if model and not comparisons.has("llama_cpp"):
         raise ValueError("--model needs llama-cpp-python, built for this host")

@@ -10,11 +10,10 @@ import jax
 from numfmt import defaults
 from numfmt.bench import hardware, serving
 from numfmt.checkpoints.containers.folder import Source
-from numfmt.checkpoints.reading import Checkpoint
-from numfmt.defaults import check_range
 from numfmt.llm import loading, sizes
 from numfmt.llm.layers.cache import cache_scheme
 from numfmt.llm.memory import device_memory
+from numfmt.llm.stored import StoredModel
 from numfmt.pipeline import options
 from numfmt.quant.scheme import SchemeLike
 from numfmt.reporting import Parts, Progress, Report, Table, stages
@@ -69,15 +68,15 @@ def time_serving(
       ValueError: if the model cannot be run, or fits in no format.
     """
     for size in batches:
-        check_range("--batch", size, 1, defaults.MOST_BATCH)
-    check_range("--prompt and --tokens", min(prompt, tokens), 1, defaults.MOST_TOKENS)
-    check_range("--rounds", rounds, 1, defaults.MOST_ROUNDS)
+        defaults.check_ranges(batch=size)
+    defaults.check_ranges(prompt=prompt, tokens=tokens, rounds=rounds, memory=memory)
     given, stage = schemes, stages(progress)
     storages = options.storages(given or defaults.SERVED_SCHEMES)
     inputs, ends = options.optional_scheme(activations), options.optional_scheme(embeddings)
     cached = None if kv is None else cache_scheme(kv)
     dtype = "float32" if jax.default_backend() == "cpu" else "bfloat16"
-    loaded, stored, weights = _load(str(model), prompt + tokens, dtype, device_memory())
+    files = StoredModel(model)
+    loaded, stored, weights = _load(files, prompt + tokens, dtype, device_memory())
     if stored is not None and not given:
         if activations or embeddings:
             option = "--activations" if activations else "--embeddings"
@@ -91,7 +90,7 @@ def time_serving(
         loaded, storages, inputs, ends, cached, stage("Quantizing", len(storages))
     )
     if stored is not None:
-        variants.append(serving.stored_variant(stored, cached, Checkpoint(model)))
+        variants.append(serving.stored_variant(stored, cached, files.checkpoint))
     del loaded, stored
     for size in sorted(set(batches)):
         group = [each for each in variants if serving.fits(each, size, setup)]
@@ -123,10 +122,11 @@ def time_serving(
     return Serving(result)
 
 
-def _load(source: str, positions: int, dtype: str, memory: int) -> tuple[Any, Any, str]:
+def _load(model: StoredModel, positions: int, dtype: str, memory: int) -> tuple[Any, Any, str]:
     """The dense model; the model as stored, if quantized; and where the weights are from."""
+    source = str(model)
     named = None if os.path.isdir(source) else sizes.NAMED_SIZES.get(source.lower())
-    config = named or loading.load_config(source)
+    config = named or model.config
     if positions > config.max_length:
         raise ValueError(
             f"--prompt and --tokens exceed the {config.max_length} positions of {source}"
@@ -138,11 +138,11 @@ def _load(source: str, positions: int, dtype: str, memory: int) -> tuple[Any, An
         )
     if named:
         return sizes.random_model(named, dtype), None, "random"
-    dense = loading.load_model(source, dtype=dtype, dense=True)
-    if not loading.is_quantized(source):
+    dense = loading.read_decoder(model, dtype=dtype, dense=True)
+    if not model.is_quantized:
         return dense, None, "trained"
     dense = jax.tree.map(lambda leaf: leaf.astype("bfloat16"), dense)
-    return dense, loading.load_model(source, dtype=dtype), "trained"
+    return dense, loading.read_decoder(model, dtype=dtype), "trained"
 
 
 def _cells(row: dict[str, Any]) -> list[str]:

@@ -10,6 +10,7 @@ import jax
 from numfmt.bench import shocks
 from numfmt.bench import training as bench
 from numfmt.checkpoints.containers.folder import Source
+from numfmt.defaults import TRAINING_RANGES, check_ranges
 from numfmt.llm.memory import device_memory
 from numfmt.pipeline.options import corpus_of
 from numfmt.reporting import Parts, Progress, Report, Table, number, stages
@@ -42,8 +43,8 @@ def time_training(
     Raises:
       ValueError: if a recipe is unknown, or the sizes cannot fit.
     """
-    if min(steps, seeds, width, layers, batch, length) < 1:
-        raise ValueError("steps, seeds, width, layers, batch and length must be positive")
+    sizes = {"width": width, "layers": layers, "batch": batch, "length": length}
+    check_ranges(TRAINING_RANGES, steps=steps, seeds=seeds, **sizes)
     stage = stages(progress)
     names = list(dict.fromkeys(name.lower() for name in recipes or bench.RECIPES))
     if unknown := [name for name in names if name not in bench.RECIPES]:

@@ -1,11 +1,10 @@
 """Files of tensors: ours, other tools', and those whose layout is unknown."""
 
-from numfmt.checkpoints.conventions.own import save
 from numfmt.checkpoints.layouts.buffers import from_buffers, to_buffers
 from numfmt.checkpoints.layouts.inference import InferredLayout, infer_layout
 from numfmt.checkpoints.layouts.layout import Layout
 from numfmt.checkpoints.layouts.packing import Packing
-from numfmt.checkpoints.reading import load
+from numfmt.checkpoints.saving import load, save
 
 __all__ = [
     "InferredLayout",

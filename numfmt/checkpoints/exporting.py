@@ -12,7 +12,7 @@ import numpy as np
 from numfmt.checkpoints import sources
 from numfmt.checkpoints.archive.folders import MANIFEST
 from numfmt.checkpoints.containers import safetensors_file
-from numfmt.checkpoints.containers.folder import INDEX, read_json
+from numfmt.checkpoints.containers.folder import INDEX
 from numfmt.checkpoints.conventions import compressed_tensors_writing, loaders, own, transforms
 from numfmt.checkpoints.conventions.own import Tensor
 from numfmt.quant import QArray, Scheme
@@ -57,11 +57,15 @@ class Written:
 def write_model(
     folder: Path,
     original: Path | None,
+    config: Mapping[str, Any],
     tensors: Iterable[tuple[str, Tensor]],
     tool: str,
     inputs: Inputs | None = None,
 ) -> Written:
-    """Fill `folder` with shards in `tool`'s convention, and with the original's other files."""
+    """Fill `folder` with shards in `tool`'s convention, and with the original's other files.
+
+    `config` is the original's parsed `config.json`, which is written with the quantization's.
+    """
     written = Written()
     places: dict[str, int] = {}
     for index, shard in enumerate(_shards(_stored(tensors, tool, inputs, written))):
@@ -72,11 +76,9 @@ def write_model(
         arrays.clear()  # or this shard would stay in memory while the next one fills
         shard.clear()
     _name_shards(folder, places, written.total_bytes)
-    config: dict[str, Any] = {}
     for path in sorted(original.iterdir()) if original else ():
-        if path.name == "config.json":
-            config = read_json(path)
-        elif path.is_file() and path.name[0] != "." and not path.name.endswith(_WEIGHT_FILES):
+        is_rewritten = path.name == "config.json" or path.name.endswith(_WEIGHT_FILES)
+        if path.is_file() and path.name[0] != "." and not is_rewritten:
             shutil.copyfile(path, folder / path.name)
     contents = loaders.Contents(
         tool,
@@ -89,8 +91,8 @@ def write_model(
         model_type=config.get("model_type"),
     )
     written.answers = loaders.answers(contents)
-    config["quantization_config"] = _quantization_config(contents, written)
-    _write_json(folder / "config.json", config)
+    quantization = {"quantization_config": _quantization_config(contents, written)}
+    _write_json(folder / "config.json", {**config, **quantization})
     return written
 
 

@@ -1,5 +1,6 @@
 """Arrays as they are stored, with no convention applied: what `nfmt layout` starts from."""
 
+import functools
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
@@ -22,8 +23,8 @@ def readers(path: Path) -> dict[str, Callable[[], np.ndarray]]:
     path.stat()  # a missing file is reported by name
     refuse_lfs_pointer(path)
     if path.name.endswith(sources.FILES):
-        names = sources.listing(path, [path]).entries
-        return {name: lambda name=name: _tensor(path, name) for name in names}  # type: ignore[misc]
+        listing = sources.listing(path, [path])
+        return {name: functools.partial(_tensor, listing, name) for name in listing.entries}
     if path.suffix not in (".npy", ".npz"):
         return {path.name: lambda: np.fromfile(path, np.uint8)}
     with blaming(path, (ValueError, EOFError, zipfile.BadZipFile)):
@@ -32,5 +33,6 @@ def readers(path: Path) -> dict[str, Callable[[], np.ndarray]]:
     return {name: array.view for name, array in arrays.items()}
 
 
-def _tensor(path: Path, name: str) -> np.ndarray:
-    return sources.dense(next(sources.stored_tensors(path, name.__eq__))[1])
+def _tensor(listing: sources.Listing, name: str) -> np.ndarray:
+    _, stored = next(listing.tensors(name.__eq__))
+    return sources.dense(stored)

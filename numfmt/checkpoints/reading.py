@@ -1,24 +1,21 @@
-"""`load`: any checkpoint, as arrays and `QArray`s."""
+"""Any checkpoint, read a tensor at a time as arrays and `QArray`s."""
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from numfmt.checkpoints import conventions, sources
-from numfmt.checkpoints.containers.folder import Source
+from numfmt.checkpoints.containers.folder import ReadJson, Source, read_json
 from numfmt.checkpoints.containers.safetensors_file import DTYPES
 from numfmt.checkpoints.conventions import assembly, ggml, own, transforms
 from numfmt.checkpoints.conventions.own import Tensor
 from numfmt.checkpoints.conventions.tool import Declared, Module, Tool
 from numfmt.checkpoints.faults import interpreting
 from numfmt.quant.qarray import with_rotation
-from numfmt.quant.where import Where, predicate
 
 Wanted = Callable[[str], bool]
 
@@ -32,35 +29,6 @@ class Assembly(NamedTuple):
     declared: Declared = Declared()
 
 
-def load(source: Source, *, where: Where | None = None) -> dict[str, Tensor]:
-    """Read a safetensors or GGUF file, a model's folder or a hub name.
-
-    A quantized weight comes as one `QArray` of `[out, in]`, with the stored codes and scales,
-    under the name that it would have if it were dense. Other tensors are JAX arrays, or NumPy
-    arrays if JAX would narrow their type.
-
-    Args:
-      source: the convention is recognised from its config, metadata and tensor names.
-      where: `where(name)` says whether to read that tensor.
-
-    Returns:
-      The tensors, by name.
-
-    Raises:
-      FileNotFoundError: if neither the disk nor the hub has the source.
-      ValueError: if a file is damaged, or has a setting that cannot be honoured.
-    """
-    checkpoint = Checkpoint(source, predicate(where))
-    return {name: _on_device(tensor) for name, tensor in checkpoint.tensors()}
-
-
-def _on_device(tensor: Tensor) -> Tensor:
-    if not isinstance(tensor, np.ndarray):
-        return tensor
-    kept = jax.dtypes.canonicalize_dtype(tensor.dtype) == tensor.dtype
-    return jnp.asarray(tensor) if kept and "float6" not in tensor.dtype.name else tensor.copy()
-
-
 def _rotated(
     build: Callable[..., Tensor], block: int | None, parts: Mapping[str, np.ndarray]
 ) -> Tensor:
@@ -72,20 +40,28 @@ def _rotated(
 
 
 class Checkpoint:
-    """What a source holds, found from its headers alone."""
+    """What a source holds, found from its headers alone.
 
-    def __init__(self, source: Source, where: Wanted | None = None) -> None:
-        self.source, self.paths = source, sources.shards(source, *conventions.SIDE_FILES)
+    `read_json` reads the config files. A caller that needs them too gives one that remembers them.
+    """
+
+    def __init__(
+        self, source: Source, where: Wanted | None = None, read_json: ReadJson = read_json
+    ) -> None:
+        self.source = source
+        self.read_json = read_json
+        self.paths = sources.shards(source, *conventions.SIDE_FILES)
         self.wants = where or (lambda _: True)
         self.listing = sources.listing(source, self.paths)
         self.entries, self.metadata = self.listing.entries, self.listing.metadata
         self.assemblies: dict[str, Assembly] = {}
+        self.tree: dict[str, Any] | None = None  # the nesting, if `save` stored one
         self._dtypes: dict[str, str] = {}
         ours = [path for path in self.paths if own.NAME in self.metadata[path]]
         first = self.metadata[self.paths[0]]
         alone = (ours and Path(source).is_file()) or first.get("format") == "gguf"
         folder = self.paths[0].parent
-        self.config = None if alone else conventions.quantization_config(folder, first)
+        self.config = None if alone else conventions.quantization_config(folder, first, read_json)
         self.tool: Tool | None = None
         if self.config is not None:
             with self._blaming(next(iter(self._stems()), None)):
@@ -97,6 +73,11 @@ class Checkpoint:
             self._find_gguf(first)
         else:
             self._find_foreign()
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of all tensors, as they are stored."""
+        return sum(entry.size for entry in self.entries.values())
 
     def tensors(self, where: Wanted | None = None) -> Iterator[tuple[str, Tensor]]:
         """One at a time, each as soon as its parts have been read."""
@@ -131,6 +112,7 @@ class Checkpoint:
         with self._blaming(None):
             content = own.description(self.metadata[path])
             self._dtypes |= content["dtypes"]
+            self.tree = content.get("tree")
             described = content["tensors"].items()
         for name, entry in described:
             with self._blaming(name):

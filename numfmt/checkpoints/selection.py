@@ -2,11 +2,11 @@
 
 import dataclasses
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from numfmt.checkpoints.containers.folder import Source, fetch, read_json
+from numfmt.checkpoints.containers.folder import fetch
 from numfmt.checkpoints.containers.safetensors_file import Entry
 from numfmt.checkpoints.conventions import (
     compressed_tensors,
@@ -28,88 +28,126 @@ _FLOATS = "F64", "F32", "F16", "BF16"
 
 
 @dataclasses.dataclass(frozen=True)
-class Selection:
-    """`weights` are to be quantized along `axis`; `left_alone` says why each other one is not.
+class Targets:
+    """What a model is to be rounded to.
 
-    `embeddings` has the scheme of each embedding and output head that is to be rounded too.
+    Attributes:
+      schemes: all that the weights may take.
+      block_is_chosen: whether the caller named the blocks, which then may not shrink.
+      activations: the scheme of the layers' inputs.
+      static: whether those inputs take calibrated scales.
+      embeddings: the scheme of the embedding and the output head, if they are to be rounded.
+      may_rotate: whether layers will rotate their inputs if the convention is our own.
+      gguf: whether the output is a GGUF file.
+    """
+
+    schemes: tuple[Scheme, ...]
+    block_is_chosen: bool = False
+    activations: Scheme | None = None
+    static: bool = False
+    embeddings: Scheme | None = None
+    may_rotate: bool = False
+    gguf: bool = False
+
+
+class WeightShapes(NamedTuple):
+    """What a convention must hold: each weight's count of inputs, and how the weights are stored.
+
+    Attributes:
+      transposed: whether they are `[in, out]`.
+      stacked: whether there are also stacks of experts, each in one tensor.
+    """
+
+    widths: Mapping[str, int]
+    transposed: bool
+    stacked: bool = False
+
+
+class Fit(NamedTuple):
+    """A convention's name, the schemes as its loaders need them, and notes for the report."""
+
+    tool: str
+    schemes: tuple[Scheme, ...]
+    notes: list[str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Selection:
+    """What happens to each tensor of a checkpoint.
+
+    Attributes:
+      folder: where the model's other files are; None for a lone file.
+      config: the parsed `config.json` in that folder, or an empty one.
+      schemes: those of the targets, with blocks that suit the model.
+      tool: the name of the convention to write.
+      axis: the contracted axis of the `weights`, which are the tensors to quantize.
+      left_alone: the reason for each tensor that stays as it is.
+      embeddings: the scheme of each embedding and output head that is to be rounded too.
+      stacks: the contracted axis of each stack of experts.
     """
 
     checkpoint: Checkpoint
     folder: Path | None
+    config: Mapping[str, Any]
     schemes: tuple[Scheme, ...]
     tool: str
     axis: int
     weights: list[str]
-    left_alone: dict[str, str]
-    notes: list[str]
-    embeddings: dict[str, Scheme]
-    stacks: dict[str, int] = dataclasses.field(default_factory=dict)  # the contracted axis of each
+    left_alone: dict[str, str] = dataclasses.field(default_factory=dict)
+    notes: list[str] = dataclasses.field(default_factory=list)
+    embeddings: dict[str, Scheme] = dataclasses.field(default_factory=dict)
+    stacks: dict[str, int] = dataclasses.field(default_factory=dict)
+
+    @property
+    def shapes(self) -> WeightShapes:
+        matrices = (name for name in self.weights if name not in self.stacks)
+        widths = {name: self.checkpoint.entries[name].shape[self.axis] for name in matrices}
+        return WeightShapes(widths, self.axis == 0, bool(self.stacks))
 
     def scheme_for(self, weight: str, scheme: Scheme) -> Scheme:
         width = self.checkpoint.entries[weight].shape[self.stacks.get(weight, self.axis)]
         return ggml.fitted(scheme, width) if self.tool == GGUF else scheme
 
 
-def select(
-    source: Source,
-    schemes: Sequence[Scheme],
-    activations: Scheme | None,
-    block_is_chosen: bool,
-    embeddings: Scheme | None = None,
-    gguf: bool = False,
-    *,
-    static: bool = False,
-    may_rotate: bool = False,
-    transposed: Collection[str] = (),
-) -> Selection:
-    """Decides what happens to each tensor of the source.
+def select(checkpoint: Checkpoint, targets: Targets, transposed: Collection[str] = ()) -> Selection:
+    """Decide what happens to each tensor of a checkpoint that is not quantized.
 
-    Args:
-      source: a checkpoint that is not quantized.
-      schemes: all that the weights may take. They come back with blocks that suit the model.
-      activations: the scheme of the layers' inputs.
-      block_is_chosen: whether the caller named the blocks, which then may not shrink.
-      embeddings: the scheme of the embedding and the output head, if they are to be rounded.
-      gguf: whether the output is a GGUF file.
-      static: whether the layers' inputs take calibrated scales.
-      may_rotate: whether layers will rotate their inputs if the convention is our own.
-      transposed: the model types that store `[in, out]`, beside those that `roles` knows.
+    `transposed` names the model types that store `[in, out]`, beside those that `roles` knows.
     """
-    checkpoint = Checkpoint(source)
+    source = checkpoint.source
     if checkpoint.config is not None or checkpoint.assemblies:
         raise ValueError(f"{source} is already quantized; start from the original weights")
     folder = None if Path(source).is_file() else fetch(source, *COMPANIONS)
-    has_config = folder is not None and (folder / "config.json").is_file()
-    config = read_json(folder / "config.json") if folder and has_config else {}
+    config = {}
+    if folder is not None and (folder / "config.json").is_file():
+        config = checkpoint.read_json(folder / "config.json")
     axis = 0 if config.get("model_type") in (*roles.TRANSPOSED, *transposed) else 1
     reasons = _reasons(checkpoint.entries)
     widths = {n: e.shape[axis] for n, e in checkpoint.entries.items() if reasons[n] is None}
-    if gguf:
-        return _for_gguf(
-            Selection(checkpoint, folder, tuple(schemes), GGUF, axis, [*widths], {}, [], {}),
-            reasons,
-            embeddings,
-        )
+    if targets.gguf:
+        selection = Selection(checkpoint, folder, config, targets.schemes, GGUF, axis, [*widths])
+        return _for_gguf(selection, reasons, targets.embeddings)
+
     stacks = expert_axes(checkpoint.entries, config)
     reasons |= dict.fromkeys(stacks)
-    at_the_ends = (roles.HEAD, roles.EMBEDDING) if embeddings else ()
-    tables = [name for name, reason in reasons.items() if reason in at_the_ends]
-    if embeddings and not tables:
-        raise ValueError(f"{source} has no embedding or output head for --embeddings to quantize")
+    tables = {}
+    if targets.embeddings is not None:
+        names = [name for name, why in reasons.items() if why in (roles.HEAD, roles.EMBEDDING)]
+        if not names:
+            raise ValueError(
+                f"{source} has no embedding or output head for --embeddings to quantize"
+            )
+        tables = dict.fromkeys(names, targets.embeddings)
 
-    causes = [
-        *["compressed-tensors has no place for [in, out] weights"] * (axis == 0),
-        *["compressed-tensors has no place for stacked experts"] * bool(stacks),
-        *["Quantized embeddings take numfmt's own convention"] * bool(tables),
-        *(_why_own(each, activations, static, may_rotate, widths) for each in schemes),
-    ]
-    if cause := next(filter(None, causes), None):
-        tool, notes = own.NAME, [f"{cause}, so only numfmt reads this."]
-    else:
-        tool = compressed_tensors.NAME
-        schemes, notes = _for_compressed_tensors(schemes, widths, block_is_chosen)
+    tool, schemes, notes = fit(targets, WeightShapes(widths, axis == 0, bool(stacks)))
+    if tool == compressed_tensors.NAME:  # which has no short last block
         for block in (each.block for each in schemes if isinstance(each.block, int)):
-            odd = (name for name, width in widths.items() if width % block)
+            odd = [name for name, width in widths.items() if width % block]
+            if odd and targets.block_is_chosen:
+                raise ValueError(
+                    f"compressed-tensors needs the block to divide each width, and {block} "
+                    f"does not divide the {widths[odd[0]]} of {odd[0]}; leave out --block"
+                )
             reasons |= dict.fromkeys(odd, f"{block} does not divide its width")
 
     left_alone = {name: reason for name, reason in reasons.items() if reason and name not in tables}
@@ -117,10 +155,18 @@ def select(
     if not weights:
         listed = ", ".join(dict.fromkeys(left_alone.values())) or "it has no tensors"
         raise ValueError(f"{source} has no weight to quantize ({listed})")
-    ends = dict.fromkeys(tables, embeddings) if embeddings else {}
     return Selection(
-        checkpoint, folder, tuple(schemes), tool, axis, weights, left_alone, notes, ends, stacks
+        checkpoint, folder, config, schemes, tool, axis, weights, left_alone, notes, tables, stacks
     )
+
+
+def fit(targets: Targets, shapes: WeightShapes) -> Fit:
+    """Pick the convention of a folder: compressed-tensors if it can hold the model, or our own."""
+    causes = [_why_own(scheme, targets, shapes) for scheme in targets.schemes]
+    cause = next(filter(None, causes), None)
+    if cause is not None:
+        return Fit(own.NAME, targets.schemes, [f"{cause}, so only numfmt reads this."])
+    return _for_compressed_tensors(targets, shapes.widths)
 
 
 def _reasons(entries: Mapping[str, Entry]) -> dict[str, str | None]:
@@ -133,24 +179,25 @@ def _reasons(entries: Mapping[str, Entry]) -> dict[str, str | None]:
     return reasons | dict.fromkeys(filter(roles.is_in_tower, matrices), roles.TOWER)
 
 
-def _why_own(
-    scheme: Scheme,
-    activations: Scheme | None,
-    static: bool,
-    may_rotate: bool,
-    widths: Mapping[str, int],
-) -> str | None:
+def _why_own(scheme: Scheme, targets: Targets, shapes: WeightShapes) -> str | None:
     """Says why this scheme needs our own convention, or gives None if compressed-tensors serves."""
+    activations = targets.activations
+    if shapes.transposed:
+        return "compressed-tensors has no place for [in, out] weights"
+    if shapes.stacked:
+        return "compressed-tensors has no place for stacked experts"
+    if targets.embeddings is not None:
+        return "Quantized embeddings take numfmt's own convention"
     if compressed_tensors_writing.variant_for(scheme, activations) is None:
         return f"compressed-tensors has no place for this form of {scheme.name}"
     if activations is not None and not compressed_tensors_writing.has_activations(activations):
         return f"compressed-tensors has no place for {activations.name} activations"
-    if may_rotate and scheme.element.bits < 4:
+    if targets.may_rotate and scheme.element.bits < 4:
         return f"{scheme.name} gains much from rotations (--no-rotate writes compressed-tensors)"
     for each in filter(None, [None if _is_widely_served(scheme) else scheme, activations]):
-        if isinstance(each.block, int) and any(w % each.block for w in widths.values()):
+        if isinstance(each.block, int) and any(w % each.block for w in shapes.widths.values()):
             return f"compressed-tensors has no place for a short last block of {each.name}"
-    answer = loaders.vllm_layer(scheme, activations, static, is_expert=False)
+    answer = loaders.vllm_layer(scheme, activations, targets.static, is_expert=False)
     return answer.remark if answer.outcome == "misreads" else None
 
 
@@ -161,17 +208,17 @@ def _is_widely_served(scheme: Scheme) -> bool:
     return scheme.element in (IntFormat(4, signed=False), IntFormat(8), E2M1)
 
 
-def _for_compressed_tensors(
-    schemes: Sequence[Scheme], widths: Mapping[str, int], block_is_chosen: bool
-) -> tuple[list[Scheme], list[str]]:
+def _for_compressed_tensors(targets: Targets, widths: Mapping[str, int]) -> Fit:
     """Gives the schemes as that convention's loaders need them, and a note of each change."""
-    fitted, notes = [], []
+    schemes = [*targets.schemes]
+    fitted = []
+    notes = []
     if any(map(roles.is_expert, widths)) and not all(each.symmetric for each in schemes):
         notes.append("The scheme is symmetric: transformers reads no zero points for experts.")
         schemes = [get_scheme(each, symmetric=True) for each in schemes]
     for scheme in schemes:
         if isinstance(scheme.block, int):
-            block = _dividing_block(scheme, widths, block_is_chosen)
+            block = scheme.block if targets.block_is_chosen else _dividing_block(scheme, widths)
             if block != scheme.block:
                 odd = next(w for w in widths.values() if w % scheme.block and w % block == 0)
                 notes.append(
@@ -179,7 +226,7 @@ def _for_compressed_tensors(
                 )
             scheme = get_scheme(scheme, block=block)
         fitted.append(scheme)
-    return fitted, notes
+    return Fit(compressed_tensors.NAME, tuple(fitted), notes)
 
 
 def _for_gguf(selection: Selection, reasons: dict[str, Any], given: Scheme | None) -> Selection:
@@ -253,16 +300,9 @@ def _why_not(entry: Entry) -> str | None:
     return roles.role_of(module)
 
 
-def _dividing_block(scheme: Scheme, widths: Mapping[str, int], is_chosen: bool) -> int:
-    """compressed-tensors has no short last block."""
+def _dividing_block(scheme: Scheme, widths: Mapping[str, int]) -> int:
+    """Gives an integer scheme the largest standard block that divides the widths."""
     assert isinstance(scheme.block, int)
-    if is_chosen:
-        if odd := [name for name, width in widths.items() if width % scheme.block]:
-            raise ValueError(
-                f"compressed-tensors needs the block to divide each width, and {scheme.block} "
-                f"does not divide the {widths[odd[0]]} of {odd[0]}; leave out --block"
-            )
-        return scheme.block
     if not isinstance(scheme.element, IntFormat):
         return scheme.block
     regular = [width for width in widths.values() if width % STANDARD_BLOCKS[-1] == 0]

@@ -1,5 +1,6 @@
 """Which files hold a model's tensors, and the tensors in them as they are stored."""
 
+import itertools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -72,62 +73,71 @@ def _only_file(folder: Path) -> list[str]:
 
 
 class Listing(NamedTuple):
-    """Every tensor's entry and the file that holds it, and each file's metadata."""
+    """What the headers of a model's files say. Reading tensors needs no second look at them.
+
+    Attributes:
+      entries: every tensor's entry, by its name.
+      homes: the file that holds each tensor.
+      metadata: each file's metadata.
+      places: for each plain safetensors file, the offset and the entry of each tensor, in order.
+    """
 
     entries: dict[str, Entry]
     homes: dict[str, Path]
     metadata: dict[Path, dict[str, str]]
+    places: dict[Path, list[tuple[int, Entry]]]
 
     def tensors(
         self, wanted: Callable[[str], bool] = lambda _: True
     ) -> Iterator[tuple[Entry, np.ndarray | Compressed]]:
-        """One in memory at a time."""
+        """Read the wanted tensors as they are stored, with one in memory at a time."""
         for path in self.metadata:
-            yield from stored_tensors(path, lambda n, at=path: self.homes[n] == at and wanted(n))  # type: ignore[misc]
+            yield from self._tensors_in(path, wanted)
+
+    def _tensors_in(
+        self, path: Path, wanted: Callable[[str], bool]
+    ) -> Iterator[tuple[Entry, np.ndarray | Compressed]]:
+        def is_taken(name: str) -> bool:
+            return self.homes[name] == path and wanted(name)
+
+        if path not in self.places:
+            container = gguf_file if gguf_file.is_gguf(path) else compressed
+            yield from container.tensors(path, is_taken)
+            return
+        with path.open("rb") as file:
+            for offset, entry in self.places[path]:
+                if is_taken(entry.name):
+                    file.seek(offset)
+                    yield entry, entry.array(file.read(entry.size))
 
 
 def listing(source: Source, paths: Sequence[Path]) -> Listing:
-    """Where two shards have a tensor, the index says which is current."""
-    found = Listing({}, {}, {})
+    """Read the files' headers. Where two shards have a tensor, the index says which is current."""
+    found = Listing({}, {}, {}, {})
     index = weight_map(paths[0].parent) if len(paths) > 1 else {}
     for path in paths:
         refuse_lfs_pointer(path)
         if gguf_file.is_gguf(path):
-            entries, found.metadata[path] = gguf_file.header(path).entries, {"format": "gguf"}
+            entries = gguf_file.header(path).entries
+            found.metadata[path] = {"format": "gguf"}
         else:
             header = read_header(path)
-            entries, found.metadata[path] = (
-                safetensors_file.entries(header),
-                safetensors_file.metadata(header),
-            )
+            entries = safetensors_file.entries(header)
+            found.metadata[path] = safetensors_file.metadata(header)
+            if not compressed.is_compressed(path):
+                offsets = itertools.accumulate((each.size for each in entries), initial=len(header))
+                found.places[path] = [*zip(offsets, entries, strict=False)]
         for entry in entries:
             if entry.name in found.entries and entry.name not in index:
                 raise ValueError(f"{source} has {entry.name} in two shards")
             indexed = Path(index.get(entry.name, "")).name == path.name.removesuffix(SUFFIX)
             if indexed or entry.name not in found.entries:
-                found.entries[entry.name], found.homes[entry.name] = entry, path
+                found.entries[entry.name] = entry
+                found.homes[entry.name] = path
     for name, shard in index.items():
         if name not in found.entries:
             raise ValueError(f"{source} lacks {name}, which its index puts in {shard}")
     return found
-
-
-def stored_tensors(
-    path: Path, wanted: Callable[[str], bool] = lambda _: True
-) -> Iterator[tuple[Entry, np.ndarray | Compressed]]:
-    """A file's tensors, one in memory at a time."""
-    if gguf_file.is_gguf(path):
-        yield from gguf_file.tensors(path, wanted)
-        return
-    if compressed.is_compressed(path):
-        yield from compressed.tensors(path, wanted)
-        return
-    with path.open("rb") as file:
-        for entry in safetensors_file.entries(safetensors_file.read_header(path, file)):
-            if wanted(entry.name):
-                yield entry, entry.array(file.read(entry.size))
-            else:
-                file.seek(entry.size, os.SEEK_CUR)
 
 
 def dense(tensor: np.ndarray | Compressed) -> np.ndarray:

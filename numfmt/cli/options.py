@@ -1,13 +1,21 @@
 """The options that commands on a model share."""
 
 import enum
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from numfmt.cli.output import count, within
-from numfmt.defaults import MOST_TOKENS, MOST_WINDOWS
+from numfmt.defaults import RANGES
+
+# The headings that `--help` groups options under.
+SCHEMES = "Schemes"
+BUDGET = "Size or quality budget"
+CALIBRATION = "Calibration"
+TEXT = "Text"
+RUNNING = "Running the model"
+WORKLOAD = "Workload"
 
 
 class Dtype(enum.StrEnum):
@@ -29,42 +37,64 @@ class Effort(enum.StrEnum):
     best = "best"
 
 
-def listed(meaning: str, metavar: str = "NAME") -> Any:
-    """An option that may be repeated, or given a list with commas."""
+def option(meaning: str, metavar: str | None, heading: str, *flags: str) -> Any:
+    """Gives an option that `--help` shows under a heading. A switch has no metavar."""
+    shown = metavar or " "  # or typer would show a switch as taking a value
+    return typer.Option(*flags, metavar=shown, help=meaning, rich_help_panel=heading)
+
+
+def ranged(
+    name: str,
+    meaning: str,
+    metavar: str,
+    heading: str,
+    ranges: Mapping[str, tuple[int, int]] = RANGES,
+) -> Any:
+    """Gives a number, within the range that the Python call has for the option of this name."""
+    least, most = ranges[name]
+    return typer.Option(min=least, max=most, metavar=metavar, help=meaning, rich_help_panel=heading)
+
+
+def listed(meaning: str, metavar: str, heading: str) -> Any:
+    """Gives an option that may be repeated, or given a list with commas."""
 
     def split(values: list[str] | None) -> list[str] | None:
         return values and [
             part.strip() for value in values for part in value.strip(", ").split(",")
         ]
 
-    return typer.Option(metavar=metavar, callback=split, help=meaning)
-
-
-def real(meaning: str, most: int, metavar: str = "X") -> Any:
-    return within(meaning, 0, most, metavar)
+    return typer.Option(metavar=metavar, callback=split, help=meaning, rich_help_panel=heading)
 
 
 Model = Annotated[
-    str, typer.Argument(help="A hub name or link, a folder of safetensors, or a GGUF file.")
+    str,
+    typer.Argument(
+        metavar="MODEL", help="A hub name or link, a folder of safetensors, or a GGUF file."
+    ),
 ]
 Text = Annotated[
     Path | None,
-    typer.Option(
-        metavar="FILE", help="Text, JSON, CSV or parquet; else seeded samples from the model."
-    ),
+    option("Text, JSON, CSV or parquet. Default: seeded samples from the model.", "FILE", TEXT),
 ]
 Field = Annotated[
-    str | None, typer.Option(metavar="NAME", help="The records' field. Default: text or messages.")
+    str | None, option("The field of its records. Default: text or messages.", "NAME", TEXT)
 ]
-Windows = Annotated[int, count("Windows to score.", MOST_WINDOWS)]
-Length = Annotated[int, count("Tokens in a window.", MOST_TOKENS, 2)]
-Compute = Annotated[Dtype, typer.Option(help="The type that the model computes in.")]
-KvScheme = Annotated[
-    str | None, typer.Option(metavar="NAME", help="Hold the KV cache in this scheme: fp8 or int8.")
+Windows = Annotated[int, ranged("windows", "Windows to score.", "COUNT", TEXT)]
+Length = Annotated[int, ranged("length", "Tokens in a window.", "TOKENS", TEXT)]
+Compute = Annotated[Dtype, option("Compute in float32 or bfloat16.", "TYPE", RUNNING)]
+KvScheme = Annotated[str | None, option("Hold the KV cache in fp8 or int8.", "SCHEME", RUNNING)]
+Activations = Annotated[
+    str | None, option("Round the layers' inputs too, such as to int8 or fp8.", "SCHEME", SCHEMES)
 ]
 Embeddings = Annotated[
-    str | None,
-    typer.Option(
-        metavar="NAME", help="Quantize the embedding and the output head too, as in int8."
+    str | None, option("Round the embedding and the output head too.", "SCHEME", SCHEMES)
+]
+Block = Annotated[
+    int | None,
+    ranged(
+        "block",
+        "Weights a scale. Default: the largest standard block that fits.",
+        "LENGTH",
+        SCHEMES,
     ),
 ]

@@ -24,27 +24,27 @@ def writable(path: Path | None) -> Path | None:
     return path
 
 
+OUTPUT = "Output"  # the heading of these options in `--help`
 JsonFile = Annotated[
     Path | None,
-    typer.Option("--json", metavar="FILE", callback=writable, help="Also write the results here."),
+    typer.Option(
+        "--json",
+        metavar="FILE",
+        callback=writable,
+        help="Also write the results here.",
+        rich_help_panel=OUTPUT,
+    ),
 ]
-
-
-Output = Annotated[Path, typer.Option("--output", "-o", metavar="DST", help="What to write.")]
-Force = Annotated[bool, typer.Option("--force", help="Replace a model that is there.")]
-
-
-def within(meaning: str, least: int, most: int, metavar: str) -> Any:
-    def checked(value: float | None) -> float | None:
-        if value is not None and not least <= value <= most:
-            raise typer.BadParameter(f"{value} is not from {least} to {most}")
-        return value
-
-    return typer.Option(metavar=metavar, callback=checked, help=meaning)
-
-
-def count(meaning: str, most: int, least: int = 1) -> Any:
-    return within(meaning, least, most, "N")
+Output = Annotated[
+    Path,
+    typer.Option("--output", "-o", metavar="PATH", help="What to write.", rich_help_panel=OUTPUT),
+]
+Force = Annotated[
+    bool,
+    typer.Option(
+        "--force", metavar=" ", help="Replace a model that is there.", rich_help_panel=OUTPUT
+    ),
+]
 
 
 def protect(

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from numfmt.cli.output import writable
+from numfmt.cli.output import OUTPUT, writable
 from numfmt.reporting import printable
 
 _SUFFIXES = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
@@ -19,7 +19,10 @@ def _plottable(path: Path | None) -> Path | None:
 
 
 PlotFile = Annotated[
-    Path | None, typer.Option(metavar="FILE", callback=_plottable, help="Also draw a plot.")
+    Path | None,
+    typer.Option(
+        metavar="FILE", callback=_plottable, help="Also draw a plot.", rich_help_panel=OUTPUT
+    ),
 ]
 
 

@@ -5,7 +5,7 @@ from numfmt.llm.evaluation import Score, evaluate
 from numfmt.llm.generation import generate
 from numfmt.llm.layers.cache import Cache
 from numfmt.llm.loading import load_model, load_tokenizer
-from numfmt.llm.model import Decoder, Llama
+from numfmt.llm.model import Decoder
 from numfmt.llm.models import register
 from numfmt.llm.models.architecture import Architecture, LayerGroup
 from numfmt.llm.pairing import pair_projections
@@ -16,7 +16,6 @@ __all__ = [
     "Config",
     "Decoder",
     "LayerGroup",
-    "Llama",
     "Score",
     "evaluate",
     "generate",

@@ -1,14 +1,13 @@
 """A decoder's sizes and options."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
-from numfmt.llm.layers.rope import Rope
+from numfmt.llm.rope import Rope
 
-# `from_dict` adds this key to what it hands an architecture. A registered one may pass that on to
-# a known type, which must not refuse the keys that are the registered one's own.
-_CHECKED_BY_CALLER = "_checked_by_caller"
+# The function that reads the `config.json` of each `model_type`. `llm.register` fills this table.
+READERS: dict[str, Callable[[Mapping[str, Any]], "Config"]] = {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,16 +79,20 @@ class Config:
 
     @classmethod
     def from_dict(cls, config: Mapping[str, Any]) -> "Config":
-        """Read a parsed `config.json`. A key that may change the results is applied or refused."""
-        from numfmt.llm.models import architecture_for
-        from numfmt.llm.models.keys import check_keys
+        """Read a parsed `config.json`. A key that may change the results is applied or refused.
 
-        architecture = architecture_for(config)
-        found = architecture.config({**config, _CHECKED_BY_CALLER: True})
-        found = found.but(model_type=architecture.model_type)
-        if architecture.keys is not None and _CHECKED_BY_CALLER not in config:
-            check_keys(config, architecture.keys, found)
-        return found
+        Raises:
+          ValueError: if its `model_type` is not registered, or a key is not supported.
+        """
+        model_type = config.get("model_type")
+        if model_type not in READERS:
+            classes = config.get("architectures")
+            named = f" ({classes[0]})" if classes else ""
+            known = ", ".join(READERS)
+            raise ValueError(
+                f"model_type {model_type!r}{named} is not supported; these are: {known}"
+            )
+        return READERS[model_type](config)
 
     def but(self, **changes: Any) -> "Config":
         """With these fields replaced."""

@@ -8,17 +8,13 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from numfmt.checkpoints import sources
-from numfmt.checkpoints.containers import gguf_file
-from numfmt.checkpoints.containers.folder import Source, fetch, read_json
-from numfmt.checkpoints.conventions import quantization_config
-from numfmt.checkpoints.faults import blaming, interpreting
-from numfmt.checkpoints.reading import Checkpoint
-from numfmt.llm.config import Config
+from numfmt.checkpoints.containers.folder import Source
 from numfmt.llm.files import extras
 from numfmt.llm.files.naming import own_name
 from numfmt.llm.files.reading import Part, Reader
-from numfmt.llm.gguf import metadata, tensors, tokenizers
+from numfmt.llm.gguf import tensors
 from numfmt.llm.model import Decoder, Streamed, abstract_model, with_blocks
+from numfmt.llm.stored import StoredModel
 from numfmt.lossless import Compressed
 from numfmt.nn import QuantizedEmbed
 from numfmt.nn.lossless import sharing_compilations
@@ -42,11 +38,20 @@ def load_model(
     Raises:
       ValueError: if a tensor is missing, left over or not finite, or a setting is not supported.
     """
-    config, checkpoint = load_config(source), Checkpoint(source)
-    if (count := config.num_hidden_layers) > len(checkpoint.entries):
-        raise ValueError(f"{source} has too few tensors for its {count} layers")
+    return read_decoder(StoredModel(source), dtype=dtype, dense=dense, streamed=streamed)
+
+
+def read_decoder(
+    stored: StoredModel, *, dtype: DTypeLike, dense: bool = False, streamed: bool = False
+) -> Decoder:
+    """Read the weights of a model that is already open, with the options of `load_model`."""
+    config = stored.config
+    checkpoint = stored.checkpoint
+    count = config.num_hidden_layers
+    if count > len(checkpoint.entries):
+        raise ValueError(f"{stored} has too few tensors for its {count} layers")
     cache_format = extras.cache_format(checkpoint)
-    reader = (tensors.Reader if sources.gguf_path(source) else Reader)(checkpoint, config)
+    reader = (tensors.Reader if stored.gguf_path else Reader)(checkpoint, config)
     shapes = abstract_model(reader.config, dtype)
     reader.read([None] if streamed else [None, *range(count)])
     ends = with_blocks(shapes, [])
@@ -123,22 +128,6 @@ def _filled(shapes: Any, part: Part, dense: bool) -> Any:
     return module
 
 
-def is_quantized(source: Source) -> bool:
-    """By the config files alone, so no weights are fetched."""
-    if sources.gguf_path(source):
-        return bool(Checkpoint(source).assemblies)
-    return quantization_config(fetch(source, "config.json"), {}) is not None
-
-
-def load_config(source: Source) -> Config:
-    if path := sources.gguf_path(source):
-        with interpreting(path):
-            return metadata.read_config(path)
-    content = read_json(path := fetch(source, "config.json") / "config.json")
-    with interpreting(path):
-        return Config.from_dict(content)
-
-
 def load_tokenizer(source: Source) -> Any:
     """The model's `tokenizers` object, with `encode` and `decode`, and no padding or truncation.
 
@@ -148,10 +137,4 @@ def load_tokenizer(source: Source) -> Any:
     Raises:
       FileNotFoundError: if the model has no `tokenizer.json`.
     """
-    if path := sources.gguf_path(source):
-        with interpreting(path):
-            settings = tokenizers.read(gguf_file.header(path).fields)
-    else:
-        settings = read_json(path := fetch(source, "tokenizer.json") / "tokenizer.json")
-    with blaming(path, Exception):  # the only type that the library raises
-        return tokenizers.built(settings)
+    return StoredModel(source).tokenizer

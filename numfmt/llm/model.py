@@ -113,9 +113,6 @@ class Decoder(nnx.Module):
         return logits(self, hidden), longer
 
 
-Llama = Decoder  # its name in 0.2.0
-
-
 def _linear(inputs: int, outputs: int, *, stack: int = 0, rngs: Any, **options: Any) -> nnx.Linear:
     layer = nnx.Linear(inputs, outputs, rngs=rngs, **options)
     if stack:

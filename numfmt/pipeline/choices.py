@@ -9,11 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from numfmt.calibration.budget import spare_bytes
+from numfmt.checkpoints.containers.safetensors_file import Entry
 from numfmt.checkpoints.conventions import compressed_tensors, ggml, roles
 from numfmt.checkpoints.selection import GGUF, Selection
 from numfmt.llm.calibration.blocks import layer_groups
 from numfmt.llm.calibration.tables import Key
 from numfmt.llm.files.naming import EMBEDDING, HEAD, Naming
+from numfmt.pipeline.options import Options
 from numfmt.quant import Scheme, quantize
 
 
@@ -26,6 +28,7 @@ class Choices(NamedTuple):
       key_sizes: the bytes, as `[keys, options]`.
       values: the number of values that the budget counts.
       other_bytes: what the counted tensors that have no key take.
+      tables: the scheme of the embedding and of the output head, if they pick none.
     """
 
     options: dict[Key, list[Scheme]]
@@ -33,6 +36,7 @@ class Choices(NamedTuple):
     key_sizes: np.ndarray
     values: int
     other_bytes: int
+    tables: dict[Key, Scheme]
 
     @property
     def sizes(self) -> np.ndarray:
@@ -45,9 +49,9 @@ class Choices(NamedTuple):
         return totals
 
     def chosen(self, columns: list[int]) -> dict[Key, Scheme]:
-        """Gives each key's scheme, from a column for each row."""
+        """Gives each key's scheme and each table's, from a column for each row."""
         keys = zip(self.options.items(), self.rows, strict=True)
-        return {key: schemes[columns[row]] for (key, schemes), row in keys}
+        return self.tables | {key: schemes[columns[row]] for (key, schemes), row in keys}
 
     def budget(self, bits: float) -> float:
         """The bytes that the keys may take."""
@@ -55,48 +59,65 @@ class Choices(NamedTuple):
         return spare_bytes(bits, self.values, self.other_bytes, self.sizes, schemes, "--bits ")
 
 
+def choices_of(selection: Selection, naming: Naming, options: Options) -> Choices:
+    """Gives what each group of a checkpoint's weights may take, and what that costs in bytes."""
+    entries = selection.checkpoint.entries
+    groups = _groups(selection, naming)
+    schemes: dict[Key, list[Scheme]] = {}
+    shapes = {}  # as `[out, in]`
+    for key, names in groups.items():
+        schemes[key] = [selection.scheme_for(names[0], each) for each in selection.schemes]
+        for name in names:
+            shape = entries[name].shape
+            shapes[name] = shape if selection.axis == 1 else shape[::-1]
+
+    tables: dict[Key, Scheme] = {}
+    for table, names in _stored_tables(selection, naming).items():
+        if not options.picks_tables:
+            tables[table] = selection.embeddings[names[0]]
+            continue
+        width = entries[names[0]].shape[1]
+        groups[table] = names
+        schemes[table] = [
+            ggml.fitted(each, width) if selection.tool == GGUF else each
+            for each in selection.schemes
+        ]
+        shapes |= {name: entries[name].shape for name in names}
+
+    sizes = [
+        [sum(_stored_bytes(shapes[name], scheme) for name in names) for scheme in schemes[key]]
+        for key, names in groups.items()
+    ]
+    others = []
+    if options.counts_all:
+        others = [e for name, e in entries.items() if name not in shapes and naming.is_used(name)]
+    other_bytes = sum(_other_bytes(entry, selection) for entry in others)
+    values = sum(map(math.prod, [*shapes.values(), *(entry.shape for entry in others)]))
+    return Choices(schemes, _rows(selection, groups), np.array(sizes), values, other_bytes, tables)
+
+
 @functools.cache
-def stored_bytes(shape: tuple[int, ...], scheme: Scheme) -> int:
+def _stored_bytes(shape: tuple[int, ...], scheme: Scheme) -> int:
     return jax.eval_shape(lambda: quantize(jnp.zeros(shape), scheme)).nbytes
 
 
-def stored_tables(selection: Selection, naming: Naming) -> dict[str, list[str]]:
-    """By own name, those that are quantized. A tied table may be stored under both names."""
-    embedding, head = (naming.stored(None, name) for name in (EMBEDDING, HEAD))
+def _other_bytes(entry: Entry, selection: Selection) -> int:
+    """Gives the written size of a tensor that picks no scheme."""
+    if entry.name in selection.embeddings:
+        return _stored_bytes(entry.shape, selection.embeddings[entry.name])
+    if selection.tool == GGUF and entry.dtype != "F32":  # GGUF widens 16-bit norms to float32
+        return 2 * entry.size
+    return entry.size
+
+
+def _stored_tables(selection: Selection, naming: Naming) -> dict[str, list[str]]:
+    """Gives the stored names of each table that is quantized. A tied one may have two."""
+    embedding = naming.stored(None, EMBEDDING)
+    head = naming.stored(None, HEAD)
     tied = naming.config.tie_word_embeddings
     every = {EMBEDDING: embedding + head} if tied else {EMBEDDING: embedding, HEAD: head}
     found = {own: [n for n in names if n in selection.embeddings] for own, names in every.items()}
     return {own: names for own, names in found.items() if names}
-
-
-def choices_of(selection: Selection, naming: Naming, whole: bool, picks_tables: bool) -> Choices:
-    """With `whole`, every parameter is counted, and not only the blocks' weights."""
-    entries, groups = selection.checkpoint.entries, _groups(selection, naming)
-    options: dict[Key, list[Scheme]] = {
-        key: [selection.scheme_for(names[0], scheme) for scheme in selection.schemes]
-        for key, names in groups.items()
-    }
-    shapes = {n: entries[n].shape[:: 2 * selection.axis - 1] for g in groups.values() for n in g}
-    for own, names in stored_tables(selection, naming).items() if picks_tables else ():
-        width, groups[own] = entries[names[0]].shape[1], names
-        options[own] = [
-            ggml.fitted(s, width) if selection.tool == GGUF else s for s in selection.schemes
-        ]
-        shapes |= {name: entries[name].shape for name in names}
-    sizes = [
-        [sum(stored_bytes(shapes[name], scheme) for name in names) for scheme in options[key]]
-        for key, names in groups.items()
-    ]
-    others = [e for n, e in entries.items() if whole and n not in shapes and naming.is_used(n)]
-    other_bytes = sum(
-        stored_bytes(e.shape, selection.embeddings[e.name])
-        if e.name in selection.embeddings
-        else e.size
-        * (2 if selection.tool == GGUF and e.dtype != "F32" else 1)  # norms are F32 there
-        for e in others
-    )
-    values = sum(map(math.prod, [*shapes.values(), *(e.shape for e in others)]))
-    return Choices(options, _rows(selection, groups), np.array(sizes), values, other_bytes)
 
 
 def _rows(selection: Selection, groups: dict[Key, list[str]]) -> list[int]:
@@ -111,14 +132,15 @@ def _rows(selection: Selection, groups: dict[Key, list[str]]) -> list[int]:
 
 
 def _groups(selection: Selection, naming: Naming) -> dict[Key, list[str]]:
-    """The stored weights of each."""
+    """Gives the stored names of the weights in each group of layers that is to be quantized."""
     chosen = set(selection.weights)
     every: dict[Key, list[str]] = {
         (index, number): [stored for name in group.weights for stored in naming.stored(index, name)]
         for index in range(naming.config.num_hidden_layers)
         for number, group in enumerate(layer_groups(naming.config, index))
     }
-    if not (groups := {key: names for key, names in every.items() if chosen.issuperset(names)}):
+    groups = {key: names for key, names in every.items() if chosen.issuperset(names)}
+    if not groups:
         raise ValueError(
             f"{selection.checkpoint.source} lacks its layers' weights, such as {every[0, 0][0]}"
         )

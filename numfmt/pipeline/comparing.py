@@ -1,103 +1,113 @@
 """What each scheme would save and cost on a model."""
 
 import dataclasses
-import math
+import functools
 import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jax.typing import DTypeLike
 
 from numfmt import defaults
 from numfmt.calibration import methods
-from numfmt.calibration.engine import Calibration
-from numfmt.calibration.methods import Method, method_name, passes_of
-from numfmt.calibration.protocol import Passes, needs_of
+from numfmt.calibration.methods import Method
+from numfmt.calibration.results import Store
 from numfmt.checkpoints import rounding, sources
 from numfmt.checkpoints.containers.folder import Source
 from numfmt.checkpoints.finite import check_finite
-from numfmt.checkpoints.selection import Selection, select
-from numfmt.llm import Decoder, Score, evaluate, loading, packing
-from numfmt.llm.calibration.network import LanguageModel, check_fits, own_samples
+from numfmt.checkpoints.selection import Targets, WeightShapes, fit, select
+from numfmt.llm import Config, Decoder, Score, evaluate, packing
+from numfmt.llm.calibration.blocks import layer_groups
+from numfmt.llm.calibration.tables import Key
+from numfmt.llm.files.naming import EMBEDDING, HEAD
 from numfmt.llm.model import is_streamed
+from numfmt.llm.models import transposed_types
+from numfmt.llm.stored import StoredModel
+from numfmt.llm.text.corpus import Corpus
 from numfmt.lossless import compress
-from numfmt.lossless.naming import Storage
+from numfmt.lossless.naming import Storage, get_storage
 from numfmt.ops import Choice
-from numfmt.pipeline import in_memory, options, scoring, speed
+from numfmt.pipeline import in_memory, scoring, speed, streaming
+from numfmt.pipeline.calibrating import Calibrator
+from numfmt.pipeline.comparison import Comparison, row_of
+from numfmt.pipeline.in_memory import Footprint
+from numfmt.pipeline.options import (
+    Options,
+    Schemes,
+    corpus_of,
+    has_block_length,
+    listed,
+    optional_scheme,
+    resolve,
+    storages,
+)
 from numfmt.pipeline.resuming import FileStore
 from numfmt.quant import Scheme, get_scheme
-from numfmt.quant.scheme import SchemeLike, block_text
-from numfmt.reporting import Parts, Progress, Record, Rows, Stage, Table, number, stages
+from numfmt.quant.scheme import SchemeLike
+from numfmt.reporting import Progress, Record, Stage, stages
 
-_WORST_SHOWN = 3
 _NOT_TIMED = Choice("none", "the model does not fit in memory, so it is not timed")
 
 
-class Comparison(Rows):
-    """A row for each scheme. `original` is the model's own row; `setting` says what was scored.
+@dataclasses.dataclass(frozen=True)
+class _Candidate:
+    """One row to measure.
 
-    `others` has the size and scores of each model that was scored beside them.
+    Attributes:
+      storage: the scheme or the lossless layout, as it was named.
+      activations: the scheme of the layers' inputs.
+      options: those of `quantize_checkpoint` for this scheme; None for lossless and bf16.
     """
 
-    def __init__(
-        self, rows: list[Record], original: Record, setting: Record, others: Sequence[Record] = ()
-    ) -> None:
-        super().__init__(rows)
-        self.original, self.setting, self.others = original, setting, [*others]
+    storage: Storage
+    activations: Scheme | None
+    options: Options | None
 
-    def _parts(self) -> Parts:
-        setting = self.setting
-        yield from (
-            [f"Model: {setting.model}"] if setting.not_scored else scoring.setting_text(setting)
-        )
-        if setting.method != "rtn":
-            yield f"Method: {setting.method}, calibrated on other windows"
-        for part in "embeddings", "activations":
-            if setting[part]:
-                yield f"{part.capitalize()}: {setting[part]}, in every row but the original"
-        headers = ["Scheme", "Block", "Bits", "Size MB", "SQNR dB", "KL ± s.e.", "Perplexity"]
-        headers += ["Top-1", "Tokens/s", "Back end"]
-        yield Table(headers, map(self._cells, [self.original, *self]))
-        yield f"Bits and SQNR cover the {setting.layers} quantized layers; size is the model's."
-        if setting.not_scored:
-            yield f"There is no KL or speed, as the model cannot be run: {setting.not_scored}."
-        else:
-            backend = f"{setting.backend}: {setting.backend_reason}"
-            yield f"Tokens/s is decoding at batch 1. Back end {backend}."
-        if self.others:
-            cells = (
-                [row.name, number(row.model_bytes / 1e6, ".1f"), scoring.kl_text(row)]
-                for row in self.others
-            )
-            yield Table(["Beside them", "Size MB", "KL ± s.e."], cells)
-        if any(math.isnan(row.sqnr_db) for row in self):  # rescaled weights have none
-            return
-        yield "Worst layers, by SQNR in dB:"
-        for row in self:
-            worst = [f"{w.layer.removeprefix('layers/')} {w.sqnr_db:.1f}" for w in row.worst_layers]
-            yield f"  {row.scheme:<10} {', '.join(worst) or 'none: every layer is exact'}"
+    @property
+    def calibrates(self) -> bool:
+        return self.options is not None and self.options.calibrates
 
-    def _cells(self, row: Record) -> list[str]:
-        return [
-            row.scheme,
-            block_text(row.block) if row.block else "-",
-            number(row.bits_per_weight, ".2f"),
-            number(row.model_bytes / 1e6, ".1f"),
-            number(row.sqnr_db if math.isfinite(row.sqnr_db) else None, ".1f"),
-            "-" if row is self.original or row.kl is None else scoring.kl_text(row),
-            number(row.perplexity, ".3f"),
-            number(row.top1_agreement, ".1%"),
-            number(row.decode_tokens_per_second, ".0f"),
-            row.backend or "-",
-        ]
+    def storage_for(self, shapes: WeightShapes) -> Storage:
+        """Gives the scheme as `quantize_checkpoint` would write it for such weights."""
+        if self.options is None:
+            return self.storage
+        return fit(self.options.targets, shapes).schemes[0]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Request:
+    """The options of `compare`, checked and resolved. It scores `windows` of `length` tokens."""
+
+    candidates: tuple[_Candidate, ...]
+    method: str
+    embeddings: Scheme | None
+    beside: tuple[StoredModel, ...]
+    plain: bool
+    corpus: Corpus | None
+    windows: int
+    length: int
+
+    @property
+    def calibration_windows(self) -> int:
+        counts = (e.options.windows for e in self.candidates if e.options and e.calibrates)
+        return max(counts, default=0)
+
+
+class _Variant(NamedTuple):
+    """A form of the model to score, with its name in the table. A stored one has no `storage`."""
+
+    name: str
+    storage: Storage | None
+    model: Decoder
+    footprint: Footprint
 
 
 def compare(
     model: Source | Decoder = defaults.MODEL,
-    schemes: options.Schemes = defaults.COMPARED_SCHEMES,
+    schemes: Schemes = defaults.COMPARED_SCHEMES,
     *,
     block: int | None = None,
     method: Method = "rtn",
@@ -114,6 +124,8 @@ def compare(
     progress: Progress | None = None,
 ) -> Comparison:
     """Round a model's blocks to each scheme, and measure its size, its KL and its speed.
+
+    Each scheme gets the block and the calibration that `quantize_checkpoint` would give it.
 
     Args:
       model: a hub name, a folder, or a dense model from `llm.load_model`.
@@ -139,229 +151,256 @@ def compare(
     Raises:
       ValueError: if the model is already quantized, or options do not go together.
     """
-    options.check_windows(windows, length)
-    storages, stage = options.storages(schemes, block), stages(progress)
-    ends, inputs = options.optional_scheme(embeddings), options.optional_scheme(activations)
+    defaults.check_ranges(windows=windows, length=length)
+    opened = model if isinstance(model, Decoder) else StoredModel(model)
+    stored = opened if isinstance(opened, StoredModel) else None
+    config = None if stored and stored.obstacle else opened.config
     method = methods.chosen(None if method == "rtn" else method, effort, "rtn")
-    passes = passes_of(method, None)
-    if inputs and passes:
-        raise ValueError("--activations goes with --method rtn here; nfmt quantize calibrates both")
-    if needs_of(passes).activations:
-        raise ValueError("smoothquant is for quantized activations, which nfmt quantize has")
-    unseen = methods.usual_windows(method) * bool(passes)
-    if not isinstance(model, Decoder) and (obstacle := options.runnable(model)[1]):
-        if passes or inputs or text or beside:
-            raise ValueError(f"only sizes and weight errors can be had for this model: {obstacle}")
-        return _weights_alone(model, storages, ends, obstacle, stage)
+    methods.passes_of(method, None)  # an unknown one is refused even if no row calibrates
+    options_for = functools.partial(
+        resolve, method=method, activations=activations, embeddings=embeddings, length=length
+    )
     beside = [beside] if isinstance(beside, str | Path) else beside
-    for source in beside:  # so that a wrong path is found before any work
-        loading.load_config(source)
-    original, tokens = _model_and_text(
-        model, text, field, (windows, length, unseen), dtype, len(storages), stage
+    request = _Request(
+        candidates=_candidates(config, schemes, block, activations, options_for),
+        method=methods.method_name(method),
+        embeddings=optional_scheme(embeddings),
+        beside=tuple(map(StoredModel, beside)),
+        plain=plain,
+        corpus=corpus_of(text, field, stored),
+        windows=windows,
+        length=length,
     )
-    dense, timed = packing.packed(original), not is_streamed(original)
-    shared, saved = packing.quantize_embeddings(original, ends) if ends else (dense, 0)
-    # Compiling leaves a core idle, so other work runs beside it. Timing runs alone.
-    with ThreadPoolExecutor(2) as pool, tempfile.TemporaryDirectory() as folder:
-        samples = (
-            scoring.sampled(dense, windows, length, stage) if tokens is None else tokens[:windows]
-        )
-        scored = pool.submit(list, samples)
-        if not timed:  # a streamed model's blocks are read by one thread at a time
-            scored.result()
-        spare = None if tokens is None else tokens[windows:]
-        convert = _converter(
-            original, len(storages), passes, inputs, spare, (unseen, length), folder, stage
-        )
-        footprints, models = [in_memory.original_footprint(original)], [dense]
-        turns = [pool.submit(speed.decode_turn, dense)] if timed else []
-        for small, footprint in map(convert, storages):
-            models.append(packing.with_embeddings(small, shared))
-            footprint.rest -= saved
-            footprints.append(footprint)
-            turns += [pool.submit(speed.decode_turn, models[-1])] if timed else []
-        others = [_stored_copy(source, original.dtype) for source in beside]
-        for each in storages if plain and passes else ():
-            small, footprint = in_memory.quantize_blocks(original, each)
-            footprint.rest -= saved
-            others.append(
-                _Other(
-                    f"{each.name}, plain",
-                    each.name,
-                    packing.with_embeddings(small, shared),
-                    footprint,
-                )
+    stage = stages(progress)
+    if stored and stored.obstacle:
+        if request.method != "rtn" or activations or text or beside:
+            raise ValueError(
+                f"only sizes and weight errors can be had for this model: {stored.obstacle}"
             )
-        advance = stage("Scoring", windows * (len(models) + len(others)))
-        every = [*models[1:], *(other.model for other in others)]
-        scores = evaluate(dense, every, scored.result(), on_window=advance)
-        rates = speed.decode_rates([t.result() for t in turns], stage("Timing", speed.ROUNDS))
+        return _weights_alone(stored, request, stage)
 
-    choices = [packing.backend_of(each) if timed else _NOT_TIMED for each in models]
-    baseline, *rows = (
-        Record(_row(*each[:3]), backend=each[3].implementation, decode_tokens_per_second=each[4])
-        for each in zip(
-            [None, *storages],
-            footprints,
-            scores[: len(models)],
-            choices,
-            rates or list[Any]([None] * len(models)),
-            strict=True,
-        )
-    )
-    name = "the model" if isinstance(model, Decoder) else model
-    setting = Record(
-        scoring.setting_of(name, text, windows, length, original.dtype),
-        method=method_name(method),
-        embeddings=ends and ends.name,
-        activations=inputs and inputs.name,
-        backend=choices[-1].implementation,
-        backend_reason=choices[-1].reason,
-        layers=len(footprints[0].layers),
-        not_scored=None,
-    )
-    return Comparison(rows, baseline, setting, [*map(_Other.row, others, scores[len(models) :])])
+    for each in request.beside:
+        _ = each.config  # a wrong path is found before any work
+    name = stored or "the model"
+    scoring.check_length(name, opened.config, length)
+    if isinstance(opened, Decoder):
+        _check_loaded(opened, request, dtype)
+        return _measured(str(name), opened, None, request, stage)
+    original, tokens = _model_and_text(opened, request, dtype or "float32")
+    return _measured(str(name), original, tokens, request, stage)
 
 
-class _Other(NamedTuple):
-    name: str
-    scheme: str | None
-    model: Decoder
-    footprint: in_memory.Footprint
+def _candidates(
+    config: Config | None,
+    schemes: Schemes,
+    block: int | None,
+    activations: SchemeLike | None,
+    options_for: Callable[..., Options],
+) -> tuple[_Candidate, ...]:
+    """Resolve each scheme's options as `quantize_checkpoint` does."""
+    as_given = {get_storage(each): each for each in listed(schemes)}
+    candidates = []
+    for given, storage in zip(as_given.values(), storages(schemes, block), strict=True):
+        if not isinstance(storage, Scheme) or storage == get_scheme("bf16"):
+            candidates.append(_Candidate(storage, optional_scheme(activations), None))
+            continue
+        options = options_for(config, given, block=block if has_block_length(storage) else None)
+        candidates.append(_Candidate(storage, options.targets.activations, options))
+    return tuple(candidates)
 
-    def row(self, score: Score) -> Record:
-        size = self.footprint.model_bytes
-        return Record(
-            dataclasses.asdict(score), name=self.name, scheme=self.scheme, model_bytes=size
-        )
 
-
-def _stored_copy(source: Source, dtype: Any) -> _Other:
-    model = options.loaded(source, samples=False, dtype=dtype)
-    return _Other(str(source), None, model, in_memory.Footprint(options.stored_bytes(source)))
+def _check_loaded(model: Decoder, request: _Request, dtype: DTypeLike | None) -> None:
+    if request.corpus is not None or np.dtype(dtype or model.dtype) != model.dtype:
+        raise ValueError("a loaded model has no tokenizer and keeps its dtype; give its folder")
+    if not in_memory.block_kernels(model):
+        raise ValueError("the model is already quantized; llm.evaluate scores it")
 
 
 def _model_and_text(
-    model: Source | Decoder,
-    text: Any,
-    field: str | None,
-    sizes: tuple,
-    dtype: Any,
-    copies: int,
-    stage: Stage,
+    model: StoredModel, request: _Request, dtype: DTypeLike
 ) -> tuple[Decoder, np.ndarray | None]:
-    """Mistakes are found before the weights are fetched."""
-    (windows, length, unseen), loaded = sizes, isinstance(model, Decoder)
-    config = model.config if isinstance(model, Decoder) else loading.load_config(model)
-    corpus = options.corpus_of(text, field, None if isinstance(model, Decoder) else model)
-    check_fits(config, unseen, length)
-    scoring.check_length("the model" if loaded else model, config, length)
-    if isinstance(model, Decoder):
-        if corpus is not None or np.dtype(dtype or model.dtype) != model.dtype:
-            raise ValueError("a loaded model has no tokenizer and keeps its dtype; give its folder")
-        if not in_memory.block_kernels(model):
-            raise ValueError("the model is already quantized; llm.evaluate scores it")
-        return model, None
-    tokens = scoring.text_tokens(model, corpus, *sizes)
-    if tokens is not None and unseen and len(tokens) == windows:
-        raise ValueError(f"{text} has no window left to calibrate on; lower --windows or --length")
-    if loading.is_quantized(model):
+    """Read the text and then the model, so that mistakes are found before weights are fetched."""
+    spare = request.calibration_windows
+    tokens = scoring.text_tokens(model, request.corpus, request.windows, request.length, spare)
+    if tokens is not None and spare and len(tokens) == request.windows:
+        raise ValueError(
+            f"{request.corpus} has no window left to calibrate on; lower --windows or --length"
+        )
+    if model.is_quantized:
         raise ValueError(f"{model} is already quantized; nfmt eval scores it against a reference")
-    streamed = not options.fits(options.stored_bytes(model) * (2 + copies / 2))
-    return loading.load_model(
-        model, dtype=dtype or "float32", dense=True, streamed=streamed
-    ), tokens
+    copies = 2 + len(request.candidates) / 2  # a quantized copy takes at most about half
+    original = streaming.load(
+        model, samples=tokens is None, decodes=True, copies=copies, dtype=dtype, dense=True
+    )
+    return original, tokens
 
 
-def _weights_alone(
-    source: Source, storages: list[Storage], ends: Any, obstacle: str, stage: Stage
+class _Converter:
+    """Makes the quantized forms of one model. They share its embeddings and its calibration."""
+
+    def __init__(
+        self,
+        original: Decoder,
+        dense: Decoder,
+        tokens: np.ndarray | None,
+        request: _Request,
+        store: Store,
+        stage: Stage,
+    ) -> None:
+        self._original = original
+        self._shapes = in_memory.weight_shapes(original)
+        self._tokens = tokens
+        self._store = store
+        self._stage = stage
+        self._ends = dense
+        self._saved_bytes = 0
+        if request.embeddings is not None:
+            self._ends, self._saved_bytes = packing.quantize_embeddings(
+                original, request.embeddings
+            )
+
+    def converted(self, candidate: _Candidate, on_block: Callable[[], object]) -> _Variant:
+        if candidate.options is None or not candidate.calibrates:
+            return self.rounded(candidate, on_block)
+        original = self._original
+        targets = candidate.options.targets
+        tool, (scheme,), _ = fit(targets, self._shapes)
+        schemes: dict[Key, Scheme] = {
+            (index, number): scheme
+            for index in range(len(original.layers))
+            for number in range(len(layer_groups(original.config, index)))
+        }
+        if targets.embeddings is not None:
+            schemes |= {EMBEDDING: targets.embeddings, HEAD: targets.embeddings}
+        calibrator = Calibrator(
+            original, candidate.options, tool, self._tokens, self._store, self._stage
+        )
+        calibrated = calibrator.run(schemes)
+        blocks = in_memory.calibrated_blocks(original, calibrated, candidate.activations)
+        variant = self._with_ends(scheme, *blocks)
+        model = in_memory.calibrated_tables(variant.model, original, calibrated)
+        return variant._replace(model=model)
+
+    def rounded(
+        self, candidate: _Candidate, on_block: Callable[[], object] = lambda: None
+    ) -> _Variant:
+        storage = candidate.storage_for(self._shapes)
+        blocks = in_memory.quantize_blocks(self._original, storage, on_block, candidate.activations)
+        return self._with_ends(storage, *blocks)
+
+    def _with_ends(self, storage: Storage, model: Decoder, footprint: Footprint) -> _Variant:
+        footprint.rest -= self._saved_bytes
+        model = packing.with_embeddings(model, self._ends)
+        return _Variant(storage.name, storage, model, footprint)
+
+
+def _measured(
+    name: str, original: Decoder, tokens: np.ndarray | None, request: _Request, stage: Stage
 ) -> Comparison:
-    """For a model that cannot be run here, one tensor at a time."""
-    selection = select(
-        source, [get_scheme("bf16")], None, False, ends, transposed=options.transposed_types()
-    )
-    chosen, footprints = (
-        {*selection.weights},
-        [in_memory.Footprint(0) for _ in range(len(storages) + 1)],
-    )
-    advance = stage("Quantizing", len(chosen))
-    for name, stored in selection.checkpoint.tensors():
-        check_finite(name, w := sources.dense(stored))
-        if name not in chosen:
-            small = rounding.as_selected(selection, name, w)
-            for index, footprint in enumerate(footprints):
-                footprint.rest += (small if index else w).nbytes
-            continue
-        footprints[0].add(name, w, w)
-        for each, footprint in zip(storages, footprints[1:], strict=True):
-            footprint.add(name, w, _stored(selection, name, w, each))
-        advance()
-    missing = dict.fromkeys(
-        [
-            *(field.name for field in dataclasses.fields(Score)),
-            "backend",
-            "decode_tokens_per_second",
-        ]
-    )
-    baseline, *rows = (
-        Record(_row(*each), **missing) for each in zip([None, *storages], footprints, strict=True)
-    )
+    """Score and time the model in each scheme. Calibration takes the `tokens` after the scored."""
+    windows = request.windows
+    dense = packing.packed(original)
+    is_timed = not is_streamed(original)
+    # Compiling leaves a core idle, so other work runs beside it. Timing runs alone.
+    with ThreadPoolExecutor(2) as pool, tempfile.TemporaryDirectory() as folder:
+        if tokens is None:
+            scored = pool.submit(list, scoring.sampled(dense, windows, request.length, stage))
+        else:
+            scored = pool.submit(list, tokens[:windows])
+        if not is_timed:  # a streamed model's blocks are read by one thread at a time
+            scored.result()
+        unseen = None if tokens is None else tokens[windows:]
+        store = FileStore(Path(folder, "model"))
+        converter = _Converter(original, dense, unseen, request, store, stage)
+
+        variants = [_Variant("original", None, dense, in_memory.original_footprint(original))]
+        turns = [pool.submit(speed.decode_turn, dense)] if is_timed else []
+        blocks = len(original.layers) * sum(not each.calibrates for each in request.candidates)
+        advance = stage("Quantizing", blocks) if blocks else lambda: None
+        for candidate in request.candidates:
+            variants.append(converter.converted(candidate, advance))
+            if is_timed:
+                turns.append(pool.submit(speed.decode_turn, variants[-1].model))
+        others = _others(request, converter, original.dtype)
+
+        models = [each.model for each in [*variants, *others]]
+        on_window = stage("Scoring", windows * len(models))
+        scores = evaluate(dense, models[1:], scored.result(), on_window=on_window)
+        rates = speed.decode_rates([each.result() for each in turns], stage("Timing", speed.ROUNDS))
+
+    rows = []
+    for index, variant in enumerate(variants):
+        choice = packing.backend_of(variant.model) if is_timed else _NOT_TIMED
+        rate = rates[index] if is_timed else None
+        backend = choice.implementation
+        rows.append(row_of(variant.storage, variant.footprint, scores[index], backend, rate))
+    inputs = dict.fromkeys(each.activations.name for each in request.candidates if each.activations)
     setting = Record(
-        model=str(source),
-        method="rtn",
-        embeddings=ends and ends.name,
-        activations=None,
-        layers=len(chosen),
-        not_scored=obstacle,
+        scoring.setting_of(name, request.corpus, windows, request.length, original.dtype),
+        method=request.method,
+        embeddings=request.embeddings and request.embeddings.name,
+        activations=" or ".join(inputs) or None,
+        backend=choice.implementation,
+        backend_reason=choice.reason,
+        layers=len(variants[0].footprint.layers),
+        not_scored=None,
     )
-    return Comparison(rows, baseline, setting)
+    return Comparison(rows[1:], rows[0], setting, [*map(_other_row, others, scores[len(rows) :])])
 
 
-def _stored(selection: Selection, name: str, w: np.ndarray, storage: Storage) -> Any:
-    if isinstance(storage, Scheme):
-        return rounding.weight_in(selection, name, w, storage)
-    if w.dtype.name != "bfloat16":
-        raise ValueError(f"lossless layouts hold bfloat16, not {w.dtype}")
-    return compress(w, storage.layout)
+def _others(request: _Request, converter: _Converter, dtype: DTypeLike) -> list[_Variant]:
+    """Gives the models that are scored beside the rows: stored copies, and plain roundings."""
+    others = []
+    for stored in request.beside:
+        model = streaming.load(stored, dtype=dtype)
+        others.append(_Variant(str(stored), None, model, Footprint(stored.checkpoint.nbytes)))
+    if request.plain and request.method != "rtn":
+        for variant in map(converter.rounded, request.candidates):
+            others.append(variant._replace(name=f"{variant.name}, plain"))
+    return others
 
 
-def _converter(
-    model: Decoder,
-    count: int,
-    passes: Passes,
-    inputs: Scheme | None,
-    tokens: Any,
-    shape: tuple[int, int],
-    folder: str,
-    stage: Stage,
-) -> Callable[[Storage], tuple[Decoder, in_memory.Footprint]]:
-    """A function that gives the model in one of `count` schemes, and its footprint."""
-    if passes and tokens is None:
-        tokens = own_samples(model, *shape, stage)
-    store = FileStore(Path(folder, "model"))
-    calibration = Calibration(LanguageModel(model, tokens, store, stage), passes, store, stage)
-    if passes:
-        calibration.prepare()
-    advance = stage("Quantizing", len(model.layers) * count)
-
-    def convert(scheme: Storage) -> tuple[Decoder, in_memory.Footprint]:
-        if passes and isinstance(scheme, Scheme) and scheme != get_scheme("bf16"):
-            return in_memory.calibrate_blocks(model, calibration, scheme, advance)
-        return in_memory.quantize_blocks(model, scheme, advance, inputs)
-
-    return convert
+def _other_row(variant: _Variant, score: Score) -> Record:
+    return Record(
+        dataclasses.asdict(score),
+        name=variant.name,
+        scheme=variant.storage and variant.storage.name,
+        model_bytes=variant.footprint.model_bytes,
+    )
 
 
-def _row(
-    scheme: Storage | None, footprint: in_memory.Footprint, score: Any = None
-) -> dict[str, Any]:
-    errors = [(db, name) for name, (*_, db, _) in footprint.layers.items() if math.isfinite(db)]
-    return {
-        "scheme": "original" if scheme is None else scheme.name,
-        "block": scheme.block if isinstance(scheme, Scheme) and scheme.scale_format else None,
-        **{key: getattr(footprint, key) for key in ("bits_per_weight", "model_bytes", "sqnr_db")},
-        **(dataclasses.asdict(score) if score else {}),
-        "worst_layers": [
-            Record(layer=name, sqnr_db=db) for db, name in sorted(errors)[:_WORST_SHOWN]
-        ],
-    }
+def _weights_alone(model: StoredModel, request: _Request, stage: Stage) -> Comparison:
+    """Measure sizes and weight errors of a model that cannot be run, one tensor at a time."""
+    targets = Targets((get_scheme("bf16"),), embeddings=request.embeddings)
+    selection = select(model.checkpoint, targets, transposed_types())
+    weights = {*selection.weights}
+    original = Footprint(0)
+    rows = [(each.storage_for(selection.shapes), Footprint(0)) for each in request.candidates]
+    advance = stage("Quantizing", len(weights))
+    for name, stored in model.checkpoint.tensors():
+        w = sources.dense(stored)
+        check_finite(name, w)
+        if name not in weights:
+            original.rest += w.nbytes
+            size = rounding.as_selected(selection, name, w).nbytes
+            for _, footprint in rows:
+                footprint.rest += size
+            continue
+        original.add(name, w, w)
+        for storage, footprint in rows:
+            if isinstance(storage, Scheme):
+                footprint.add(name, w, rounding.weight_in(selection, name, w, storage))
+            elif w.dtype.name == "bfloat16":
+                footprint.add(name, w, compress(w, storage.layout))
+            else:
+                raise ValueError(f"lossless layouts hold bfloat16, not {w.dtype}")
+        advance()
+    setting = Record(
+        model=str(model),
+        method="rtn",
+        embeddings=request.embeddings and request.embeddings.name,
+        activations=None,
+        layers=len(weights),
+        not_scored=model.obstacle,
+    )
+    return Comparison([row_of(*row) for row in rows], row_of(None, original), setting)

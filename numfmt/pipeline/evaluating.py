@@ -6,9 +6,12 @@ from typing import Any
 from jax.typing import DTypeLike
 
 from numfmt.checkpoints.containers.folder import Source
-from numfmt.llm import evaluate, loading
+from numfmt.defaults import check_ranges
+from numfmt.llm import evaluate
 from numfmt.llm.layers import cache
-from numfmt.pipeline import options, scoring
+from numfmt.llm.stored import StoredModel
+from numfmt.pipeline import scoring, streaming
+from numfmt.pipeline.options import corpus_of
 from numfmt.quant.scheme import SchemeLike
 from numfmt.reporting import Parts, Progress, Report, stages
 
@@ -46,25 +49,30 @@ def evaluate_checkpoint(
     Raises:
       ValueError: if a model cannot be run, or the two have different vocabularies.
     """
-    options.check_windows(windows, length)
-    kv_scheme, stage = None if kv is None else cache.cache_scheme(kv), stages(progress)
-    reference = reference or (model if kv else None)  # the same model, with a plain cache
-    sources = [model] if reference is None else [reference, model]
-    corpus = options.corpus_of(text, field, sources[0])
-    configs = [loading.load_config(source) for source in sources]
-    for source, config in zip(sources, configs, strict=True):
-        scoring.check_length(source, config, length)
-    if (sizes := [config.vocab_size for config in configs])[0] != sizes[-1]:
-        raise ValueError(f"KL needs one vocabulary, but the two have {sizes[0]} and {sizes[1]} ids")
-    tokens = scoring.text_tokens(sources[0], corpus, windows, length)
-    loaded = {
-        s: options.loaded(s, samples=tokens is None and s == sources[0], dtype=dtype)
-        for s in set(sources)
-    }
-    first, *others = (loaded[source] for source in sources)
-    scored = scoring.sampled(first, windows, length, stage) if tokens is None else tokens
-    advance = stage("Scoring", windows * len(sources))
-    scores = evaluate(first, others, scored, kv=kv_scheme, on_window=advance)
+    check_ranges(windows=windows, length=length)
+    kv_scheme = None if kv is None else cache.cache_scheme(kv)
+    stage = stages(progress)
+    if not reference and kv:
+        reference = model  # the same model, with a plain cache
+    stored = StoredModel(model)
+    first = stored if reference is None or reference == model else StoredModel(reference)
+    corpus = corpus_of(text, field, first)
+    for each in first, stored:
+        scoring.check_length(each, each.config, length)
+    if first.config.vocab_size != stored.config.vocab_size:
+        raise ValueError(
+            f"KL needs one vocabulary, but the two have {first.config.vocab_size} and "
+            f"{stored.config.vocab_size} ids"
+        )
+    tokens = scoring.text_tokens(first, corpus, windows, length)
+
+    baseline = streaming.load(first, samples=tokens is None, dtype=dtype)
+    others = []
+    if reference is not None:
+        others.append(baseline if first is stored else streaming.load(stored, dtype=dtype))
+    scored = scoring.sampled(baseline, windows, length, stage) if tokens is None else tokens
+    advance = stage("Scoring", windows * (1 + len(others)))
+    scores = evaluate(baseline, others, scored, kv=kv_scheme, on_window=advance)
 
     result: dict[str, Any] = dataclasses.asdict(scores[-1])
     if reference is None:
@@ -72,7 +80,7 @@ def evaluate_checkpoint(
     else:
         result["reference_perplexity"] = scores[0].perplexity
     return Evaluation(
-        scoring.setting_of(sources[0], text, windows, length, dtype),
+        scoring.setting_of(first, text, windows, length, dtype),
         model=str(model),
         reference=reference and str(reference),
         kv=kv_scheme and kv_scheme.name,

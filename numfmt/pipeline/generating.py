@@ -10,9 +10,10 @@ from jax.typing import DTypeLike
 
 from numfmt import llm
 from numfmt.checkpoints.containers.folder import Source
-from numfmt.defaults import MOST_TOKENS, check_range
+from numfmt.defaults import check_ranges
+from numfmt.llm.stored import StoredModel
 from numfmt.llm.text import chat
-from numfmt.pipeline import options
+from numfmt.pipeline import streaming
 from numfmt.quant.scheme import SchemeLike
 from numfmt.reporting import Parts, Report, number
 
@@ -21,9 +22,8 @@ class Reply(Report):
     @property
     def summary(self) -> str:
         rate = number(self.tokens_per_second, ".1f")
-        return f"{len(self.tokens)} tokens, at {rate} tokens a second" + "; cut short" * (
-            not self.finished
-        )
+        ending = "" if self.finished else "; cut short"
+        return f"{len(self.tokens)} tokens, at {rate} tokens a second{ending}"
 
     def _parts(self) -> Parts:
         yield from (*self.text.expandtabs().splitlines(), "", self.summary)
@@ -62,10 +62,11 @@ def generate(
     Raises:
       ValueError: if the prompt is empty or too long, or the model cannot be run.
     """
-    check_range("--tokens", tokens, 1, MOST_TOKENS)
-    check_range("--temperature", temperature, 0, 100)
-    limit, tokenizer = llm.loading.load_config(model).max_length, llm.load_tokenizer(model)
-    text = None if raw else _templated(model, prompt, system)
+    check_ranges(tokens=tokens, temperature=temperature)
+    stored = StoredModel(model)
+    limit = stored.config.max_length
+    tokenizer = stored.tokenizer
+    text = None if raw else _templated(stored, prompt, system)
     if text is None and system is not None:
         raise ValueError("--system needs a chat template, which is skipped or missing")
     given = tokenizer.encode(prompt if text is None else text, add_special_tokens=text is None).ids
@@ -73,12 +74,16 @@ def generate(
         raise ValueError(
             f"the prompt has {len(given)} tokens, and the model takes 1 to {limit - 1}"
         )
-    stops, written, times, shown = chat.stop_tokens(model), list[int](), list[float](), ""
+    stops = stored.stop_tokens
+    written: list[int] = []
+    times: list[float] = []
+    shown = ""
+    # In a text that is continued, the last token tells whether a word starts with a space.
+    context = given[-1:] if text is None else []
 
     def show(last: bool) -> None:
         """Bytes of an unfinished character wait for the next token."""
         nonlocal shown
-        context = given[-1:] * (text is None)  # which tells whether a word starts with a space
         whole = tokenizer.decode(context + written).removeprefix(tokenizer.decode(context))
         whole = whole if last else whole.rstrip("\ufffd")
         if len(whole) > len(shown):
@@ -92,7 +97,7 @@ def generate(
             show(last=False)
 
     llm.generate(
-        llm.load_model(model, dtype=dtype, streamed=not options.fits(options.stored_bytes(model))),
+        streaming.load(stored, decodes=True, copies=1, dtype=dtype),
         [given],
         min(tokens, limit - len(given)),
         temperature=temperature,
@@ -108,10 +113,10 @@ def generate(
     )
 
 
-def _templated(model: Source, prompt: str, system: str | None) -> str | None:
-    if chat.template_of(model)[0] is None:
+def _templated(model: StoredModel, prompt: str, system: str | None) -> str | None:
+    if model.chat_template.source is None:
         return None
-    messages = [{"role": "system", "content": system}] * (system is not None)
+    messages = [] if system is None else [{"role": "system", "content": system}]
     render = chat.renderer(model, for_reply=True)
     try:
         return render([*messages, {"role": "user", "content": prompt}])

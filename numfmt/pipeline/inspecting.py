@@ -43,14 +43,17 @@ def inspect_checkpoint(source: Source, *, progress: Progress | None = None) -> R
     Raises:
       ValueError: if a file is damaged.
     """
-    listing, stage = sources.listing(source, sources.shards(source)), stages(progress)
-    found = survey(listing, stage("Measuring", len(listing.entries)))
-    weights, obstacle = [], None
+    stage = stages(progress)
+    weights = []
+    obstacle = None
     try:
         checkpoint = Checkpoint(source)
+        listing = checkpoint.listing
         weights = quantized_weights(checkpoint, stage("Decoding", len(checkpoint.assemblies)))
     except ValueError as error:  # the stored tensors are still worth listing
         obstacle = str(error)
+        listing = sources.listing(source, sources.shards(source))
+    found = survey(listing, stage("Measuring", len(listing.entries)))
     stored = dataclasses.asdict(found)
     return Inspection(model=str(source), **stored, quantized=weights, not_decoded=obstacle)
 

@@ -6,32 +6,30 @@ from typing import Any
 
 import numpy as np
 
-from numfmt import defaults
-from numfmt.calibration import methods
-from numfmt.calibration.methods import Method, method_name, passes_of
-from numfmt.calibration.protocol import needs_of
+from numfmt.calibration.methods import Method
 from numfmt.checkpoints.containers.atomic import check_output
 from numfmt.checkpoints.containers.folder import Source
 from numfmt.checkpoints.containers.model_files import check_replaceable
-from numfmt.checkpoints.conventions import own
 from numfmt.checkpoints.selection import select
-from numfmt.checkpoints.sources import gguf_path
-from numfmt.llm import Decoder, evaluate
-from numfmt.llm.calibration.network import check_fits
-from numfmt.llm.gguf import writing as gguf_writing
-from numfmt.pipeline import options, scheme_options, scoring, verdict, writing
-from numfmt.quant import get_scheme
+from numfmt.llm import evaluate
+from numfmt.llm.models import transposed_types
+from numfmt.llm.stored import StoredModel
+from numfmt.llm.text.corpus import Corpus
+from numfmt.llm.to_gguf import writing as gguf_writing
+from numfmt.pipeline import scoring, streaming, verdict, writing
+from numfmt.pipeline.options import Options, Schemes, corpus_of, resolve
+from numfmt.pipeline.scoring import HELD_OUT_WINDOWS, HeldOut
+from numfmt.pipeline.writing import Job
 from numfmt.quant.scheme import SchemeLike
 from numfmt.reporting import Progress, Report, Stage, stages
 
-_SCORED_WINDOWS = 4
 _MOST_SCORED_BYTES = 10**9  # with no text, scoring must sample from the model
 
 
 def quantize_checkpoint(
     source: Source,
     output: Source,
-    scheme: options.Schemes | None = None,
+    scheme: Schemes | None = None,
     *,
     block: int | None = None,
     method: Method | None = None,
@@ -91,131 +89,130 @@ def quantize_checkpoint(
       ValueError: if a weight is not finite, or options do not go together. Nothing is written.
         Also if what was written cannot be read back and scored.
     """
-    named, method = method, methods.chosen(method, effort, "standard")
-    windows = methods.usual_windows(method) if windows is None else windows
-    options.check_windows(windows, length)
-    picks = scheme_options.picking_option(bits, max_kl)
-    given = [] if scheme is None else options.listed(scheme)
-    whole = bool(picks) and not given and methods.is_effort(method)
-    schemes, ends = (
-        scheme_options.weight_schemes(given, block, picks, whole),
-        options.optional_scheme(embeddings),
+    output = Path(output)
+    is_gguf = output.suffix.lower() == ".gguf"
+    _check_output_early(source, output, is_gguf, force)
+    model = StoredModel(source)
+    corpus = corpus_of(text, field, model)
+    options = resolve(
+        None if model.obstacle else model.config,
+        scheme,
+        gguf=is_gguf,
+        block=block,
+        method=method,
+        effort=effort,
+        bits=bits,
+        max_kl=max_kl,
+        rotate=rotate,
+        activations=activations,
+        embeddings=embeddings,
+        static=static,
+        strength=strength,
+        windows=windows,
+        length=length,
     )
-    inputs, static = scheme_options.input_scheme(activations, static, named, schemes[0])
-    corpus, output, stage = options.corpus_of(text, field, source), Path(output), stages(progress)
-    local = Path(source) if Path(source).exists() else None
-    if gguf := output.suffix.lower() == ".gguf":
-        schemes = scheme_options.for_gguf(schemes, given, inputs, whole, rotate)
+    _check_model(model, options, corpus, score)
+    stage = stages(progress)
+    tokens, held_out = _windows(model, options, corpus, stage)
+    job = _planned(model, options, output, force, stage)
+
+    if score is None:
+        reason = _why_not_score(job, corpus)
+        score = reason is None
+        if reason is not None:
+            job.selection.notes.append(f"Rounded plainly, and not scored: {reason}.")
+    if options.calibrates:
+        outcome = writing.write_calibrated(job, tokens, held_out)
+    else:
+        outcome = writing.write_rounded(job, measure=score)
+    quality = _scored(job, corpus, held_out) if score else {}
+    return verdict.verdict_of(job, outcome, text, quality)
+
+
+def _check_output_early(source: Source, output: Path, is_gguf: bool, force: bool) -> None:
+    """Refuse what can be refused before anything is fetched."""
+    if is_gguf:
         check_output(output, False, force, None)
-    elif local or not force:  # what may be replaced depends on the source's files
-        check_output(output, True, force, local)
-    config, obstacle = options.runnable(source)
-    method = "rtn" if obstacle and named is None and effort is None else method
-    passes = passes_of(method, inputs, strength)
-    calibrates = bool(passes or static or picks or rotate)
-    if obstacle and gguf:
+    elif Path(source).exists():
+        check_output(output, True, force, Path(source))
+    elif not force:  # what force may replace depends on the source's files
+        check_output(output, True, force, None)
+
+
+def _check_model(
+    model: StoredModel, options: Options, corpus: Corpus | None, score: bool | None
+) -> None:
+    """Refuse options that this model cannot take."""
+    obstacle = model.obstacle
+    if obstacle and options.targets.gguf:
         raise ValueError(f"GGUF needs an architecture that numfmt runs: {obstacle}")
-    if calibrates and gguf_path(source):
+    if options.calibrates and model.gguf_path:
         raise ValueError(
             "only --method rtn takes a GGUF file; calibration needs the model's folder"
         )
-    if obstacle and (calibrates or score or text):
+    if obstacle and (options.calibrates or score or corpus):
         raise ValueError(f"only --method rtn, with no text or score, takes this model: {obstacle}")
-    if text and score is False and not calibrates:
+    if corpus and score is False and not options.calibrates:
         raise ValueError("--text has no use in plain rounding with --no-score")
-    tokens, longest = None, defaults.CALIBRATION_LENGTH
-    length = length or min(longest, config.max_length if config else longest)
-    if config:
-        needed = windows if calibrates else 1
-        check_fits(config, windows * calibrates, length, needs_of(passes))
-        scoring.check_length(source, config, length)
-        spare = windows + _SCORED_WINDOWS - needed
-        tokens = scoring.text_tokens(source, corpus, needed, length, spare)
-    block_is_chosen = block is not None or any(map(scheme_options.has_own_block, given))
-    # Tables that pick no scheme, such as learned positions, take this one.
-    tables = ends or (get_scheme("int8") if whole and not gguf else None)
-    may_rotate = rotate is None and methods.is_effort(method)
-    selection = select(
-        source,
-        schemes,
-        inputs,
-        block_is_chosen,
-        tables,
-        gguf,
-        static=static,
-        may_rotate=may_rotate,
-        transposed=options.transposed_types(),
-    )
-    if rotate or (may_rotate and selection.tool == own.NAME):
-        passes = methods.rotating_online(passes)
-    if gguf and config:
+    if not obstacle:
+        scoring.check_length(model, model.config, options.length)
+
+
+def _windows(
+    model: StoredModel, options: Options, corpus: Corpus | None, stage: Stage
+) -> tuple[np.ndarray | None, HeldOut]:
+    """Cut the text into the windows to calibrate on, and those to score.
+
+    Plain rounding is scored on the same windows as a calibration, if the text is long enough.
+    """
+    needed = options.windows if options.calibrates else 1
+    spare = options.windows + HELD_OUT_WINDOWS - needed
+    tokens = scoring.text_tokens(model, corpus, needed, options.length, spare)
+    if tokens is None:
+        return None, HeldOut(None, options.length, stage)
+    unseen = tokens[options.windows :]
+    if not options.calibrates and not len(unseen):
+        unseen = tokens
+    return tokens[: options.windows], HeldOut(unseen, options.length, stage)
+
+
+def _planned(model: StoredModel, options: Options, output: Path, force: bool, stage: Stage) -> Job:
+    """Decide what happens to each tensor, and check that the output can take the result."""
+    selection = select(model.checkpoint, options.targets, transposed_types())
+    if options.targets.gguf:
         if output.exists():
             check_replaceable(output, None)
-        selection.notes.extend(gguf_writing.checked(selection.checkpoint, config))
+        selection.notes.extend(gguf_writing.checked(model))
     else:
         check_output(output, True, force, selection.folder)
-    notes, size = [*selection.notes], sum(e.size for e in selection.checkpoint.entries.values())
-    if score is None:
-        score = not obstacle and (calibrates or text is not None or size <= _MOST_SCORED_BYTES)
-        if not score:
-            cause = obstacle or "it is over 1 GB; --score or nfmt eval scores it"
-            notes.append(f"Rounded plainly, and not scored: {cause}.")
-
-    unseen = _Unseen(tokens, windows, calibrates, length, stage)
-    if calibrates:
-        budget = bits, max_kl, whole, whole and ends is None
-        request = writing.Request(passes, inputs, static, windows, length, *budget)
-        seen = None if tokens is None else tokens[:windows]
-        outcome = writing.write_calibrated(selection, request, seen, unseen, output, force, stage)
-    else:
-        outcome = writing.write_rounded(selection, inputs, score, output, force, stage)
-    quality = _scored(source, output, text, unseen, stage) if score else {}
-    seen_text = {"text": text and str(text), "windows": windows, "length": length}
-    return verdict.Verdict(
-        model=str(source),
-        output=str(output),
-        method=method_name(method),
-        activations=inputs and inputs.name + " static" * static,
-        embeddings=ends and ends.name,
-        calibration=seen_text if calibrates else None,
-        original_bytes=size,
-        notes=notes,
-        **verdict.figures(selection, outcome),
-        **quality,
-    )
+    return Job(model, options, selection, output, force, stage)
 
 
-class _Unseen:
-    """Gives the windows to score: what is left of the text, or else the model's own samples."""
-
-    def __init__(self, tokens: Any, used: int, calibrates: bool, length: int, stage: Stage) -> None:
-        if tokens is not None and (calibrates or len(tokens) > used):
-            tokens = tokens[used:]
-        self.sampled = tokens is None or not len(tokens)
-        self._windows, self.length, self._stage = None if self.sampled else tokens, length, stage
-
-    def __call__(self, model: Decoder) -> np.ndarray:
-        if self._windows is None:
-            self._windows = np.stack(
-                [*scoring.sampled(model, _SCORED_WINDOWS, self.length, self._stage)]
-            )
-        return self._windows
+def _why_not_score(job: Job, corpus: Corpus | None) -> str | None:
+    """Says why the result is not scored by default, or gives None if it is."""
+    if job.model.obstacle:
+        return job.model.obstacle
+    if job.options.calibrates or corpus or job.model.checkpoint.nbytes <= _MOST_SCORED_BYTES:
+        return None
+    return "it is over 1 GB; --score or nfmt eval scores it"
 
 
-def _scored(
-    model: Source, output: Path, text: Any, unseen: _Unseen, stage: Stage
-) -> dict[str, Any]:
-    """Scores the folder as it was written, so a fault in it shows here."""
+def _scored(job: Job, corpus: Corpus | None, held_out: HeldOut) -> dict[str, Any]:
+    """Score the output as it was written, so that a fault in it shows here."""
     try:
-        original = options.loaded(model, samples=unseen.sampled)
-        written = options.loaded(output, samples=False)
-        windows = unseen(original)
-        advance = stage("Scoring", 2 * len(windows))
-        scores = evaluate(original, [written], windows, on_window=advance)
+        original = streaming.load(job.model, samples=held_out.are_sampled)
+        written = streaming.load(StoredModel(job.output))
+        windows = held_out.windows(original)
+        advance = job.stage("Scoring", 2 * len(windows))
+        before, after = evaluate(original, [written], windows, on_window=advance)
     except ValueError as error:
         raise ValueError(
-            f"wrote {output}, but cannot read it back and score it: {error}"
+            f"wrote {job.output}, but cannot read it back and score it: {error}"
         ) from error
-    source = "the model's own samples" if unseen.sampled else str(text)
-    setting = {"scored_on": source, "scored_windows": len(windows), "length": unseen.length}
-    return setting | dataclasses.asdict(scores[1]) | {"original_perplexity": scores[0].perplexity}
+    return {
+        "scored_on": "the model's own samples" if held_out.are_sampled else str(corpus),
+        "scored_windows": len(windows),
+        "length": job.options.length,
+        **dataclasses.asdict(after),
+        "original_perplexity": before.perplexity,
+    }

@@ -8,8 +8,7 @@ from numfmt import __version__
 from numfmt.calibration.network import Tensors
 from numfmt.calibration.results import Store
 from numfmt.checkpoints.containers.atomic import scratch_parent
-from numfmt.checkpoints.conventions import own
-from numfmt.checkpoints.reading import load
+from numfmt.checkpoints.saving import load, save
 
 
 class FileStore(Store):
@@ -27,7 +26,7 @@ class FileStore(Store):
 
     def put(self, name: str, tensors: Tensors) -> None:
         self.folder.mkdir(exist_ok=True)
-        own.save(self._path(name), tensors, force=True)
+        save(self._path(name), tensors, force=True)
 
     def clear(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)

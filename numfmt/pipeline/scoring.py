@@ -6,25 +6,46 @@ from typing import Any
 
 import numpy as np
 
-from numfmt.checkpoints.containers.folder import Source
-from numfmt.llm import Config, Decoder, load_tokenizer
+from numfmt.llm import Config, Decoder
+from numfmt.llm.stored import StoredModel
 from numfmt.llm.text.corpus import Corpus
 from numfmt.llm.text.windows import SEED, sampled_windows, text_windows
 from numfmt.reporting import Parts, Stage
 
+HELD_OUT_WINDOWS = 4
 
-def check_length(source: Any, config: Config, length: int) -> None:
+
+class HeldOut:
+    """The windows that a quantized model is scored on.
+
+    They are `tokens`, which are what is left of the text. If nothing is, the model writes them.
+    """
+
+    def __init__(self, tokens: np.ndarray | None, length: int, stage: Stage) -> None:
+        self.are_sampled = tokens is None or not len(tokens)
+        self._windows = None if self.are_sampled else tokens
+        self._length = length
+        self._stage = stage
+
+    def windows(self, original: Decoder) -> np.ndarray:
+        if self._windows is None:
+            samples = sampled(original, HELD_OUT_WINDOWS, self._length, self._stage)
+            self._windows = np.stack([*samples])
+        return self._windows
+
+
+def check_length(model: StoredModel | str, config: Config, length: int) -> None:
     if length > config.max_length:
-        raise ValueError(f"--length {length} is over the {config.max_length} positions of {source}")
+        raise ValueError(f"--length {length} is over the {config.max_length} positions of {model}")
 
 
 def text_tokens(
-    source: Source, text: Corpus | None, windows: int, length: int, spare: int = 0
+    model: StoredModel, text: Corpus | None, windows: int, length: int, spare: int = 0
 ) -> np.ndarray | None:
-    """Read any text. Jobs do so before the weights are fetched."""
+    """Read the text's windows, if there is a text. Jobs do so before the weights are fetched."""
     if text is None:
         return None
-    return text_windows(text, load_tokenizer(source), windows, length, spare)
+    return text_windows(text, model.tokenizer, windows, length, spare)
 
 
 def sampled(model: Decoder, windows: int, length: int, stage: Stage) -> Iterable[np.ndarray]:

@@ -6,10 +6,11 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from numfmt.checkpoints.containers.folder import Source
 from numfmt.checkpoints.conventions.loaders import VERSIONS, VLLM
 from numfmt.checkpoints.selection import Selection
 from numfmt.pipeline.scoring import kl_text
-from numfmt.pipeline.writing import Outcome
+from numfmt.pipeline.writing import Job, Outcome
 from numfmt.quant.scheme import block_text
 from numfmt.reporting import Parts, Report
 
@@ -24,7 +25,7 @@ class Verdict(Report):
         if self.resumed_blocks:
             yield f"Resumed with {self.resumed_blocks} blocks already finished."
         for each in self.schemes:
-            scales = f", with a scale per {block_text(each['block'])}" * bool(each["block"])
+            scales = f", with a scale per {block_text(each['block'])}" if each["block"] else ""
             yield f"Weights: {each['weights']} in {each['scheme']}{scales}"
         if self.activations:
             yield f"Activations: {self.activations}"
@@ -52,7 +53,32 @@ class Verdict(Report):
         yield from _by_reason("Fell back", self.fell_back)
 
 
-def figures(selection: Selection, outcome: Outcome) -> dict[str, Any]:
+def verdict_of(
+    job: Job, outcome: Outcome, text: Source | None, quality: Mapping[str, Any]
+) -> Verdict:
+    """Gives a job's report. `text` is what it calibrated on, and `quality` has its scores."""
+    options = job.options
+    targets = options.targets
+    activations = None if targets.activations is None else targets.activations.name
+    if targets.static:
+        activations = f"{activations} static"
+    embeddings = None if options.picks_tables else targets.embeddings
+    seen = {"text": text and str(text), "windows": options.windows, "length": options.length}
+    return Verdict(
+        model=str(job.model),
+        output=str(job.output),
+        method=options.method,
+        activations=activations,
+        embeddings=embeddings and embeddings.name,
+        calibration=seen if options.calibrates else None,
+        original_bytes=job.model.checkpoint.nbytes,
+        notes=job.selection.notes,
+        **_figures(job.selection, outcome),
+        **quality,
+    )
+
+
+def _figures(selection: Selection, outcome: Outcome) -> dict[str, Any]:
     written = outcome.written
     finite = [(db, name) for name, db in outcome.sqnr_db.items() if math.isfinite(db)]
     used = collections.Counter(written.schemes.values())

@@ -9,7 +9,9 @@ import re
 import jax
 import jax.numpy as jnp
 
-from numfmt.llm import Config, loading, sizes
+from numfmt.defaults import PLAN_RANGES, check_ranges
+from numfmt.llm import Config, sizes
+from numfmt.llm.stored import StoredModel
 from numfmt.planner.gpus import GPUS, Gpu
 from numfmt.quant import get_scheme, quantize
 from numfmt.reporting import Parts, Printable, Table
@@ -120,8 +122,7 @@ def plan(
       35.0
     """
     gpu = _gpu(gpu)
-    if min(batch, context, gpus) < 1:
-        raise ValueError(f"batch, context and gpus must be positive: {batch}, {context}, {gpus}")
+    check_ranges(PLAN_RANGES, batch=batch, context=context, gpus=gpus)
     config, count = _described(model)
     assumptions = [f"{USABLE_MEMORY:.0%} of memory is usable, and GPUs share work perfectly."]
     if count is None:
@@ -160,7 +161,7 @@ def _described(model: Config | str | os.PathLike[str] | float) -> tuple[Config, 
     ):
         model = float(number[1]) * {"": 1, "m": 1e6, "b": 1e9, "t": 1e12}[number[2]]
     if isinstance(model, str | os.PathLike):
-        return loading.load_config(model), None
+        return StoredModel(model).config, None
     if isinstance(model, Config):
         return model, None
     if not 1e6 <= model <= 1e15:

@@ -23,9 +23,8 @@ from safetensors.numpy import load_file, save_file
 import numfmt as nf
 from numfmt.checkpoints.containers import gguf_file
 from numfmt.cli import main
-from numfmt.llm import loading
 from numfmt.llm.gguf import tokenizers
-from numfmt.llm.text import chat
+from numfmt.llm.stored import StoredModel
 from research.scripts import llama_cpp_peer as llama_cpp
 from tests.llm import tiny
 from tests.llm.gguf import tiny_tokenizers
@@ -239,7 +238,7 @@ def compared_keys(name: str, source: Path) -> tuple[str, bool]:
         if a.shape != b.shape or not np.allclose(a, b, rtol=1e-6, atol=0):
             differing.append(key)
     # The keys that only the converter writes must give the same model, too.
-    configs = [loading.load_config(path) for path in paths]
+    configs = [StoredModel(path).config for path in paths]
     if not differing and configs[0].but(**_UNSET) != configs[1].but(**_UNSET):
         differing.append("config")
     line = f"{name}: differs from the converter's file in {differing or 'nothing'}"
@@ -294,7 +293,7 @@ def same_text(name: str, source: Path, texts: list[str]) -> tuple[str, bool]:
     ids, printed, stops = llama_cpp.tokenized(output, texts)
     agree = sum(each == tokenizer.encode(text).ids for each, text in zip(ids, texts, strict=True))
     spaces = not any(tokenizers.SPACE * 2 in each for each in printed)
-    stopping = {*chat.stop_tokens(source)} <= {*chat.stop_tokens(output)} <= {*stops}
+    stopping = {*StoredModel(source).stop_tokens} <= {*StoredModel(output).stop_tokens} <= {*stops}
     line = f"{name}: same ids for {agree} of {len(texts)} texts; stops at {stops}"
     return line, agree == len(texts) and spaces and stopping
 

@@ -7,7 +7,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import numfmt as nf
-from numfmt.calibration import Distillation
+from numfmt.calibration import Distillation, methods
 from numfmt.calibration.methods import passes_of
 from numfmt.pipeline.resuming import FileStore
 from tests.llm.tiny import TOKENS, save_model
@@ -129,6 +129,21 @@ def test_rotations_are_written_as_transforms_and_read_again(run, refusal, model,
     ]:
         (out / "config.json").write_text(original.replace(old, new))
         assert cause in refusal("eval", out, *text)
+
+
+def test_bits_and_max_kl_need_no_schemes(run, model, text, tmp_path, monkeypatch):
+    # Each scheme compiles its own programs, so this quick case has only two to choose from.
+    two = nf.get_scheme("int4", block=32), nf.get_scheme("int8")
+    monkeypatch.setattr(methods, "BUDGET_SCHEMES", two)
+    values = sum(w.size for w in load_file(model / "model.safetensors").values())
+    command = "quantize", model, *text, "--no-rotate", "--force", "-o", tmp_path / "out"
+    coarse = run(*command, "--bits", 6)[1]
+    size = sum(w.nbytes for w in nf.checkpoints.load(tmp_path / "out").values())
+    assert 5.5 < 8 * size / values == coarse["bits_per_parameter"] <= 6
+    assert {"model.embed_tokens.weight", "lm_head.weight"} <= {*coarse["quantized"]}
+    fine = run(*command, "--max-kl", coarse["kl"] / 2)[1]
+    assert fine["kl"] <= coarse["kl"] / 2 and fine["model_bytes"] > size
+    assert {*fine["quantized"].values()} == {"int4", "int8"}
 
 
 @pytest.mark.thorough

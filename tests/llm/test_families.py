@@ -12,7 +12,7 @@ from safetensors.numpy import save_file
 import numfmt as nf
 from numfmt.checkpoints.reading import Checkpoint
 from numfmt.llm.models import ARCHITECTURES
-from numfmt.pipeline import options
+from numfmt.pipeline import streaming
 from tests.llm.tiny import FAMILIES, FAMILIES_FILE, TOKENS, save_family, save_model
 from tests.support import normal, relative_error
 
@@ -83,42 +83,54 @@ def test_a_calibrated_gguf_falls_back_and_is_scored(text, tmp_path):
 def test_a_streamed_model_gives_the_same_file(text, tmp_path, monkeypatch):
     source = save_model(tmp_path / "a")
     held = nf.quantize_checkpoint(source, tmp_path / "b", "int4", text=text, **SHORT)
-    monkeypatch.setattr(options, "device_memory", lambda: 1)
-    monkeypatch.setattr(options, "return_freed_memory", int)  # it would slow the other tests
+    monkeypatch.setattr(streaming, "device_memory", lambda: 1)
+    monkeypatch.setattr(streaming, "return_freed_memory", int)  # it would slow the other tests
     streamed = nf.quantize_checkpoint(source, tmp_path / "c", "int4", text=text, **SHORT)
     assert streamed.kl == pytest.approx(held.kl, rel=1e-4)
     files = ((tmp_path / each / "model.safetensors").read_bytes() for each in "bc")
     assert next(files) == next(files)
 
 
-def test_windows_are_spread_over_devices(tmp_path):
+def test_calibration_and_scoring_are_spread_over_devices(text, tmp_path):
     code = """
-import sys, jax, numpy as np, numfmt as nf
+import json, sys, jax, numfmt as nf
 jax.config.update("jax_num_cpu_devices", 2)
-model = nf.llm.load_model(sys.argv[1])
-print(nf.llm.evaluate(model, [], np.arange(60).reshape(3, 20))[0].perplexity)
+from numfmt.llm import devices
+sharded, spread = devices._sharded, set()
+def noted(function, mesh):
+    spread.add(getattr(function, "func", function).__module__)
+    return sharded(function, mesh)
+devices._sharded = noted
+model, output, text = sys.argv[1:]
+options = {"method": "gptq", "text": text, "windows": 3, "length": 16}
+report = nf.quantize_checkpoint(model, output, "int4", **options)
+print(json.dumps(report | {"spread": [*spread]}))
 """
-    spread = subprocess.check_output([sys.executable, "-c", code, save_model(tmp_path)], text=True)
-    model = nf.llm.load_model(tmp_path)
-    (score,) = nf.llm.evaluate(lambda tokens: model(tokens), [], np.arange(60).reshape(3, 20))
-    assert float(spread) == pytest.approx(score.perplexity, rel=1e-5)
+    source = save_model(tmp_path / "a", intermediate_size=64)
+    command = [sys.executable, "-c", code, source, tmp_path / "two", text]
+    on_two = json.loads(subprocess.check_output(command))
+    assert {"numfmt.calibration.recording", "numfmt.llm.evaluation"} <= {*on_two["spread"]}
+    options = {"method": "gptq", "text": text, "windows": 3, "length": 16}  # 3 leave one idle
+    on_one = nf.quantize_checkpoint(source, tmp_path / "one", "int4", **options)
+    assert on_two["original_perplexity"] == pytest.approx(on_one.original_perplexity, rel=1e-5)
+    assert on_two["kl"] == pytest.approx(on_one.kl, rel=1e-2)
 
 
-def test_an_architecture_can_be_registered(tmp_path, monkeypatch):
+def test_an_architecture_can_be_registered(tmp_path):
     mine = dataclasses.replace(ARCHITECTURES["llama"], model_type="mine", gguf=None)
     source = save_model(tmp_path / "a", model_type="mine")
     assert "'mine' is not supported" in str(nf.compare(source, ["int8"]))
-    monkeypatch.setitem(ARCHITECTURES, "mine", mine)
     nf.llm.register(mine)
+    nf.llm.register(mine)  # the same one again changes nothing
     expected = nf.llm.load_model(save_model(tmp_path / "b"))(TOKENS)
     np.testing.assert_array_equal(nf.llm.load_model(source)(TOKENS), expected)
     with pytest.raises(ValueError, match="already registered"):
         nf.llm.register(dataclasses.replace(mine))
 
 
-def test_a_registered_architecture_is_quantized_along_its_inputs(tmp_path, monkeypatch):
+def test_a_registered_architecture_is_quantized_along_its_inputs(tmp_path):
     mine = dataclasses.replace(ARCHITECTURES["llama"], model_type="mine", transposed=True)
-    monkeypatch.setitem(ARCHITECTURES, "mine", mine)
+    nf.llm.register(mine)
     source = save_model(tmp_path / "a", model_type="mine")  # only its shapes' order matters here
     nf.quantize_checkpoint(source, tmp_path / "b", "int8", method="rtn", score=False)
     assert nf.checkpoints.load(tmp_path / "b")["model.layers.0.mlp.up_proj.weight"].axis == -2

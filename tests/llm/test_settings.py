@@ -100,15 +100,14 @@ def test_gemma3_adds_rope_scaling_to_the_layers_with_no_window():
     assert (config.window_rope.theta, config.window_rope.factor) == (50, 1)
 
 
-def test_a_registered_architecture_keeps_its_own_keys(monkeypatch):
+def test_a_registered_architecture_keeps_its_own_keys():
     def config(given):
         llama = nf.llm.Config.from_dict({**given, "model_type": "llama"})
         return llama.but(embedding_scale=given["scale_emb"])
 
-    monkeypatch.setitem(ARCHITECTURES, "mine", nf.llm.Architecture("mine", config))
+    nf.llm.register(nf.llm.Architecture("mine", config))
     assert read("mine", scale_emb=12, other=1).embedding_scale == 12
-    strict = nf.llm.Architecture("mine", config, keys=("scale_emb",))
-    monkeypatch.setitem(ARCHITECTURES, "mine", strict)
-    assert read("mine", scale_emb=12).embedding_scale == 12
+    nf.llm.register(nf.llm.Architecture("strict", config, keys=("scale_emb",)))
+    assert read("strict", scale_emb=12).embedding_scale == 12
     with pytest.raises(ValueError, match="other=1"):
-        read("mine", scale_emb=12, other=1)
+        read("strict", scale_emb=12, other=1)

@@ -1,7 +1,7 @@
 import pytest
 
-from numfmt.bench import GPUS, plan
 from numfmt.llm.sizes import NAMED_SIZES
+from numfmt.planner import GPUS, plan
 
 
 def test_memory_and_bounds_of_a_parameter_count():

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from numfmt.checkpoints.containers import hub
 from numfmt.checkpoints.faults import blaming, refuse_lfs_pointer
 
 Source = str | os.PathLike[str]
+ReadJson = Callable[[Path], dict[str, Any]]
 INDEX = "model.safetensors.index.json"
 
 

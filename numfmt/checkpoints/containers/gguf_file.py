@@ -1,6 +1,7 @@
 """GGUF files: a header of typed keys and of tensors' places, and then the tensors.
 
-The `gguf` package's own reader takes seconds for a large vocabulary, so the header is parsed here.
+The header is parsed here, and not by `gguf.GGUFReader`. That reader makes NumPy views for each
+token and merge, and cannot skip them. It took 9.8 s on Qwen2's vocabulary, and this parser 0.55 s.
 """
 
 import functools

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from numfmt.checkpoints.containers.folder import read_json
+from numfmt.checkpoints.containers.folder import ReadJson
 from numfmt.checkpoints.conventions import (
     awq,
     bitsandbytes,
@@ -45,7 +45,9 @@ INPUT_SCALES = {
 }
 
 
-def quantization_config(folder: Path, metadata: Mapping[str, str]) -> Json | None:
+def quantization_config(
+    folder: Path, metadata: Mapping[str, str], read_json: ReadJson
+) -> Json | None:
     """From a file's own metadata, or else from the config files in its folder."""
     if "quantization_config" in metadata:
         with blaming("the quantization_config in the metadata", ValueError):

@@ -3,22 +3,20 @@
 The metadata key `numfmt` holds JSON: the format's `version`, and under `tensors` an entry for each
 value that is not a plain array. An entry has a `kind`, the `parts` that say which stored tensor
 holds each of its leaves, and what else that kind needs. Under `dtypes`, a stored tensor of a type
-that safetensors lacks has that type's name, and its bytes along one more axis.
+that safetensors lacks has that type's name, and its bytes along one more axis. A file that was
+saved from anything but a flat mapping also has a `tree`, which `checkpoints/trees.py` describes.
 """
 
 import dataclasses
 import json
-import os
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import ml_dtypes
 import numpy as np
 
-from numfmt.checkpoints.containers.atomic import atomically
-from numfmt.checkpoints.containers.safetensors_file import DTYPES, write
+from numfmt.checkpoints.containers.safetensors_file import DTYPES
 from numfmt.checkpoints.conventions import roles
 from numfmt.checkpoints.conventions.tool import Declared, Json, Module, Tool
 from numfmt.formats import FloatFormat, IntFormat, TableFormat
@@ -27,15 +25,30 @@ from numfmt.ops.prepared import check_leaves
 from numfmt.quant import QArray, Scheme, dequantize, qarray
 from numfmt.quant.blocks import scale_shape
 from numfmt.quant.storage import spanning
+from numfmt.transforms.lora import Adapted, Adapter
 
 NAME = "numfmt"
 # 2 added a `span`, offsets, nested scales and the signed rule; 3, a `rotation`; 4, channel scales.
 VERSIONS = 1, 2, 3, 4
-Tensor = Any  # an array, a `QArray` or a `Compressed`
+Tensor = Any  # an array, or one of the `_KINDS`
+
+
+class _RandomKey(NamedTuple):
+    """A typed key of `jax.random`, taken apart."""
+
+    data: jax.Array
+    implementation: str
+
 
 # Files hold the names on the left, so they must stay.
 _FORMATS = {"float": FloatFormat, "int": IntFormat, "table": TableFormat}
-_KINDS = {"quantized": QArray, "lossless": Compressed}
+_KINDS: dict[str, type] = {
+    "quantized": QArray,
+    "lossless": Compressed,
+    "adapter": Adapter,
+    "adapted": Adapted,
+    "key": _RandomKey,
+}
 _LEAVES = {
     "quantized": {
         "codes": "data",
@@ -50,80 +63,100 @@ _LEAVES = {
         name: f"_{name}"
         for name in ("base", "plain", "codes", "lengths", "stream", "positions", "values")
     },
+    "adapter": {"a": "a", "b": "b"},
+    "adapted": {"base": "base", "adapter": "adapter"},
+    "key": {"data": "data"},
 }
 _STATIC = {
     "quantized": {"order": "_order", "spare": "_spare", "scalar": "_scalar"},
     "lossless": {"layout": "layout", "shape": "_shape", "transposed": "_transposed"},
+    "adapter": {"scale": "scale"},
+    "adapted": {},
+    "key": {"implementation": "implementation"},
 }
 _STORABLE = {np.dtype(dtype) for dtype in DTYPES.values()}
 
 
-def save(
-    path: str | os.PathLike[str], tensors: Mapping[str, Tensor], *, force: bool = False
-) -> None:
-    """Store arrays, `QArray`s and lossless arrays in a safetensors file, for `load`.
+def flattened(
+    tensors: Mapping[str, Tensor], tree: Json | None = None
+) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+    """Gives the arrays to store, and the metadata that puts them together again."""
+    stored = _Stored(tensors)
+    entries = {}
+    for name, value in tensors.items():
+        if name == "__metadata__":
+            raise ValueError("safetensors keeps the name __metadata__ for itself")
+        if _is_random_key(value):
+            value = _RandomKey(jax.random.key_data(value), str(jax.random.key_impl(value)))
+        if _kind_of(value) is None:
+            stored.add_array(name, value)
+        else:
+            entries[name] = stored.add_parts(name, value)
+    content = {"version": VERSIONS[-1], "tensors": entries, "dtypes": stored.dtypes}
+    if tree is not None:
+        content["tree"] = tree
+    return stored.arrays, {NAME: json.dumps(content, default=lambda number: number.item())}
 
-    The file appears whole or not at all, and replaces another only with `force`.
 
-    Raises:
-      FileExistsError: if the file exists and `force` is not set.
-      TypeError: for a value that is no tensor, such as a prepared weight.
-    """
-    arrays, metadata = flattened(tensors)
-    with atomically(Path(path), folder=False, force=force) as draft:
-        write(draft, arrays, metadata)
+class _Stored:
+    """Collects a file's arrays. The parts of a value get names that are not among the `taken`."""
 
+    def __init__(self, taken: Collection[str]) -> None:
+        self._taken = taken
+        self.arrays: dict[str, np.ndarray] = {}
+        self.dtypes: dict[str, str] = {}
 
-def flattened(tensors: Mapping[str, Tensor]) -> tuple[dict[str, np.ndarray], dict[str, str]]:
-    """The tensors to store, and the metadata that puts them together again."""
-    if not isinstance(tensors, Mapping):
-        raise TypeError(f"save takes a mapping of names to tensors, not {type(tensors).__name__}")
-    arrays: dict[str, np.ndarray] = {}
-    described, dtypes = {}, {}
-
-    def put(name: str, value: Any) -> str:
+    def add_array(self, name: str, value: Tensor) -> None:
         array = np.asarray(value) if hasattr(value, "dtype") or np.isscalar(value) else None
         if array is None or not jax.numpy.isdtype(array.dtype.type, ("numeric", "bool")):
             raise TypeError(
                 f"{name} is a {type(value).__name__}; save takes arrays of numbers, QArrays that "
-                "are not prepared and lossless arrays, in a flat mapping"
+                "are not prepared, lossless arrays and LoRA adapters"
             )
         array = np.asarray(array, array.dtype.type, order="C")
         if array.dtype not in _STORABLE:
-            dtypes[name], array = array.dtype.name, array[..., None].view(np.uint8)
-        arrays[name] = array
-        return name
+            self.dtypes[name] = array.dtype.name
+            array = array[..., None].view(np.uint8)
+        self.arrays[name] = array
 
-    def unused(name: str) -> str:
-        return unused(name + "_") if name in tensors or name in arrays else name
-
-    def entry_for(name: str, value: Any) -> dict[str, Any]:
-        """Nested scales have entries of their own, and their parts are among the tensor's."""
-        check_leaves(value)
-        kind = next(kind for kind, cls in _KINDS.items() if isinstance(value, cls))
-        entry: dict[str, Any] = {"kind": kind, "parts": {}}
+    def add_parts(self, name: str, value: Tensor) -> dict[str, Any]:
+        """Gives the value's entry. A part with parts of its own, such as nested scales, has one."""
+        kind = _kind_of(value)
+        assert kind is not None
+        if isinstance(value, QArray | Compressed):
+            check_leaves(value)
+        parts: dict[str, str] = {}
+        entry: dict[str, Any] = {"kind": kind, "parts": parts}
         for part, field in _LEAVES[kind].items():
-            if isinstance(leaf := getattr(value, field), QArray):
-                inner = entry.setdefault("nested", {})[part] = entry_for(f"{name}:{part}", leaf)
-                entry["parts"] |= {f"{part}.{key}": at for key, at in inner.pop("parts").items()}
+            leaf = getattr(value, field)
+            if _kind_of(leaf) is not None:
+                inner = self.add_parts(f"{name}:{part}", leaf)
+                parts |= {f"{part}.{key}": place for key, place in inner.pop("parts").items()}
+                entry.setdefault("nested", {})[part] = inner
             elif leaf is not None:
-                entry["parts"][part] = put(unused(f"{name}:{part}"), leaf)
+                parts[part] = self._unused(f"{name}:{part}")
+                self.add_array(parts[part], leaf)
         entry |= {key: getattr(value, field) for key, field in _STATIC[kind].items()}
-        if kind == "quantized":
+        if isinstance(value, QArray):
             entry["scheme"] = scheme_to_json(value.scheme)
-            entry |= {"span": value._span} if value._span else {}
-            entry |= {"rotation": value.rotation} if value.rotation > 1 else {}
+            if value._span:
+                entry["span"] = value._span
+            if value.rotation > 1:
+                entry["rotation"] = value.rotation
         return entry
 
-    for name, value in tensors.items():
-        if not isinstance(name, str) or name == "__metadata__":
-            raise ValueError(f"a tensor's name is a string other than __metadata__, not {name!r}")
-        if isinstance(value, QArray | Compressed):
-            described[name] = entry_for(name, value)
-        else:
-            put(name, value)
-    content = {"version": VERSIONS[-1], "tensors": described, "dtypes": dtypes}
-    return arrays, {NAME: json.dumps(content, default=int)}
+    def _unused(self, name: str) -> str:
+        while name in self._taken or name in self.arrays:
+            name += "_"
+        return name
+
+
+def _kind_of(value: object) -> str | None:
+    return next((kind for kind, cls in _KINDS.items() if isinstance(value, cls)), None)
+
+
+def _is_random_key(value: object) -> bool:
+    return isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
 def description(metadata: Mapping[str, str]) -> Json:
@@ -139,7 +172,8 @@ def retyped(array: np.ndarray, dtype: str) -> np.ndarray:
     return array.view(getattr(ml_dtypes, dtype, dtype))[..., 0]
 
 
-def assembled(entry: Json, parts: Mapping[str, np.ndarray]) -> QArray | Compressed:
+def assembled(entry: Json, parts: Mapping[str, np.ndarray]) -> Tensor:
+    """Puts a value together from its entry and its stored parts."""
     kind = entry["kind"]
     fields: dict[str, Any] = {field: parts.get(part) for part, field in _LEAVES[kind].items()}
     for key, field in _STATIC[kind].items():
@@ -149,7 +183,11 @@ def assembled(entry: Json, parts: Mapping[str, np.ndarray]) -> QArray | Compress
     for part, inner in entry.get("nested", {}).items():
         own = {key.partition(".")[2]: a for key, a in parts.items() if key.startswith(f"{part}.")}
         fields[_LEAVES[kind][part]] = assembled(inner, own)
+    if kind == "key":
+        return jax.random.wrap_key_data(fields["data"], impl=fields["implementation"])
     tensor = jax.device_put(_KINDS[kind](**fields))
+    if not isinstance(tensor, QArray | Compressed):
+        return tensor
     if isinstance(tensor, QArray):
         _check_scales(tensor)
         tensor = qarray.with_rotation(tensor, entry.get("rotation", 1))

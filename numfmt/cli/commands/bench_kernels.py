@@ -10,7 +10,9 @@ from numfmt.cli.progress import progress
 
 
 def kernels(
-    architecture: Annotated[int, typer.Option(help="Such as 80, 86, 89, 90, 100 or 120.")] = 90,
+    architecture: Annotated[
+        int, typer.Option(metavar="SM", help="Such as 80, 86, 89, 90, 100 or 120.")
+    ] = 90,
     json_file: JsonFile = None,
 ) -> None:
     """Compile the GPU kernels and count their instructions; needs no GPU.

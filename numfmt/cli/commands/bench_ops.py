@@ -2,16 +2,17 @@
 
 from typing import Annotated
 
-import typer
-
 import numfmt as nf
 from numfmt.cli.options import (
+    SCHEMES,
+    WORKLOAD,
     listed,
+    option,
+    ranged,
 )
-from numfmt.cli.output import JsonFile, count, show
+from numfmt.cli.output import JsonFile, show
 from numfmt.cli.progress import progress
 from numfmt.defaults import (
-    MOST_ROUNDS,
     TIMED_LAYOUTS,
     TIMED_SCHEMES,
 )
@@ -20,14 +21,22 @@ from numfmt.defaults import (
 def ops(
     scheme: Annotated[
         list[str] | None,
-        listed(f"One or several. Default: {', '.join(TIMED_SCHEMES + TIMED_LAYOUTS)}."),
+        listed(
+            f"One or several. Default: {', '.join(TIMED_SCHEMES + TIMED_LAYOUTS)}.",
+            "SCHEME",
+            SCHEMES,
+        ),
     ] = None,
-    size: Annotated[int, count("Rows and columns of the weight.", 16384, 128)] = 4096,
-    rounds: Annotated[int, count("Turns that each form gets.", MOST_ROUNDS)] = 9,
+    size: Annotated[
+        int, ranged("size", "Rows and columns of the weight.", "LENGTH", WORKLOAD)
+    ] = 4096,
+    rounds: Annotated[int, ranged("rounds", "Turns that each form gets.", "COUNT", WORKLOAD)] = 9,
     model: Annotated[
         bool | None,
-        typer.Option(
-            help="Time a whole model against llama.cpp. Default: if no --scheme is given."
+        option(
+            "Time a whole model against llama.cpp. Default: if no --scheme is given.",
+            None,
+            WORKLOAD,
         ),
     ] = None,
     json_file: JsonFile = None,

@@ -6,18 +6,19 @@ import typer
 
 import numfmt as nf
 from numfmt.cli.options import (
+    RUNNING,
+    SCHEMES,
+    WORKLOAD,
+    Activations,
     Embeddings,
     KvScheme,
     listed,
-    real,
+    ranged,
 )
-from numfmt.cli.output import JsonFile, count, protect, show
+from numfmt.cli.output import JsonFile, protect, show
 from numfmt.cli.progress import progress
 from numfmt.defaults import (
     MODEL,
-    MOST_BATCH,
-    MOST_ROUNDS,
-    MOST_TOKENS,
     SERVED_SCHEMES,
 )
 
@@ -25,24 +26,29 @@ from numfmt.defaults import (
 def serve(
     model: Annotated[
         str,
-        typer.Argument(help="A hub name or folder; or tiny, 1B, 3B, 8B or 70B for random weights."),
+        typer.Argument(
+            metavar="MODEL",
+            help="A hub name or folder; or tiny, 1B, 3B, 8B or 70B for random weights.",
+        ),
     ] = MODEL,
     scheme: Annotated[
         list[str] | None,
-        listed(f"One or several. Default: {', '.join(SERVED_SCHEMES)}."),
+        listed(f"One or several. Default: {', '.join(SERVED_SCHEMES)}.", "SCHEME", SCHEMES),
     ] = None,
-    batch: Annotated[list[str] | None, listed("One or several. Default: 1 and 8.", "N")] = None,
-    prompt: Annotated[int, count("Tokens to prefill.", MOST_TOKENS)] = 128,
-    tokens: Annotated[int, count("Tokens to decode.", MOST_TOKENS)] = 32,
-    rounds: Annotated[int, count("Timed turns that each variant gets.", MOST_ROUNDS)] = 5,
-    activations: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Quantize activations too: fp8 or int8.")
-    ] = None,
+    activations: Activations = None,
     embeddings: Embeddings = None,
+    batch: Annotated[
+        list[str] | None, listed("One or several. Default: 1 and 8.", "SIZE", WORKLOAD)
+    ] = None,
+    prompt: Annotated[int, ranged("prompt", "Tokens to prefill.", "COUNT", WORKLOAD)] = 128,
+    tokens: Annotated[int, ranged("tokens", "Tokens to decode.", "COUNT", WORKLOAD)] = 32,
+    rounds: Annotated[
+        int, ranged("rounds", "Timed turns that each variant gets.", "COUNT", WORKLOAD)
+    ] = 5,
     kv: KvScheme = None,
     memory: Annotated[
         float | None,
-        real("What must fit. Default: the device's.", 10**6, "GB"),
+        ranged("memory", "The memory to fit in. Default: the device's.", "GB", RUNNING),
     ] = None,
     json_file: JsonFile = None,
 ) -> None:
@@ -53,8 +59,9 @@ def serve(
     Example: nfmt bench serve 1B --scheme nvfp4 --batch 1,16
     """
     protect([json_file], model)
-    if odd := [n for n in batch or () if not (n.isdecimal() and 1 <= int(n) <= MOST_BATCH)]:
-        raise ValueError(f"--batch is from 1 to {MOST_BATCH}, not {odd[0]}")
+    for size in batch or ():
+        if not size.isdecimal():
+            raise ValueError(f"--batch takes whole numbers, not {size}")
     with progress() as report:
         result = nf.bench.time_serving(
             model,

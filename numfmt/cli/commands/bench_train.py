@@ -3,37 +3,48 @@
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
 import numfmt as nf
 from numfmt.cli.options import (
+    TEXT,
+    WORKLOAD,
     Field,
     listed,
+    option,
+    ranged,
 )
-from numfmt.cli.output import JsonFile, count, protect, show
+from numfmt.cli.output import JsonFile, protect, show
 from numfmt.cli.plot import PlotFile, plot_training
 from numfmt.cli.progress import progress
 from numfmt.defaults import (
-    MOST_BATCH,
-    MOST_TOKENS,
+    TRAINING_RANGES,
 )
+
+_RUNS = "Runs"
 
 
 def train(
     recipe: Annotated[
         list[str] | None,
-        listed("One or several. Default: delayed, current, row, block, mxfp8, nvfp4."),
+        listed(
+            "One or several. Default: delayed, current, row, block, mxfp8, nvfp4.", "RECIPE", _RUNS
+        ),
     ] = None,
+    steps: Annotated[int, ranged("steps", "Steps in each run.", "COUNT", _RUNS)] = 500,
+    seeds: Annotated[
+        int, ranged("seeds", "bf16 runs, which show the spread between seeds.", "COUNT", _RUNS)
+    ] = 3,
+    width: Annotated[
+        int, ranged("width", "The model's width; a multiple of 32.", "SIZE", WORKLOAD)
+    ] = 128,
+    layers: Annotated[int, ranged("layers", "Decoder blocks.", "COUNT", WORKLOAD)] = 2,
+    batch: Annotated[int, ranged("batch", "Windows in a step.", "SIZE", WORKLOAD)] = 16,
+    length: Annotated[
+        int, ranged("length", "Bytes in a window.", "BYTES", WORKLOAD, TRAINING_RANGES)
+    ] = 64,
     text: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="As for nfmt eval; else synthetic data.")
+        Path | None, option("As for nfmt eval. Default: synthetic data.", "FILE", TEXT)
     ] = None,
     field: Field = None,
-    steps: Annotated[int, count("Steps in each run.", 10**7)] = 500,
-    seeds: Annotated[int, count("bf16 runs, which show the spread between seeds.", 1000)] = 3,
-    width: Annotated[int, count("The model's width; a multiple of 32.", 2**16, 32)] = 128,
-    layers: Annotated[int, count("Decoder blocks.", 2**10)] = 2,
-    batch: Annotated[int, count("Windows in a step.", MOST_BATCH)] = 16,
-    length: Annotated[int, count("Bytes in a window.", MOST_TOKENS)] = 64,
     json_file: JsonFile = None,
     plot: PlotFile = None,
 ) -> None:

@@ -2,10 +2,12 @@
 
 from typing import Annotated
 
-import typer
-
 import numfmt as nf
 from numfmt.cli.options import (
+    CALIBRATION,
+    SCHEMES,
+    Activations,
+    Block,
     Compute,
     Dtype,
     Effort,
@@ -17,14 +19,14 @@ from numfmt.cli.options import (
     Text,
     Windows,
     listed,
+    option,
 )
-from numfmt.cli.output import JsonFile, count, protect, write_json
+from numfmt.cli.output import JsonFile, protect, write_json
 from numfmt.cli.plot import PlotFile, plot_kl_against_size
 from numfmt.cli.progress import progress
 from numfmt.defaults import (
     COMPARED_SCHEMES,
     MODEL,
-    MOST_BLOCK,
 )
 
 
@@ -34,26 +36,28 @@ def compare(
         list[str] | None,
         listed(
             "One or several. An element format, such as e2m2, gets a bf16 scale per 32. "
-            f"Default: {', '.join(COMPARED_SCHEMES)}."
+            f"Default: {', '.join(COMPARED_SCHEMES)}.",
+            "SCHEME",
+            SCHEMES,
         ),
     ] = None,
-    block: Annotated[
-        int | None, count("Block length for int4, nvfp4, mx* and nf4.", MOST_BLOCK)
-    ] = None,
-    method: Annotated[
-        Method, typer.Option(help="Any but rtn calibrates, on 16 windows that are not scored.")
-    ] = Method.rtn,
-    effort: Annotated[
-        Effort | None, typer.Option(help="Calibrate as nfmt quantize does, in place of a method.")
-    ] = None,
+    block: Block = None,
+    activations: Activations = None,
+    embeddings: Embeddings = None,
     beside: Annotated[
         list[str] | None,
-        typer.Option(metavar="MODEL", help="A stored copy to score too, such as another tool's."),
+        option("A stored copy to score too, such as another tool's.", "MODEL", SCHEMES),
     ] = None,
-    embeddings: Embeddings = None,
-    activations: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Round the layers' inputs too: int8 or fp8.")
+    effort: Annotated[
+        Effort | None,
+        option("quick, standard or best, as in nfmt quantize.", "EFFORT", CALIBRATION),
     ] = None,
+    method: Annotated[
+        Method,
+        option(
+            "rtn, gptq, awq, smoothquant or auto, in place of an effort.", "METHOD", CALIBRATION
+        ),
+    ] = Method.rtn,
     text: Text = None,
     field: Field = None,
     windows: Windows = 8,

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import numfmt as nf
-from numfmt.cli.output import Force, JsonFile, Output, protect, show
+from numfmt.cli.output import OUTPUT, Force, JsonFile, Output, protect, show
 from numfmt.cli.progress import progress
 
 
@@ -18,11 +18,16 @@ class Layout(enum.StrEnum):
 
 def compress(
     source: Annotated[
-        str, typer.Argument(metavar="SRC", help="A file, a model's folder or a hub name.")
+        str, typer.Argument(metavar="SOURCE", help="A file, a model's folder or a hub name.")
     ],
     output: Output,
     layout: Annotated[
-        Layout, typer.Option(help="archive is the smallest; a model computes from the others.")
+        Layout,
+        typer.Option(
+            metavar="LAYOUT",
+            help="archive is the smallest; a model computes from fixed or tiered.",
+            rich_help_panel=OUTPUT,
+        ),
     ] = Layout.archive,
     force: Force = False,
     json_file: JsonFile = None,

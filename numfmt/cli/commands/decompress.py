@@ -11,7 +11,7 @@ from numfmt.cli.progress import progress
 
 
 def decompress(
-    source: Annotated[Path, typer.Argument(metavar="SRC", help="What nfmt compress wrote.")],
+    source: Annotated[Path, typer.Argument(metavar="SOURCE", help="What nfmt compress wrote.")],
     output: Output,
     force: Force = False,
     json_file: JsonFile = None,

@@ -2,10 +2,9 @@
 
 from typing import Annotated
 
-import typer
-
 import numfmt as nf
 from numfmt.cli.options import (
+    RUNNING,
     Compute,
     Dtype,
     Field,
@@ -14,6 +13,7 @@ from numfmt.cli.options import (
     Model,
     Text,
     Windows,
+    option,
 )
 from numfmt.cli.output import JsonFile, protect, show
 from numfmt.cli.progress import progress
@@ -22,14 +22,14 @@ from numfmt.cli.progress import progress
 def evaluate(
     model: Model,
     reference: Annotated[
-        str | None, typer.Option(metavar="MODEL", help="The model to measure KL from.")
+        str | None, option("The model to measure KL from.", "MODEL", RUNNING)
     ] = None,
     kv: KvScheme = None,
+    dtype: Compute = Dtype.float32,
     text: Text = None,
     field: Field = None,
     windows: Windows = 8,
     length: Length = 256,
-    dtype: Compute = Dtype.float32,
     json_file: JsonFile = None,
 ) -> None:
     """Measure a model's perplexity, and its KL divergence from a reference.

@@ -7,20 +7,30 @@ from typing import Annotated
 import typer
 
 import numfmt as nf
-from numfmt.cli.options import Compute, Dtype, KvScheme, Model, real
-from numfmt.cli.output import JsonFile, count, protect, say, write_json
-from numfmt.defaults import MOST_TOKENS
+from numfmt.cli.options import (
+    Compute,
+    Dtype,
+    KvScheme,
+    Model,
+    option,
+    ranged,
+)
+from numfmt.cli.output import JsonFile, protect, say, write_json
 from numfmt.reporting import printable
+
+_REPLY = "Reply"
 
 
 def generate(
     model: Model,
-    prompt: Annotated[str, typer.Argument(help="The user's message.")],
-    raw: Annotated[bool, typer.Option("--raw", help="Skip the chat template.")] = False,
-    system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message.")] = None,
-    tokens: Annotated[int, count("The most to write.", MOST_TOKENS)] = 256,
-    temperature: Annotated[float, real("0 picks the likeliest token.", 100)] = 0.0,
-    seed: Annotated[int, count("For sampling.", 2**31 - 1, 0)] = 0,
+    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="The user's message.")],
+    raw: Annotated[bool, option("Skip the chat template.", None, _REPLY, "--raw")] = False,
+    system: Annotated[str | None, option("A system message.", "MESSAGE", _REPLY)] = None,
+    tokens: Annotated[int, ranged("tokens", "The most tokens to write.", "COUNT", _REPLY)] = 256,
+    temperature: Annotated[
+        float, ranged("temperature", "0 picks the likeliest token.", "NUMBER", _REPLY)
+    ] = 0.0,
+    seed: Annotated[int, ranged("seed", "The seed for sampling.", "NUMBER", _REPLY)] = 0,
     kv: KvScheme = None,
     dtype: Compute = Dtype.float32,
     json_file: JsonFile = None,

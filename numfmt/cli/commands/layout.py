@@ -24,7 +24,7 @@ def layout(
     ],
     known: Annotated[Path, typer.Argument(help="The same weights: safetensors, .npy or .npz.")],
     prefix: Annotated[
-        str, typer.Option(metavar="TEXT", help="Take only the buffers whose names start so.")
+        str, typer.Option(metavar="PREFIX", help="Take only the buffers whose names start so.")
     ] = "",
     name: Annotated[
         str | None,
@@ -42,8 +42,9 @@ def layout(
     protect([json_file], packed, known, whole_folders=True)
     chosen = {key: read for key, read in loose.readers(packed).items() if key.startswith(prefix)}
     if not 0 < len(chosen) <= inference.MOST_BUFFERS:
+        which = f" that start with {prefix}" if prefix else ""
         raise ValueError(
-            f"{packed} has {len(chosen)} buffers{f' that start with {prefix}' * bool(prefix)}; "
+            f"{packed} has {len(chosen)} buffers{which}; "
             f"--prefix must pick those of one tensor, at most {inference.MOST_BUFFERS}"
         )
     weights = _known(known, name, prefix)

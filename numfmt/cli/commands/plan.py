@@ -6,22 +6,41 @@ from typing import Annotated
 import typer
 
 import numfmt as nf
-from numfmt.cli.output import JsonFile, count, protect, say, write_json
+from numfmt.cli.options import (
+    WORKLOAD,
+    option,
+    ranged,
+)
+from numfmt.cli.output import JsonFile, protect, say, write_json
+from numfmt.defaults import (
+    PLAN_RANGES,
+)
+
+_HARDWARE = "Hardware"
 
 
 def plan(
     model: Annotated[
-        str, typer.Argument(help="A hub name or folder (only its config is read), or a size: 70B.")
+        str,
+        typer.Argument(
+            metavar="MODEL", help="A hub name or folder (only its config is read), or a size: 70B."
+        ),
     ],
-    gpu: Annotated[
-        str, typer.Option(metavar="NAME", help="Such as T4, A100, H100, B200.")
-    ] = "H100",
-    batch: Annotated[int, count("Sequences served together.", 2**24)] = 1,
-    context: Annotated[int, count("Tokens in each.", 2**30)] = 4096,
-    gpus: Annotated[int, count("GPUs available.", 2**24)] = 1,
-    kv: Annotated[str, typer.Option(metavar="NAME", help="The KV cache's scheme.")] = "bf16",
-    outliers: Annotated[bool, typer.Option("--outliers", help="Activations have them.")] = False,
-    exact: Annotated[bool, typer.Option("--exact", help="The answers must not change.")] = False,
+    gpu: Annotated[str, option("Such as T4, A100, H100, B200.", "NAME", _HARDWARE)] = "H100",
+    gpus: Annotated[int, ranged("gpus", "GPUs available.", "COUNT", _HARDWARE, PLAN_RANGES)] = 1,
+    batch: Annotated[
+        int, ranged("batch", "Sequences served together.", "SIZE", WORKLOAD, PLAN_RANGES)
+    ] = 1,
+    context: Annotated[
+        int, ranged("context", "Tokens in each sequence.", "TOKENS", WORKLOAD, PLAN_RANGES)
+    ] = 4096,
+    kv: Annotated[str, option("The KV cache's scheme.", "SCHEME", WORKLOAD)] = "bf16",
+    outliers: Annotated[
+        bool, option("The activations have outliers.", None, WORKLOAD, "--outliers")
+    ] = False,
+    exact: Annotated[
+        bool, option("The answers must not change.", None, WORKLOAD, "--exact")
+    ] = False,
     json_file: JsonFile = None,
 ) -> None:
     """Show each format's memory and speed bounds on a GPU, and recommend one.

@@ -2,79 +2,105 @@
 
 from typing import Annotated
 
-import typer
-
 import numfmt as nf
 from numfmt.cli.options import (
+    BUDGET,
+    CALIBRATION,
+    SCHEMES,
+    TEXT,
+    Activations,
+    Block,
     Effort,
     Embeddings,
     Field,
     Method,
+    Model,
     Text,
     listed,
-    real,
+    option,
+    ranged,
 )
-from numfmt.cli.output import Force, JsonFile, Output, count, protect, show
+from numfmt.cli.output import OUTPUT, Force, JsonFile, Output, protect, show
 from numfmt.cli.progress import progress
 from numfmt.defaults import (
     CALIBRATION_LENGTH,
     CALIBRATION_WINDOWS,
-    MOST_BLOCK,
-    MOST_TOKENS,
-    MOST_WINDOWS,
     QUICK_WINDOWS,
 )
 
 
 def quantize(
-    model: Annotated[str, typer.Argument(help="A hub name, a folder or a safetensors file.")],
-    output: Output,
+    model: Model,
     scheme: Annotated[
         list[str] | None,
-        listed("Such as int4, nvfp4 or fp8; or q4_k, with -o NAME.gguf. Several go with --bits."),
+        listed(
+            "Such as int4, nvfp4 or fp8; or q4_k, with -o NAME.gguf. A budget takes several.",
+            "SCHEME",
+            SCHEMES,
+        ),
     ] = None,
-    block: Annotated[
-        int | None, count("Default: the largest standard one that fits.", MOST_BLOCK)
+    block: Block = None,
+    activations: Activations = None,
+    static: Annotated[
+        bool, option("Give each layer's inputs one calibrated scale.", None, SCHEMES, "--static")
+    ] = False,
+    embeddings: Embeddings = None,
+    bits: Annotated[
+        float | None,
+        ranged("bits", "Pick each layer's scheme, for this many bits a parameter.", "BITS", BUDGET),
+    ] = None,
+    max_kl: Annotated[
+        float | None,
+        ranged(
+            "max_kl", "Pick each layer's scheme, for the least size within this KL.", "NATS", BUDGET
+        ),
     ] = None,
     effort: Annotated[
         Effort | None,
-        typer.Option(help="Default: standard if numfmt runs the model, else plain rounding."),
+        option(
+            "quick, standard or best. Default: standard, if numfmt runs the model.",
+            "EFFORT",
+            CALIBRATION,
+        ),
     ] = None,
     method: Annotated[
-        Method | None, typer.Option(help="One method, in place of an effort.")
-    ] = None,
-    bits: Annotated[
-        float | None, real("Pick each layer's scheme, for this many bits a parameter.", 64)
-    ] = None,
-    max_kl: Annotated[
-        float | None, real("Pick each layer's scheme, for the least size within this KL.", 64)
+        Method | None,
+        option(
+            "rtn, gptq, awq, smoothquant or auto, in place of an effort.", "METHOD", CALIBRATION
+        ),
     ] = None,
     rotate: Annotated[
         bool | None,
-        typer.Option(help="Let layers rotate their inputs. Default: if only numfmt reads it."),
+        option(
+            "Let layers rotate their inputs. Default: if only numfmt reads the result.",
+            None,
+            CALIBRATION,
+        ),
     ] = None,
-    activations: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Round layers' inputs too: int8, fp8, nvfp4.")
+    strength: Annotated[
+        float | None,
+        ranged("strength", "SmoothQuant's strength. Default: searched for.", "ALPHA", CALIBRATION),
     ] = None,
-    embeddings: Embeddings = None,
-    static: Annotated[
-        bool, typer.Option("--static", help="One calibrated scale for each layer's inputs.")
-    ] = False,
-    strength: Annotated[float | None, real("SmoothQuant's. Default: searched for.", 1)] = None,
     text: Text = None,
     field: Field = None,
     windows: Annotated[
         int | None,
-        count(
+        ranged(
+            "windows",
             f"Windows to calibrate on. Default: {CALIBRATION_WINDOWS}; {QUICK_WINDOWS} if quick.",
-            MOST_WINDOWS,
+            "COUNT",
+            TEXT,
         ),
     ] = None,
     length: Annotated[
-        int | None, count(f"Tokens in a window. Default: {CALIBRATION_LENGTH}.", MOST_TOKENS, 2)
+        int | None,
+        ranged("length", f"Tokens in a window. Default: {CALIBRATION_LENGTH}.", "TOKENS", TEXT),
     ] = None,
+    *,
+    output: Output,
     score: Annotated[
-        bool | None, typer.Option(help="Measure the result. Default: yes, but for rtn over 1 GB.")
+        bool | None,
+        option("Measure the result. Default: yes, except for rtn over 1 GB.", None, OUTPUT),
     ] = None,
     force: Force = False,
     json_file: JsonFile = None,

@@ -98,7 +98,7 @@ class Reader:
         warnings.warn(
             f"{self.checkpoint.source} sets tie_word_embeddings, but its {HEAD} differs from the "
             "embedding; the stored head is used",
-            stacklevel=4,
+            stacklevel=5,
         )
         return config.but(tie_word_embeddings=False)
 

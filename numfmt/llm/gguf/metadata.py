@@ -12,8 +12,8 @@ import numpy as np
 from numfmt.checkpoints.containers import gguf_file
 from numfmt.llm.config import Config
 from numfmt.llm.gguf.loaders import loader_of
-from numfmt.llm.layers.rope import Rope
 from numfmt.llm.models import ARCHITECTURES
+from numfmt.llm.rope import Rope
 
 # GGUF's keys, after the architecture's name, and those of `config.json`.
 _KEYS = {

@@ -1,5 +1,6 @@
 """A decoder's tensors as llama.cpp names and orders them, and back."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,33 +16,47 @@ from numfmt.llm.gguf.loaders import loader_of
 from numfmt.llm.gguf.metadata import FACTORS, LONG, SHORT
 from numfmt.llm.models import ARCHITECTURES
 
-_NAMES = {
-    "embed_tokens": "token_embd",
-    "embed_positions": "position_embd",
-    "norm": "output_norm",
-    "lm_head": "output",
-    "input_layernorm": "attn_norm",
-    **{f"self_attn.{x}_proj": f"attn_{x}" for x in ("q", "k", "v", "qkv")},
-    **{f"self_attn.{x}_norm": f"attn_{x}_norm" for x in "qk"},
-    "self_attn.o_proj": "attn_output",
-    "attention_output_norm": "post_attention_norm",
-    "post_attention_layernorm": "ffn_norm",
-    **{f"mlp.{x}_proj": f"ffn_{x}" for x in ("gate", "up", "down")},
-    "mlp.gate_up_proj": "ffn_up",
-    "mlp.gate": "ffn_gate_inp",
-    **{f"mlp.experts.{x}_proj": f"ffn_{x}_exps" for x in ("gate", "up", "down")},
-    "mlp_output_norm": "post_ffw_norm",
-}
+_OUTSIDE_BLOCKS = "embed_tokens", "embed_positions", "norm", "lm_head"
+_IN_A_BLOCK = (
+    *("input_layernorm", "post_attention_layernorm", "attention_output_norm", "mlp_output_norm"),
+    *(f"self_attn.{x}_proj" for x in ("q", "k", "v", "qkv", "o")),
+    *("self_attn.q_norm", "self_attn.k_norm", "mlp.gate_up_proj", "mlp.gate"),
+    *(f"{mlp}.{x}_proj" for mlp in ("mlp", "mlp.experts") for x in ("gate", "up", "down")),
+)
+# A decoder's modules have transformers' names, and these families have all of them between them.
+_FAMILIES = "LLAMA", "QWEN3MOE", "GPT2"
+# transformers' names for these two mean other norms in other families, so ours differ.
+_OUTPUT_NORMS = {"attention_output_norm": "ATTN_POST_NORM", "mlp_output_norm": "FFN_POST_NORM"}
 
 
 def own_names(of_a_block: bool) -> list[str]:
-    modules = [*_NAMES][4:] if of_a_block else [*_NAMES][:4]
+    """Lists a decoder's tensors that GGUF has a place for, in a block or outside the blocks."""
+    modules = _IN_A_BLOCK if of_a_block else _OUTSIDE_BLOCKS
     return [f"{module}.{kind}" for module in modules for kind in ("weight", "bias")]
 
 
 def stored_name(block: int | None, name: str) -> str:
+    """Gives llama.cpp's name for a tensor of this block, or with None, of no block."""
     module, _, kind = name.rpartition(".")
-    return ("" if block is None else f"blk.{block}.") + f"{_NAMES[module]}.{kind}"
+    return f"{_name_pattern(module).format(bid=block)}.{kind}"
+
+
+@functools.cache
+def _name_pattern(module: str) -> str:
+    """Asks the `gguf` package for a module's name, which has `{bid}` for its block's number."""
+    import gguf
+
+    if module in _OUTPUT_NORMS:
+        return gguf.TENSOR_NAMES[gguf.MODEL_TENSOR[_OUTPUT_NORMS[module]]]
+    if module in _OUTSIDE_BLOCKS:
+        path = module if module == "lm_head" else f"model.{module}"
+    else:
+        path = f"model.layers.0.{module}"
+    for family in _FAMILIES:
+        role = gguf.get_tensor_name_map(gguf.MODEL_ARCH[family], n_blocks=1).get_type(path)
+        if role is not None:
+            return gguf.TENSOR_NAMES[role]
+    raise ValueError(f"GGUF has no place for the module {module}")
 
 
 def converted(config: Config, name: str, tensor: Any, to_file: bool) -> Any:
@@ -61,7 +76,7 @@ def converted(config: Config, name: str, tensor: Any, to_file: bool) -> Any:
 
 
 class Reader:
-    """As `reading.Reader`."""
+    """Reads a GGUF file's tensors, as `files.reading.Reader` reads a folder's."""
 
     def __init__(self, checkpoint: Checkpoint, config: Config) -> None:
         self.checkpoint, self.config, self.found = checkpoint, config, dict[Any, dict[str, Any]]()

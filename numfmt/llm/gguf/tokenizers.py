@@ -4,7 +4,6 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from gguf import TokenType
 from tokenizers import Tokenizer
 
 from numfmt.llm.gguf import pre_tokenizers
@@ -20,7 +19,6 @@ STOP_TEXTS = (
 )
 # If `general.name` names Phi-3, every added token but these takes the whitespace that follows it.
 PHI3_UNSTRIPPED = "<unk>", "<s>", "<|endoftext|>"
-_ADDED = TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED
 
 
 def built(settings: Json) -> Any:
@@ -60,6 +58,8 @@ def stop_tokens(fields: Mapping[str, Any]) -> list[int]:
 
 
 def _added_tokens(own: Mapping[str, Any]) -> list[Json]:
+    from gguf import TokenType
+
     name, tokens = own.get("general.name", "").lower(), own["tokens"]
     is_phi3 = "phi-3" in name or "phi3" in name
     return [
@@ -71,7 +71,7 @@ def _added_tokens(own: Mapping[str, Any]) -> list[Json]:
             **dict.fromkeys(["single_word", "lstrip", "normalized"], False),
         }
         for index, kind in enumerate(own.get("token_type") or ())
-        if kind in _ADDED
+        if kind in (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
     ]
 
 
@@ -94,6 +94,8 @@ def _byte_level(own: Mapping[str, Any]) -> Json:
 
 
 def _sentencepiece(own: Mapping[str, Any], vocabulary: Json) -> Json:
+    from gguf import TokenType
+
     by_score = sorted(vocabulary, key=lambda token: -own["scores"][vocabulary[token]])
     pairs = ([token[:i], token[i:]] for token in by_score for i in range(1, len(token)))
     kinds = own.get("token_type") or []

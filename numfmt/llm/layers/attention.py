@@ -9,7 +9,7 @@ from jax import lax
 
 from numfmt.llm.layers.cache import Channels, KeysValues, check_fits, joined
 from numfmt.llm.layers.kernels import natively_on_cpu
-from numfmt.llm.layers.rope import rotate
+from numfmt.llm.rope import rotate
 from numfmt.native import library
 
 Rotations = tuple[jax.Array, jax.Array] | None

@@ -16,7 +16,7 @@ from numfmt.llm.config import Config, Experts
 from numfmt.llm.layers.attention import Rotations, attend, einsum
 from numfmt.llm.layers.cache import Channels, KeysValues
 from numfmt.llm.layers.kernels import OnePlusRMSNorm
-from numfmt.llm.layers.rope import rotate
+from numfmt.llm.rope import rotate
 from numfmt.ops.experts import by_group, expert, has_grouped_kernel
 from numfmt.quant import QArray
 from numfmt.quant.division import divide

@@ -8,6 +8,11 @@ import numpy as np
 
 from numfmt.llm.config import Config
 from numfmt.llm.layers.block import Block
+from numfmt.llm.models.keys import check_keys
+
+# `read_config` adds this key to what it hands a family's function. A registered family may pass
+# that on to a known type, which must not refuse the keys that are the registered one's own.
+_CHECKED_BY_CALLER = "_checked_by_caller"
 
 
 class LayerGroup(NamedTuple):
@@ -99,3 +104,17 @@ class Architecture:
     unused: tuple[str, ...] = ()
     gguf: str | None = None
     keys: tuple[str, ...] | None = None
+
+    def read_config(self, given: Mapping[str, Any]) -> Config:
+        """Read a parsed `config.json` of this family, and refuse what the family does not apply."""
+        for name in given.get("architectures") or ():
+            if not name.endswith(("ForCausalLM", "LMHeadModel")):
+                raise ValueError(
+                    f"the architecture {name} is not supported, "
+                    f"only causal {self.model_type} models"
+                )
+        config = self.config({**given, _CHECKED_BY_CALLER: True})
+        config = config.but(model_type=self.model_type)
+        if self.keys is not None and _CHECKED_BY_CALLER not in given:
+            check_keys(given, self.keys, config)
+        return config

@@ -3,7 +3,6 @@
 import math
 
 from numfmt.llm.config import Config
-from numfmt.llm.layers.rope import Rope
 from numfmt.llm.models.architecture import Architecture
 from numfmt.llm.models.keys import LLAMA_KEYS
 from numfmt.llm.models.settings import (
@@ -13,6 +12,7 @@ from numfmt.llm.models.settings import (
     refuse,
     windows,
 )
+from numfmt.llm.rope import Rope
 
 _NAMES = {
     "attention_output_norm": "post_attention_layernorm",

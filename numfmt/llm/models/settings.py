@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from numfmt.llm.config import Config
-from numfmt.llm.layers.rope import Rope
+from numfmt.llm.rope import Rope
 
 Json = Mapping[str, Any]
 # Each is many times that of the largest published model.

@@ -1,19 +1,19 @@
 """The text in a file: plain, or a field of its records. Its name says which."""
 
-import bz2
 import codecs
 import functools
-import gzip
 import io
 import json
-import lzma
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from numfmt.checkpoints.containers.folder import Source
+import fsspec.compression
+import fsspec.utils
+
 from numfmt.checkpoints.faults import blaming, refuse_lfs_pointer
-from numfmt.llm.text import tables
+from numfmt.llm.stored import StoredModel
+from numfmt.llm.text import chat, tables
 
 Records = Iterator[tuple[str, Any]]  # each with its place in the file
 Wanted = Callable[[str], bool]  # whether a field's name is that of the text
@@ -26,7 +26,7 @@ class Corpus(NamedTuple):
 
     path: Path
     field: str | None = None
-    model: Source | None = None
+    model: StoredModel | None = None
 
     def __str__(self) -> str:
         return str(self.path)
@@ -35,13 +35,16 @@ class Corpus(NamedTuple):
         """Read as they are needed. Records are joined by empty lines."""
         refuse_lfs_pointer(self.path)
         name = Path(self.path.name.lower())
-        unpacked = _COMPRESSIONS.get(name.suffix)
-        records = _RECORDS.get(Path(name.stem).suffix if unpacked else name.suffix)
+        compression = fsspec.utils.infer_compression(name.name)
+        if compression == "zip":  # fsspec would read only its first file, and say nothing
+            raise ValueError(f"{self.path} is an archive; unpack it, and name the file to read")
+        records = _RECORDS.get(Path(name.stem).suffix if compression else name.suffix)
         if records is None and self.field is not None:
             raise ValueError(f"--field is for records ({', '.join(_RECORDS)}), not {self.path}")
         # The libraries' errors share no base class.
         with self.path.open("rb") as stored, blaming(self.path, Exception):
-            file = unpacked(stored) if unpacked else stored
+            unpacked = fsspec.compression.compr[compression](stored, mode="rb")
+            file = io.BufferedReader(unpacked)  # not every decompressor can peek
             try:
                 yield from (
                     self._documents(records(file, self._is_wanted)) if records else _plain(file)
@@ -50,9 +53,8 @@ class Corpus(NamedTuple):
                 raise ValueError(f"it is not UTF-8 text ({error.reason})") from error
 
     def _documents(self, records: Records) -> Iterator[str]:
-        from numfmt.llm.text import chat
-
-        renderer, separator = functools.cache(lambda: chat.renderer(self.model)), ""
+        renderer = functools.cache(lambda: chat.renderer(self.model))
+        separator = ""
         for place, record in records:
             value = self._field_of(record, place) if isinstance(record, dict) else record
             if value is None:
@@ -102,6 +104,7 @@ def _plain(file: Any) -> Iterator[str]:
 
 
 def _json_lines(file: Any, _: Wanted) -> Records:
+    """Each line is parsed alone, since ijson tells no line numbers and refuses Python's NaN."""
     for number, line in enumerate(_decoded(file), 1):
         try:
             yield from [(f"line {number}", json.loads(line))] if line.strip() else ()
@@ -139,19 +142,6 @@ def _numbered(records: Iterator[Any]) -> Records:
     return ((f"record {number}", record) for number, record in enumerate(records, 1))
 
 
-def _zstandard(file: Any) -> Any:
-    import zstandard
-
-    reader: Any = zstandard.ZstdDecompressor().stream_reader(file, read_across_frames=True)
-    return io.BufferedReader(reader)
-
-
-_COMPRESSIONS: dict[str, Callable[[Any], Any]] = {
-    ".gz": gzip.open,
-    ".bz2": bz2.open,
-    ".xz": lzma.open,
-    ".zst": _zstandard,
-}
 _RECORDS: dict[str, Callable[[Any, Wanted], Records]] = {
     ".jsonl": _json_lines,
     ".ndjson": _json_lines,

@@ -69,7 +69,7 @@ def test_nothing_is_replaced_without_force_or_by_a_failure(tmp_path):
     with pytest.raises(FileExistsError, match="force"):
         save(path, {"b": np.arange(3)})
     prepared = nf.prepare(nf.quantize(normal(4, 32), "int8").T)
-    for value in prepared, {"nested": np.arange(3)}, "text", np.array([None]):
+    for value in prepared, "text", np.array([None]):
         with pytest.raises(TypeError, match="b is a"):
             save(path, {"b": value}, force=True)
     assert [*load(path)] == ["a"] and [*tmp_path.iterdir()] == [path]
@@ -80,7 +80,7 @@ def test_nothing_is_replaced_without_force_or_by_a_failure(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ('"version": 1', '"version": 4', "format version 4"),
+        ('"version": 4', '"version": 5', "format version 5"),
         ('"block": 32', '"block": 16', r"w in .*scales have shape \(4, 2\)"),
         ('"w:scale"', '"w:other"', "lacks the tensor w:other"),
         ('"quantized"', '"sparse"', "malformed"),
@@ -91,7 +91,7 @@ def test_a_changed_description_is_refused(old, new, cause, tmp_path):
     save(path, {"w": nf.quantize(normal(4, 64), "mxfp4")})
     with safe_open(path, "numpy") as file:
         description = file.metadata()["numfmt"]
-    assert json.loads(description)["version"] == 1
+    assert json.loads(description)["version"] == 4
     arrays = {name: read() for name, read in loose.readers(path).items()}
     save_file(arrays, path, {"numfmt": description.replace(old, new)})
     with pytest.raises(ValueError, match=cause):

@@ -11,9 +11,9 @@ from safetensors.numpy import load_file, save_file
 
 import numfmt as nf
 from numfmt.checkpoints.containers import gguf_file
-from numfmt.checkpoints.reading import Checkpoint
-from numfmt.llm import loading
-from numfmt.llm.gguf import metadata, writing
+from numfmt.llm.gguf import metadata
+from numfmt.llm.stored import StoredModel
+from numfmt.llm.to_gguf import writing
 from tests.llm.tiny import BASE, SHORT, TOKENS, VARIANTS, save_family, save_model
 from tests.support import relative_error
 
@@ -112,8 +112,9 @@ def test_a_head_of_its_own_is_refused_for_gemma2(tmp_path):
     source = save_family(tmp_path, "gemma2")
     config = json.loads((source / "config.json").read_bytes())
     config |= {"query_pre_attn_scalar": 16, "tie_word_embeddings": False}
+    (source / "config.json").write_text(json.dumps(config))
     with pytest.raises(ValueError, match="tie_word_embeddings=False"):
-        writing.checked(Checkpoint(source), nf.llm.Config.from_dict(config))
+        writing.checked(StoredModel(source))
 
 
 @pytest.mark.parametrize("name", ["gpt2", "mixtral"])
@@ -144,12 +145,12 @@ def test_a_gguf_file_is_quantized_as_its_folder_is(name, tmp_path):
 )
 def test_a_key_that_is_not_applied_is_refused(keys, cause, tmp_path):
     with pytest.raises(ValueError, match=cause):
-        loading.load_config(with_keys(tmp_path / "a.gguf", **keys))
+        _ = StoredModel(with_keys(tmp_path / "a.gguf", **keys)).config
 
 
 def test_keys_that_other_writers_use_are_applied(tmp_path):
     def read(name, architecture="llama", **keys):
-        return loading.load_config(with_keys(tmp_path / name, architecture, **keys))
+        return StoredModel(with_keys(tmp_path / name, architecture, **keys)).config
 
     for rope in read("a", rope__scale_linear=2.0).rope, read("b", rope__scaling__factor=2.0).rope:
         assert (rope.kind, rope.factor) == ("linear", 2)

@@ -6,8 +6,9 @@ import pytest
 from gguf import TokenType
 
 import numfmt as nf
-from numfmt.llm import loading
-from numfmt.llm.gguf import tokenizers, vocabulary
+from numfmt.llm.gguf import tokenizers
+from numfmt.llm.stored import StoredModel
+from numfmt.llm.to_gguf import vocabulary
 from tests.llm.gguf import tiny_tokenizers as tiny
 from tests.llm.tiny import BASE
 
@@ -16,7 +17,7 @@ KEY = "tokenizer.ggml."
 
 def described(folder, settings, **options):
     (folder / "config.json").write_text(json.dumps(BASE | {"vocab_size": tiny.SIZE} | options))
-    return vocabulary.described(tiny.saved(folder, settings), loading.load_config(folder))
+    return vocabulary.described(StoredModel(tiny.saved(folder, settings)))
 
 
 @pytest.mark.parametrize("name", tiny.WRITTEN)

@@ -9,6 +9,7 @@ import pytest
 import zstandard
 
 import numfmt as nf
+from numfmt.llm.stored import StoredModel
 from numfmt.llm.text.corpus import Corpus
 from numfmt.llm.text.windows import text_windows
 from tests.llm.tiny import save_model
@@ -45,6 +46,16 @@ def test_every_form_gives_the_same_text(name, tmp_path):
             assert read(tmp_path / (name + suffix)) == CONTENTS["a.txt"]
 
 
+def test_a_zstandard_file_of_several_frames_is_read_whole(tmp_path):
+    (tmp_path / "a.txt.zst").write_bytes(zstandard.compress(b"one ") + zstandard.compress(b"two"))
+    assert read(tmp_path / "a.txt.zst") == "one two"
+
+
+def test_a_line_may_hold_nan_as_python_writes_it(tmp_path):
+    (tmp_path / "a.jsonl").write_text(json.dumps({"score": float("nan"), "text": "a"}))
+    assert read(tmp_path / "a.jsonl") == "a"
+
+
 def test_records_give_the_tokens_of_their_text(tmp_path):
     tokenizer = nf.llm.load_tokenizer(save_model(tmp_path))
     table = pyarrow.table({"text": ["b"] * 7, "body": [None, *DOCUMENTS]})
@@ -62,13 +73,15 @@ def test_a_conversation_goes_through_the_models_template(file, tmp_path):
     sharegpt = [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}]
     records = [{"messages": CHAT}, {"conversations": sharegpt}, CHAT]
     (tmp_path / "a.json").write_text(json.dumps(records))
-    assert read(tmp_path / "a.json", None, tmp_path) == "\n\n".join(["^<user>a<assistant>b"] * 3)
+    assert read(tmp_path / "a.json", None, StoredModel(tmp_path)) == "\n\n".join(
+        ["^<user>a<assistant>b"] * 3
+    )
 
 
 def test_a_model_with_no_template_or_one_that_refuses(tmp_path):
     (path := tmp_path / "a.jsonl").write_text(json.dumps({"messages": CHAT}))
     with pytest.warns(UserWarning, match="no chat template"):
-        assert read(path, None, tmp_path) == "a\nb"
+        assert read(path, None, StoredModel(tmp_path)) == "a\nb"
     for template, cause in [
         ("{{ raise_exception('no system turn') }}", "line 1 gives no text .no system turn"),
         ("{{ messages.append(1) }}", "unsafe"),
@@ -76,7 +89,7 @@ def test_a_model_with_no_template_or_one_that_refuses(tmp_path):
     ]:
         (tmp_path / "chat_template.jinja").write_text(template)
         with pytest.raises(ValueError, match=cause):
-            read(path, None, tmp_path)
+            read(path, None, StoredModel(tmp_path))
 
 
 @pytest.mark.parametrize(
@@ -88,6 +101,7 @@ def test_a_model_with_no_template_or_one_that_refuses(tmp_path):
         ("a.jsonl", b'{"messages": [{"content": "a"}]}', "message in line 1 has no 'role'"),
         ("a.json", b'[{"text": "a"}, ', "EOF"),
         ("a.txt.gz", gzip.compress(b"abc" * 99, mtime=0)[:-9], "ended before"),
+        ("a.zip", b"PK", "is an archive"),
         ("a.parquet", b"PAR1", "Parquet"),
         ("a.parquet", b"version https://git-lfs.github.com/spec/v1", "Git LFS"),
     ],

@@ -5,18 +5,16 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import gguf
 import numpy as np
 
 from numfmt.checkpoints.containers import gguf_file
 from numfmt.checkpoints.conventions import ggml
 from numfmt.checkpoints.exporting import Written
-from numfmt.checkpoints.reading import Checkpoint
-from numfmt.checkpoints.sources import gguf_path
-from numfmt.llm.config import Config
 from numfmt.llm.files.naming import EMBEDDING, HEAD, Naming
 from numfmt.llm.files.reading import Reader, stacked
-from numfmt.llm.gguf import loaders, metadata, tensors, vocabulary
+from numfmt.llm.gguf import loaders, metadata, tensors
+from numfmt.llm.stored import StoredModel
+from numfmt.llm.to_gguf import vocabulary
 from numfmt.quant import QArray
 from numfmt.quant.scheme import without_rule
 
@@ -32,11 +30,13 @@ class _Tensor(NamedTuple):
     sources: list[str]
 
 
-def checked(checkpoint: Checkpoint, config: Config) -> list[str]:
+def checked(model: StoredModel) -> list[str]:
     """Refuse, before any work, what the file cannot hold. Returns notes for the report."""
-    if gguf_path(checkpoint.source):  # its keys and its tensors' names are copied
+    if model.gguf_path:  # its keys and its tensors' names are copied
         return []
-    described, naming = metadata.described(config), Naming(config, checkpoint.entries)
+    checkpoint = model.checkpoint
+    naming = model.naming
+    described = metadata.described(model.config)
     homes = _homes(naming)
     used = [name for name in checkpoint.entries if naming.is_used(name)]
     if homeless := [name for name in used if name not in homes]:
@@ -44,31 +44,31 @@ def checked(checkpoint: Checkpoint, config: Config) -> list[str]:
     own_names = dict.fromkeys(homes[name][1] for name in used)
     biased = [name.removesuffix(".bias") for name in own_names if name.endswith(".bias")]
     # The reader knows whether a stored head overrides `tie_word_embeddings`.
-    config = Reader(checkpoint, config).config
+    config = Reader(checkpoint, model.config).config
     loaders.check_loadable(described.fields["general.architecture"], config, biased)
-    return described.notes + vocabulary.described(checkpoint.source, config)[1]
+    return described.notes + vocabulary.described(model)[1]
 
 
-def write(
-    path: Path, checkpoint: Checkpoint, naming: Naming, stored: Iterable[tuple[str, Any]]
-) -> Written:
-    """Write the model of `checkpoint`, whose tensors `stored` has under their names there."""
-    if source := gguf_path(checkpoint.source):
-        header = gguf_file.header(source)
+def write(path: Path, model: StoredModel, stored: Iterable[tuple[str, Any]]) -> Written:
+    """Write `model` with the tensors of `stored`, which have the names of its checkpoint."""
+    if model.gguf_path:
+        header = gguf_file.header(model.gguf_path)
         fields = {k: v for k, v in header.fields.items() if not k.startswith(_NOT_COPIED)}
         return _write(path, fields, header.types, (_Tensor(n, t, [n]) for n, t in stored))
-    fields, factors, _ = metadata.described(naming.config)
-    fields |= vocabulary.described(checkpoint.source, naming.config)[0]
+    fields, factors, _ = metadata.described(model.config)
+    fields |= vocabulary.described(model)[0]
     types = {key: _types_of(value) for key, value in fields.items()}
 
     def every_tensor() -> Iterator[_Tensor]:
         yield from (_Tensor(name, values, []) for name, values in factors.items())
-        yield from _converted(naming, stored)
+        yield from _converted(model.naming, stored)
 
     return _write(path, fields, types, every_tensor())
 
 
 def _types_of(value: Any) -> tuple[int, ...]:
+    import gguf
+
     return (
         gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value),
     )
@@ -77,6 +77,8 @@ def _types_of(value: Any) -> tuple[int, ...]:
 def _write(
     path: Path, fields: dict[str, Any], types: dict[str, tuple[int, ...]], every: Iterable[_Tensor]
 ) -> Written:
+    import gguf
+
     # Its draft holds the tensors until the header, which lists them, is known.
     writer = gguf.GGUFWriter(path, fields.pop("general.architecture"), use_temp_file=True)
     for key, value in fields.items():

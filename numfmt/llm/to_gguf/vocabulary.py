@@ -4,14 +4,9 @@ import json
 import re
 from typing import Any
 
-from gguf import TokenType
-
-from numfmt.checkpoints.containers.folder import Source, fetch, read_json
-from numfmt.llm import loading
-from numfmt.llm.config import Config
 from numfmt.llm.gguf import pre_tokenizers, tokenizers
 from numfmt.llm.gguf.tokenizers import KEY, SPACE, Json
-from numfmt.llm.text import chat
+from numfmt.llm.stored import StoredModel
 
 # Merges can differ in ways that no setting shows, so both tokenizers must also agree on this text.
 _SAMPLE = """The quick brown fox doesn't jump, and I'LL say why: 1234567 is 3.14% of nothing!
@@ -26,12 +21,13 @@ class _NotInLlamaCpp(Exception):
     """llama.cpp has no tokenizer that does what the message names."""
 
 
-def described(model: Source, config: Config) -> tuple[Json, list[str]]:
+def described(model: StoredModel) -> tuple[Json, list[str]]:
     """The keys for a model's tokenizer and chat template, and notes for the report."""
-    tokenizer = loading.load_tokenizer(model)
-    settings = read_json(fetch(model, "tokenizer.json") / "tokenizer.json")
-    template, named = chat.template_of(model)
-    stops = [token for token in chat.stop_tokens(model) if token < config.vocab_size]
+    config = model.config
+    tokenizer = model.tokenizer
+    settings = model.tokenizer_settings
+    template, named = model.chat_template
+    stops = [token for token in model.stop_tokens if token < config.vocab_size]
     ids = {text: index for index, text in _texts(settings).items()}
     # A template writes these by name, and llama.cpp takes them from the keys.
     roles = {"bos": "bos_token", "unknown": "unk_token", "padding": "pad_token"}
@@ -75,6 +71,8 @@ def _steps(part: Json | None) -> list[Json]:
 
 
 def _vocabulary_keys(settings: Json, size: int) -> Json:
+    from gguf import TokenType
+
     model, texts = settings["model"], _texts(settings)
     if model.get("type", "BPE") != "BPE":
         raise _NotInLlamaCpp(f"{model['type']} model")
@@ -122,6 +120,8 @@ def _byte_level(settings: Json, merges: list[list[str]]) -> Json:
 def _sentencepiece(
     settings: Json, merges: list[list[str]], tokens: list[str], kinds: list[int]
 ) -> Json:
+    from gguf import TokenType
+
     if not settings["model"].get("byte_fallback"):
         raise _NotInLlamaCpp("BPE with no fallback to bytes")
     prefixed = False

@@ -1,0 +1,1 @@
+"""Writing a stored model as a GGUF file that llama.cpp runs."""
