@@ -24,7 +24,7 @@ STEP = 16  # inputs; a block is a whole number of steps
 RUN = 32
 
 
-class Decoder(enum.IntEnum):
+class DecoderKind(enum.IntEnum):
     """As in csrc/product.h."""
 
     INTEGERS = 0
@@ -51,7 +51,7 @@ class ScaleType(enum.IntEnum):
 class Settings(NamedTuple):
     """As in csrc/product.h."""
 
-    decoder: Decoder
+    decoder: DecoderKind
     bits: int
     exponent_bits: int = 0
     offset: int = 0
@@ -137,7 +137,7 @@ def _share(plane: jax.Array, width: int, lanes: int) -> int:
     return max(width, 2) // _streams(width) * 4 * lanes // plane.dtype.itemsize
 
 
-def pack(codes: jax.Array, width: int, decoder: Decoder, lanes: int) -> jax.Array:
+def pack(codes: jax.Array, width: int, decoder: DecoderKind, lanes: int) -> jax.Array:
     """One plane, from the low `width` bits of uint8 `[N, padded K]`."""
     codes = jnp.pad(codes & (1 << width) - 1, [(0, -len(codes) % (2 * lanes)), (0, 0)])
     fields = codes.reshape(len(codes), -1, 8 // width, 4)
@@ -148,7 +148,7 @@ def pack(codes: jax.Array, width: int, decoder: Decoder, lanes: int) -> jax.Arra
     return to_streams(split.transpose(order).reshape(len(split), -1), width, lanes)
 
 
-def unpack(plane: jax.Array, width: int, decoder: Decoder, lanes: int) -> jax.Array:
+def unpack(plane: jax.Array, width: int, decoder: DecoderKind, lanes: int) -> jax.Array:
     """Undo `pack`, but for its padding."""
     plane, (span, order) = from_streams(plane, width, lanes), _byte_order(decoder, lanes)
     sizes = len(plane), 2 * lanes // span, span, -1, 2, 2
@@ -158,10 +158,10 @@ def unpack(plane: jax.Array, width: int, decoder: Decoder, lanes: int) -> jax.Ar
     return (merged >> shifts & (1 << width) - 1).reshape(len(merged), -1)
 
 
-def _byte_order(decoder: Decoder, lanes: int) -> tuple[int, tuple[int, ...]]:
+def _byte_order(decoder: DecoderKind, lanes: int) -> tuple[int, tuple[int, ...]]:
     """The columns in a span, and the order of: panel, span, column, word, pair, input of a pair."""
-    if decoder == Decoder.FLOATS:  # half a vector of float16 is one input
+    if decoder == DecoderKind.FLOATS:  # half a vector of float16 is one input
         return lanes, (0, 3, 1, 5, 2, 4)
-    if decoder in (Decoder.FIXED, Decoder.TIERED):  # 8 bytes zip into pairs
+    if decoder in (DecoderKind.FIXED, DecoderKind.TIERED):  # 8 bytes zip into pairs
         return 4, (0, 3, 1, 4, 2, 5)
     return 1, (0, 3, 1, 2, 5, 4)  # the low and the high bytes of a lane's halves are pairs

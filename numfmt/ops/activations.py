@@ -19,6 +19,7 @@ def _quantized(x: jax.Array, scheme: Scheme, scale: jax.Array | None) -> QArray:
 
 
 def rounded_inputs(x: jax.Array, scheme: Scheme, scale: jax.Array | None) -> jax.Array:
+    """Round activations to `scheme`, under a calibrated `scale` if one is given."""
     return straight_through(lambda x, scale: dequantize(_quantized(x, scheme, scale)), x, scale)
 
 
@@ -26,12 +27,15 @@ def rounded_inputs(x: jax.Array, scheme: Scheme, scale: jax.Array | None) -> jax
 def both_quantized(
     x: jax.Array, kernel: QArray | Prepared, scale: jax.Array | None, activations: Scheme
 ) -> jax.Array:
+    """Quantize `x` and multiply it undecoded. The gradient is that of `matmul(x, kernel)`."""
     y = matmul(_quantized(x, activations, scale), kernel).astype(x.dtype)
     return differentiated_as(y, matmul, x, kernel)
 
 
 @both_quantized.defjvp
-def _(activations: Scheme, primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+def _both_quantized_jvp(
+    activations: Scheme, primals: tuple, tangents: tuple
+) -> tuple[jax.Array, jax.Array]:
     x, kernel, scale = primals
-    linear = jax.linearize(lambda x: matmul(x, kernel), x)[1]
+    _, linear = jax.linearize(lambda x: matmul(x, kernel), x)
     return both_quantized(x, kernel, scale, activations), linear(tangents[0])

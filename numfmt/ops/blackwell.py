@@ -12,17 +12,20 @@ _NATIVE = {(E2M1, 16, E4M3), (E2M1, 32, E8M0), (E4M3, 32, E8M0)}
 
 
 def is_here() -> bool:
+    """Say whether the target is a data-centre Blackwell GPU."""
     return architectures.target() // 10 == 10
 
 
 def supports(a: Scheme, b: Scheme, inputs: int) -> bool:
+    """Say whether its tensor cores take operands in these schemes, with so many inputs."""
     kinds = {(scheme.element, scheme.block, scheme.scale_format) for scheme in (a, b)}
     return len(kinds) == 1 and kinds <= _NATIVE and inputs % 128 == 0
 
 
 def product(x: QArray, w: QArray) -> jax.Array:
-    """`[..., K]` by `[K, N]`, in float32."""
-    (a, a_scale), (b, b_scale) = _operand(x), _operand(w.T)
+    """Multiply `[..., K]` by `[K, N]`, in float32."""
+    a, a_scale = _operand(x)
+    b, b_scale = _operand(w.T)
     if x.scheme.scale_format == E4M3:  # XLA's own scaled dot would widen NVFP4; this reaches cuDNN
         y = jax.nn.scaled_matmul(a[None], b[None], a_scale[None], b_scale[None])[0]
     else:
@@ -40,6 +43,7 @@ def product(x: QArray, w: QArray) -> jax.Array:
 
 
 def _operand(q: QArray) -> tuple[jax.Array, jax.Array]:
+    """Return a tensor's elements and scales as matrices, in their own dtypes."""
     assert q.scale is not None
     codes = q.codes.astype(jnp.uint4) if q.scheme.element.bits == 4 else q.codes
     elements = codes.view(native_dtype(q.scheme.element))

@@ -14,7 +14,12 @@ Implementation = str  # a name in `backends.BACKENDS`
 
 @dataclasses.dataclass(frozen=True)
 class Choice:
-    """An implementation, and the reason for it in words."""
+    """The answer of `choose_implementation`.
+
+    Attributes:
+      implementation: the name that `matmul` takes as `implementation=`.
+      reason: why it was chosen, in words.
+    """
 
     implementation: Implementation
     reason: str = dataclasses.field(compare=False)

@@ -13,12 +13,13 @@ from numfmt.tracing.matrices import in_tiles
 from pallas_kernels.weight_only.config import BLOCK_ROWS
 
 
-def has_grouped_kernel(w: Any) -> bool:
+def has_grouped_kernel(w: object) -> bool:
+    """Say whether `w` is a stack that one launch of a GPU kernel can serve."""
     return isinstance(w, Prepared) and isinstance(w._layout, Tiles) and len(w.shape) == 3
 
 
 def expert(stacks: Any, owner: jax.Array) -> Any:
-    """One entry of each stack in a tree. What the grouped kernel reads is not copied out."""
+    """Take one entry of each stack in a tree. What the grouped kernel reads is not copied out."""
 
     def entry(stack: Any) -> Any:
         if not has_grouped_kernel(stack):
@@ -33,7 +34,7 @@ def expert(stacks: Any, owner: jax.Array) -> Any:
 def by_group(
     function: Callable[[Any, jax.Array], jax.Array], stacks: Any, x: jax.Array, sizes: jax.Array
 ) -> jax.Array:
-    """`function(expert, rows)` for each group of `x`. The sizes never leave the device."""
+    """Compute `function(expert, rows)` for each group of `x`. The sizes never leave the device."""
     # Twice the mean, so that most groups take one tile, and their weights are read once.
     height = min(-(-2 * len(x) // (8 * len(sizes))) * 8, BLOCK_ROWS)
     tiles = in_tiles(x, sizes, height)

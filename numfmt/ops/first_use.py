@@ -15,14 +15,16 @@ _CHECK = [sys.executable, "-P", "-m", "numfmt.autotune.checks"]
 
 @functools.cache
 def why_not(kernel: str) -> str | None:
-    """A child process runs the check, so a crash or a hang costs nothing else.
+    """Check a kernel on this GPU, and return the reason if it fails.
 
-    Only a pass is stored, as a failure may have come from a busy GPU.
+    A child process runs the check, so a crash or a hang costs nothing else. Only a pass is stored,
+    as a failure may have come from a busy GPU.
     """
     passed = tuning_record.cache_path().with_suffix(f".{kernel}.passed")
     if os.path.exists(passed):
         return None
-    if failure := _failure(kernel):
+    failure = _failure(kernel)
+    if failure:
         reason = f"the {kernel} kernel failed its first check: {failure}"
         warnings.warn(f"numfmt is using XLA, because {reason}", stacklevel=2)
         return reason

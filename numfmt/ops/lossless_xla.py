@@ -1,11 +1,11 @@
 """The XLA forms of `x @ w` for a lossless `w`, with `x` of `[rows, K]`. All sum in float32."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
 from numfmt.formats.bits import from_bits
 from numfmt.lossless import Compressed, decoding
@@ -18,28 +18,33 @@ _TILE_WEIGHTS = 2**20
 
 
 def product(x: jax.Array, w: Compressed, cpu: bool) -> jax.Array:
-    """The fastest form for this many rows."""
+    """Multiply in the fastest form for this many rows."""
     if not xla.is_fused(x, cpu) or w.layout == "raw" or not contracts_columns(w):
         return tiled_product(x, w, cpu, x.dtype)
     total = xla.summed(_partials, x.astype(jnp.float32), w)
-    return total * from_bits((w._base + 15 << 23).astype(jnp.uint32)) + _side_product(x, w)
+    return total * from_bits(((w._base + 15) << 23).astype(jnp.uint32)) + _side_product(x, w)
 
 
 def _partials(x: jax.Array, w: Compressed) -> jax.Array:
+    """Compute `[rows, runs, N]` sums, without the base exponent or the side list."""
     rows = _padded(x, w).reshape(len(x), *lanes_and_runs(x.shape[1]), RUN)
     terms = []
     for index, codes in enumerate(decoding.run_codes(w)):
         # A sign, a 4-bit exponent and 7 mantissa bits make a float16, which hardware widens.
-        half = (
-            decoding.plain_at(w, index).view(jnp.int32) >> 21 & 0x83F8 | codes.view(jnp.int32) << 10
-        )
+        sign_and_mantissa = (decoding.plain_at(w, index).view(jnp.int32) >> 21) & 0x83F8
+        half = sign_and_mantissa | (codes.view(jnp.int32) << 10)
         values = half.astype(jnp.uint16).view(jnp.float16).astype(jnp.float32)
         terms.append(rows[..., index, None] * values[None])
     return functools.reduce(jnp.add, terms).reshape(len(x), -1, w._plain.shape[1])
 
 
-def tiled_product(x: jax.Array, w: Compressed, cpu: bool, dtype: Any = jnp.float32) -> jax.Array:
-    """Decode some stored rows, multiply, and repeat. Linear in `x`, so JAX can transpose it."""
+def tiled_product(
+    x: jax.Array, w: Compressed, cpu: bool, dtype: DTypeLike = jnp.float32
+) -> jax.Array:
+    """Decode some stored rows, multiply, and repeat.
+
+    This is linear in `x`, so JAX can transpose it.
+    """
     rows, columns = matrix_shape(w._shape)
     if w.layout == "raw":
         dense = w._plain.view(jnp.bfloat16)
@@ -70,7 +75,10 @@ def tiled_product(x: jax.Array, w: Compressed, cpu: bool, dtype: Any = jnp.float
 
 
 def _patched(bits: jax.Array, w: Compressed, start: jax.Array) -> jax.Array:
-    """A tile with its share of the side list, whose own product would grow with the rows."""
+    """Write its share of the side list into a tile.
+
+    A product with the list would grow with the rows.
+    """
     assert w._positions is not None
     row, column = jnp.divmod(w._positions, matrix_shape(w._shape)[1])
     row = jnp.where(row < start, bits.shape[1], row - start)
@@ -82,10 +90,12 @@ def _padded(x: jax.Array, w: Compressed) -> jax.Array:
 
 
 def _side_product(x: jax.Array, w: Compressed) -> jax.Array:
+    """Multiply by the values in the side list alone."""
     assert w._positions is not None and w._values is not None
     rows, columns = matrix_shape(w._shape)
     row, column = jnp.divmod(w._positions, columns)
-    inputs, outputs, width = (column, row, rows) if contracts_columns(w) else (row, column, columns)
+    inputs, outputs = (column, row) if contracts_columns(w) else (row, column)
+    width = rows if contracts_columns(w) else columns
     outputs = jnp.where(row < rows, outputs, width)  # the list's padding is dropped
     values = from_bits(w._values.astype(jnp.uint32) << 16)
     terms = x.T.astype(jnp.float32).at[inputs].get(mode="clip") * values[:, None]

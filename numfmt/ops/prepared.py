@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -38,7 +38,10 @@ class LeafType(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Prepared(Operand):
-    """A weight laid out for `matmul`, as a pytree. The layout may change: save the `QArray`."""
+    """A weight that `prepare` has laid out for `matmul`, as a pytree.
+
+    Its layout suits one kind of device, and may change between releases, so save the `QArray`.
+    """
 
     _layout: Any
     _permutation: jax.Array | None
@@ -54,6 +57,7 @@ class Prepared(Operand):
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of the weight: any axes of a stack, then inputs and outputs."""
         return (*self._stack_shape, *self._matrix_shape)
 
     @property
@@ -63,6 +67,7 @@ class Prepared(Operand):
 
     @property
     def nbytes(self) -> int:
+        """The bytes in all leaves, padding included."""
         return leaf_bytes(self)
 
     def __array__(self, *_: Any, **__: Any) -> Any:
@@ -80,21 +85,32 @@ def prepare(
     The layout suits `implementation`, by default the best one on the device that holds `w`, for
     any number of rows. Any implementation accepts any layout, but is slower on another's.
 
-    A sequence of matrices that share a scheme and an input, such as gate and up projections, is
-    laid side by side: one product then gives all their outputs, concatenated.
+    Args:
+      w: a quantized or lossless weight. A sequence of matrices that share a scheme and an input,
+        such as gate and up projections, is laid side by side: one product then gives all their
+        outputs, concatenated.
+      implementation: as in `matmul`.
 
     Returns:
       The weight, for `matmul` alone.
 
     Raises:
       ValueError: if its blocks do not run along K, or matrices cannot lie side by side.
+      TypeError: if `w` is dense.
+
+    Examples:
+      >>> import numfmt as nf
+      >>> gate = up = nf.quantize(jnp.ones((8, 32)), "mxfp4")  # [out, in]
+      >>> prepare([gate.T, up.T]).shape
+      (32, 16)
     """
     if isinstance(w, Prepared):
         return w
     if isinstance(w, list | tuple):
         for each in w:
             check_weight(each)
-        if obstacle := why_not_side_by_side(w):
+        obstacle = why_not_side_by_side(w)
+        if obstacle:
             raise ValueError(f"cannot lay these weights side by side: {obstacle}")
         shape = w[0].shape[0], sum(each.shape[1] for each in w)
         return _side_by_side(w, _choice(implementation, w[0], shape))
@@ -102,10 +118,11 @@ def prepare(
     assert isinstance(w, Weight)
     choice = _choice(implementation, w, matrix_shape(w))
     spec = []
-    if (
-        isinstance(w, QArray) and choice.implementation == "xla" and not has_offsets(w)
-    ):  # whose leaves end in K and N
-        spec = [spec_of(w.data)[axis] for axis in w._axes][-2:] + [None] * (w.ndim == 1)
+    if isinstance(w, QArray) and choice.implementation == "xla" and not has_offsets(w):
+        # The leaves of XLA's layout end in K and N, so they can be sharded as the weight is.
+        spec = [spec_of(w.data)[axis] for axis in w._axes][-2:]
+        if w.ndim == 1:
+            spec.append(None)
     prepared = partitioned(lambda w: _prepare(w, choice), spec, w)
     layout = backends.named(choice.implementation).shrink(prepared._layout, w)
     scheme = without_rule(w.scheme) if isinstance(w, QArray) else prepared.scheme
@@ -113,7 +130,7 @@ def prepare(
 
 
 def with_layout(w: Prepared, layout: Any, stack_axes: int | None = None) -> Prepared:
-    """`w` in another layout, which has as many axes of a stack unless `stack_axes` is given."""
+    """Give `w` another layout, which has as many axes of a stack unless `stack_axes` is given."""
     stack_axes = len(w._stack_shape) if stack_axes is None else stack_axes
     return dataclasses.replace(w, _layout=layout, _leaf_types=_leaf_types(layout, stack_axes))
 
@@ -123,13 +140,14 @@ def _leaf_types(layout: Any, stack_axes: int) -> tuple[LeafType, ...]:
 
 
 def as_prepared(w: Weight | Prepared) -> Prepared:
-    """In the form that every back end lays out from, if `w` is not prepared."""
+    """Put a weight that is not prepared into the form that every back end lays out from."""
     check_leaves(w)
     if isinstance(w, Prepared):
         return w
     if isinstance(w, Compressed):
         stack_axes = w._base.ndim
-        return Prepared(w, None, LOSSLESS, w.shape[stack_axes:], _leaf_types(w, stack_axes), True)
+        types = _leaf_types(w, stack_axes)
+        return Prepared(w, None, LOSSLESS, w.shape[stack_axes:], types, _lossless=True)
     main, added = qarray.in_one_level(w)
     q = qarray.as_matrices(main)
     layout = _each_matrix(unpacked.from_qarray, len(w.shape[:-2]))(q)
@@ -141,28 +159,31 @@ def as_prepared(w: Weight | Prepared) -> Prepared:
         without_rule(w.scheme),
         w.shape[-2:],
         _leaf_types(layout, len(w.shape[:-2])),
-        False,
-        None if added is None else as_prepared(added),
-        w.rotation,
-        q.channel_scale,
+        _offsets=None if added is None else as_prepared(added),
+        rotation=w.rotation,
+        channel_scale=q.channel_scale,
     )
 
 
 def matrix_shape(w: Weight | Prepared) -> tuple[int, int]:
-    """Inputs and outputs."""
+    """Count the inputs and the outputs of each matrix. A vector has one output."""
     inputs, outputs = (*w.shape, 1) if len(w.shape) == 1 else w.shape[-2:]
     return inputs, outputs
 
 
 def stored(w: Weight | Prepared) -> Any:
-    """What back ends choose by."""
+    """Return what the back ends choose by: the layout of a prepared weight, or else the weight."""
     return w._layout if isinstance(w, Prepared) else w
 
 
 def columns(w: Prepared, index: jax.Array) -> jax.Array:
-    """`dequantize(w).T[index]` for one matrix, decoding little else. A bad index gives NaN."""
+    """Compute `dequantize(w).T[index]` for one matrix, decoding little else.
+
+    A bad index gives NaN.
+    """
     check_leaves(w)
-    layout, (inputs, outputs) = w._layout, matrix_shape(w)
+    layout = w._layout
+    inputs, outputs = matrix_shape(w)
 
     def one(index: jax.Array) -> jax.Array:
         stored_together = layout.unpacked(index - index % layout.granule, layout.granule)
@@ -170,7 +191,8 @@ def columns(w: Prepared, index: jax.Array) -> jax.Array:
         return column.values(column.column_scale[:, None])[0]
 
     flat = jnp.where(index < 0, index + outputs, index).reshape(-1).astype(jnp.int32)
-    values = jnp.where(((flat >= 0) & (flat < outputs))[:, None], jax.vmap(one)(flat), jnp.nan)
+    in_range = (flat >= 0) & (flat < outputs)
+    values = jnp.where(in_range[:, None], jax.vmap(one)(flat), jnp.nan)
     if w._offsets is not None:
         values += columns(w._offsets, flat).repeat(w.scheme.block, 1)[:, :inputs]  # type: ignore[arg-type]
     if w._permutation is not None:
@@ -182,6 +204,7 @@ def columns(w: Prepared, index: jax.Array) -> jax.Array:
 
 
 def why_not_side_by_side(parts: Sequence[Any]) -> str | None:
+    """Say why these weights cannot share one product, or return None if they can."""
     if any(isinstance(w, Compressed) or getattr(w, "_lossless", False) for w in parts):
         return "lossless weights each have their own exponents"
     permutations = (w._permutation if isinstance(w, Prepared) else w.permutation for w in parts)
@@ -191,14 +214,18 @@ def why_not_side_by_side(parts: Sequence[Any]) -> str | None:
         return "each has its own channel scales"
     if len({w.rotation for w in parts}) > 1:
         return "they must be rotated alike"
-    if len(widths := {w.shape[0] for w in parts}) > 1:
+    widths = {w.shape[0] for w in parts}
+    if len(widths) > 1:
         return f"they must share a number of inputs, but have {sorted(widths)}"
-    if fault := next(filter(None, (difference(parts[0].scheme, w.scheme) for w in parts)), None):
-        return f"they must share a scheme, but {fault}"
+    for w in parts:
+        fault = difference(parts[0].scheme, w.scheme)
+        if fault:
+            return f"they must share a scheme, but {fault}"
     return None
 
 
-def check_weight(w: Any) -> None:
+def check_weight(w: object) -> None:
+    """Refuse all but a packed weight whose blocks run along the axis that `matmul` contracts."""
     if isinstance(w, Prepared):
         return
     if isinstance(w, Compressed):
@@ -260,18 +287,28 @@ def _check_prepared(w: Prepared) -> None:
 
 
 def has_offsets(w: Weight | Prepared) -> bool:
+    """Say whether the weight's blocks have offsets, which take a second product."""
     return not isinstance(w, Compressed) and w.scheme.offsets
 
 
 def _choice(wanted: Implementation | None, w: Weight | Prepared, shape: tuple[int, int]) -> Choice:
+    """Choose the back end whose layout `prepare` makes."""
     dtype = jnp.float32 if has_offsets(w) else jnp.bfloat16
-    where = platforms.likely_platform(w), is_sharded(w)
-    choice = backends.choose(wanted, Problem(stored(w), dtype, (1, *shape), *where, True, True))
+    problem = Problem(
+        stored(w),
+        dtype,
+        shape=(1, *shape),
+        platform=platforms.likely_platform(w),
+        sharded=is_sharded(w),
+        preparing=True,
+        likely=True,
+    )
+    choice = backends.choose(wanted, problem)
     # XLA's layout is the only one that an empty matrix has.
     return choice if all(shape) else Choice("xla", "the weight is empty")
 
 
-def _each_matrix(function: Any, stack_axes: int) -> Any:
+def _each_matrix(function: Callable[[Any], Any], stack_axes: int) -> Callable[[Any], Any]:
     for _ in range(stack_axes):
         function = jax.vmap(function)
     return function
@@ -279,7 +316,8 @@ def _each_matrix(function: Any, stack_axes: int) -> Any:
 
 @functools.partial(jax.jit, static_argnums=1)
 def _prepare(w: Weight | Prepared, choice: Choice) -> Prepared:
-    plain, outputs = as_prepared(w), matrix_shape(w)[1]
+    plain = as_prepared(w)
+    outputs = matrix_shape(w)[1]
     lay_out = functools.partial(backends.own_layout, choice=choice, outputs=outputs)
     layout = _each_matrix(lay_out, len(plain._stack_shape))(plain._layout)
     offsets = plain._offsets and _prepare(plain._offsets, choice)
@@ -294,5 +332,8 @@ def _side_by_side(parts: Sequence[QArray | Prepared], choice: Choice) -> Prepare
     joined = unpacked.side_by_side(each)
     layout = backends.named(choice.implementation).lay_out(joined, choice._config)
     types = _leaf_types(layout, 0)
-    first, shape = plain[0], joined.codes.shape[::-1]
-    return Prepared(layout, None, first.scheme, shape, types, False, offsets, first.rotation)
+    first = plain[0]
+    shape = joined.codes.shape[::-1]
+    return Prepared(
+        layout, None, first.scheme, shape, types, _offsets=offsets, rotation=first.rotation
+    )

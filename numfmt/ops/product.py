@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -39,7 +40,7 @@ Choices = tuple[tuple[str, Choice], ...]  # by platform
 def matmul(
     x: ArrayLike | QArray, w: Weight | Prepared, implementation: Implementation | None = None
 ) -> jax.Array:
-    """`x @ dequantize(w)`, straight from the packed bytes.
+    """Compute `x @ dequantize(w)`, straight from the packed bytes.
 
     Shapes follow `jnp.matmul`. The sum is accumulated in float32 and returned in `x`'s dtype, or
     in float32 if `x` is quantized. Gradients flow to `x`; the weight is a constant.
@@ -74,26 +75,40 @@ def matmul(
     if 0 in x.shape + w.shape:
         operands = (jax.ShapeDtypeStruct(a.shape, x.dtype) for a in (x, w))
         return jnp.zeros_like(jax.eval_shape(jnp.matmul, *operands))
+    # On these platforms, quantized activations reach the product without being decoded.
     undecoded = tuple(
         platform
         for platform, choice in choices
         if _takes_quantized(x, w, choice, problem._replace(platform=platform))
     )
-    rows, columns = _split(x)[:-1], _split(w)[-1]
-    spec = [*rows, None if columns in rows else columns] if len(w.shape) > 1 else rows
+    # The result is sharded as the activations' rows and the weight's columns are.
+    spec = list(_split(x)[:-1])
+    if len(w.shape) > 1:
+        columns = _split(w)[-1]
+        spec.append(None if columns in spec else columns)
     return partitioned(lambda x, w: _matmul(x, w, choices, undecoded), spec, x, w)
 
 
 def choose_implementation(
     x: ArrayLike | QArray | jax.ShapeDtypeStruct, w: Weight | Prepared
 ) -> Choice:
-    """What `matmul(x, w)` would run, and why. `x` needs only a shape and a dtype.
+    """Say which implementation `matmul(x, w)` would run, and why.
+
+    Args:
+      x: the activations. Dense ones need only a shape and a dtype.
+      w: a weight, as `matmul` takes it.
 
     Returns:
       The back end's name, and the reason in words.
 
     Raises:
       ValueError: as `matmul` does.
+
+    Examples:
+      >>> import numfmt as nf
+      >>> w = nf.prepare(nf.quantize(jnp.ones((8, 32)), "mxfp4").T, "xla")
+      >>> choose_implementation(jnp.ones(32), w).implementation
+      'xla'
     """
     if not isinstance(x, QArray | jax.Array):
         x = jax.eval_shape(jnp.asarray, x)
@@ -106,7 +121,7 @@ def choose_implementation(
 
 
 def takes_quantized(scheme: Scheme, w: Weight | Prepared) -> bool:
-    """Whether activations in `scheme` would meet `w` without being decoded, where it lies."""
+    """Say whether activations in `scheme` would meet `w` undecoded, on the device that holds it."""
     x = jax.ShapeDtypeStruct((1, matrix_shape(w)[0]), jnp.float32)
     problem = _problem(x, w)
     backend = backends.named(backends.choose(None, problem).implementation)
@@ -114,6 +129,7 @@ def takes_quantized(scheme: Scheme, w: Weight | Prepared) -> bool:
 
 
 def _problem(x: Any, w: Weight | Prepared) -> Problem:
+    """Check the operands, and describe their product to the back ends."""
     dtype: DTypeLike = jnp.float32 if isinstance(x, QArray) else x.dtype
     if not jnp.issubdtype(dtype, jnp.floating):
         raise TypeError(f"activations must be floats or a QArray, not {dtype}")
@@ -122,19 +138,31 @@ def _problem(x: Any, w: Weight | Prepared) -> Problem:
     if x.shape[-1:] != (inputs,):
         raise ValueError(f"cannot multiply activations of {x.shape} by a weight of {w.shape}")
     rows = math.prod(x.shape[:-1] if len(w.shape) <= 2 else x.shape[-2:-1])
-    where = platforms.likely_platform((x, w)), is_sharded((x, w))
-    dtype = jnp.float32 if has_offsets(w) else dtype
-    return Problem(stored(w), dtype, (rows, inputs, outputs), *where, False, True)
+    return Problem(
+        stored(w),
+        dtype=jnp.float32 if has_offsets(w) else dtype,
+        shape=(rows, inputs, outputs),
+        platform=platforms.likely_platform((x, w)),
+        sharded=is_sharded((x, w)),
+        preparing=False,
+        likely=True,
+    )
 
 
 def _choices(wanted: Implementation | None, problem: Problem, possible: tuple[str, ...]) -> Choices:
-    if wanted is not None:  # on any other platform, lowering fails
-        possible = tuple(p for p in possible if p in backends.named(wanted).platforms) or possible
-    each = (problem._replace(platform=p, likely=p == problem.platform) for p in possible)
-    return tuple((on.platform, backends.choose(wanted, on)) for on in each)
+    """Choose a back end for each platform that the product might be lowered for."""
+    if wanted is not None:  # On any other platform, lowering fails.
+        supported = backends.named(wanted).platforms
+        possible = tuple(platform for platform in possible if platform in supported) or possible
+    choices = []
+    for platform in possible:
+        there = problem._replace(platform=platform, likely=platform == problem.platform)
+        choices.append((platform, backends.choose(wanted, there)))
+    return tuple(choices)
 
 
 def _takes_quantized(x: Any, w: Weight | Prepared, choice: Choice, problem: Problem) -> bool:
+    """Say whether `x` is quantized in a way that the chosen back end multiplies as it is."""
     if not isinstance(x, QArray) or len(w.shape) != 2 or has_offsets(w) or is_fitted(x.scheme):
         return False
     permuted = isinstance(w, Prepared) and w._permutation is not None
@@ -144,8 +172,8 @@ def _takes_quantized(x: Any, w: Weight | Prepared, choice: Choice, problem: Prob
     return along_inputs and backends.named(choice.implementation).takes_quantized(x.scheme, problem)
 
 
-def _split(a: jax.Array | Weight | Prepared) -> tuple:
-    """The mesh axes that each axis is explicitly split over, as far as its layout tells."""
+def _split(a: jax.Array | Weight | Prepared) -> tuple[Any, ...]:
+    """Return the mesh axes that each axis is explicitly split over, as far as its layout tells."""
     if isinstance(a, QArray):
         return tuple(spec_of(a.data)[axis] for axis in a._axes)
     return spec_of(a) if isinstance(a, jax.Array) else (xla.columns_spec(stored(a)),)
@@ -165,7 +193,8 @@ def _matmul(
         return _stacked(dequantize(x), as_prepared(w), rest)
 
     def as_they_are(choice: Choice, x: QArray, w: Weight | Prepared) -> jax.Array:
-        backend, layout = backends.named(choice.implementation), stored(w)
+        backend = backends.named(choice.implementation)
+        layout = stored(w)
         assert backend.multiply_quantized is not None
         if not isinstance(layout, backend.layouts):
             layout = backends.laid_out(as_prepared(w)._layout, choice, w.shape[1])
@@ -177,11 +206,12 @@ def _matmul(
 
 
 def in_basis_of_codes(x: jax.Array, w: Any) -> tuple[jax.Array, Any]:
-    """Moves a weight's channel scales and rotation onto its activations. The product stays.
+    """Move a weight's channel scales and rotation onto its activations. The product stays.
 
     `w` is a matrix; or a stack of them, and then `x` is `[stack, rows, inputs]`.
     """
-    scales, rotation = getattr(w, "channel_scale", None), getattr(w, "rotation", 1)
+    scales = getattr(w, "channel_scale", None)
+    rotation = getattr(w, "rotation", 1)
     if scales is None and rotation == 1:
         return x, w
     moved = x.astype(jnp.float32)
@@ -193,6 +223,7 @@ def in_basis_of_codes(x: jax.Array, w: Any) -> tuple[jax.Array, Any]:
 
 
 def _stacked(x: jax.Array, w: Prepared, choices: Choices) -> jax.Array:
+    """Multiply dense activations by a matrix or a stack of them, broadcasting as NumPy does."""
     outputs = matrix_shape(w)[1]
 
     def one_matrix(x: jax.Array, w: Prepared) -> jax.Array:
@@ -200,7 +231,9 @@ def _stacked(x: jax.Array, w: Prepared, choices: Choices) -> jax.Array:
         if w._permutation is not None:
             x = x[..., w._permutation]
         if w._offsets is not None:
-            wide, block = x.astype(jnp.float32), int(w.scheme.block)
+            # A block's offset multiplies the sum of that block's inputs.
+            wide = x.astype(jnp.float32)
+            block = int(w.scheme.block)
             sums = pad_axis(wide, block).reshape(*x.shape[:-1], -1, block).sum(-1)
             main = dataclasses.replace(w, _offsets=None, _permutation=None)
             return (one_matrix(wide, main) + one_matrix(sums, w._offsets)).astype(x.dtype)
@@ -216,7 +249,8 @@ def _stacked(x: jax.Array, w: Prepared, choices: Choices) -> jax.Array:
     shared = [i - len(w_batch) for i, size in enumerate(w_batch) if size == 1]
     w = jax.tree.map(lambda leaf: leaf.squeeze([len(w_batch) + i for i in shared]), w)
     multiply = one_matrix
-    for axis, size in reversed(list(enumerate((1,) * (len(batch) - len(w_batch)) + w_batch))):
+    aligned = (1,) * (len(batch) - len(w_batch)) + w_batch
+    for axis, size in reversed(list(enumerate(aligned))):
         if size != 1:
             position = axis - sum(s != 1 for s in w_batch[: axis - len(batch)])
             multiply = jax.vmap(multiply, (position, 0), position)
@@ -225,16 +259,19 @@ def _stacked(x: jax.Array, w: Prepared, choices: Choices) -> jax.Array:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3))
 def _product(x: jax.Array, w: object, choices: Choices, outputs: int) -> jax.Array:
+    """Multiply `[rows, K]` by one layout. Derivatives go through the XLA form."""
+
     def run(choice: Choice, x: jax.Array, w: object) -> jax.Array:
         multiply = backends.named(choice.implementation).multiply
         return multiply(x, backends.laid_out(w, choice, outputs), choice._config)
 
     def run_grouped(choice: Choice, routed: tuple[jax.Array, jax.Array], stack: Any) -> jax.Array:
-        if multiply := backends.named(choice.implementation).multiply_grouped:
+        multiply = backends.named(choice.implementation).multiply_grouped
+        if multiply is not None:
             return multiply(*routed, stack, choice._config)
         return lax.map(lambda each: run(choice, each[0], Routed(each[1], stack)), routed)
 
-    def on_each(form: Any) -> Any:
+    def on_each(form: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
         default = dict(choices).get("default")
         branches = {
             platform: functools.partial(form, choice)

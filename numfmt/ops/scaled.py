@@ -2,10 +2,10 @@
 
 import dataclasses
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from numfmt.formats import IntFormat, decode
 from numfmt.formats.registry import E4M3, E5M2, native_dtype
@@ -16,16 +16,17 @@ from numfmt.quant.blocks import spread
 from numfmt.quant.decoding import stored_scale
 from numfmt.quant.storage import from_stored, moves_inputs, stored_codes
 from pallas_kernels import architectures
+from pallas_kernels.fp8.config import Config
 
 
 def has_outer_scales(scheme: Scheme) -> bool:
-    """Whether every scale can wait until after the sum."""
+    """Say whether every scale can wait until after the sum."""
     plain = scheme.symmetric and not scheme.two_level and scheme.scale_format is not None
     return plain and scheme.block in ("tensor", "channel") and not scheme.implied_zero
 
 
 def fit_tensor_cores(a: Scheme, b: Scheme, inputs: int) -> bool:
-    """Whether a GPU takes operands in these schemes as they are."""
+    """Say whether a GPU takes operands in these schemes as they are."""
     formats = {a.element, b.element}
     if has_outer_scales(a) and has_outer_scales(b):
         # Before Ada, XLA would widen the whole of an FP8 weight.
@@ -35,13 +36,14 @@ def fit_tensor_cores(a: Scheme, b: Scheme, inputs: int) -> bool:
 
 
 def tensor_core_product(x: QArray, w: QArray) -> jax.Array:
-    """`[..., K]` by `[K, N]`, in float32."""
+    """Multiply `[..., K]` by `[K, N]` in float32, for operands that `fit_tensor_cores`."""
     return _product(x, w, True) if has_outer_scales(x.scheme) else blackwell.product(x, w)
 
 
 def xla_product(a: QArray, b: QArray) -> jax.Array:
-    """In float32. On a GPU, operands reach the narrowest tensor cores that are exact."""
-    cuda, default = (functools.partial(_product, on_gpu=each) for each in (True, False))
+    """Multiply in float32. On a GPU, operands reach the narrowest tensor cores that are exact."""
+    cuda = functools.partial(_product, on_gpu=True)
+    default = functools.partial(_product, on_gpu=False)
     return platforms.on_platforms(a, b, cuda=cuda, default=default)
 
 
@@ -67,44 +69,50 @@ def _without_tensor_scale(q: QArray) -> QArray:
 
 
 def element_product(a: QArray, b: QArray, on_gpu: bool) -> jax.Array:
-    """The float32 product without scales; `on_gpu` hands 8-bit operands to XLA as they are."""
+    """Multiply the elements without their scales.
+
+    With `on_gpu`, XLA gets 8-bit operands as they are.
+    """
     formats = {a.scheme.element, b.scheme.element}
     if on_gpu and formats <= {E4M3, E5M2}:
         left, right = (q.codes.view(native_dtype(q.scheme.element)) for q in (a, b))
         return _dot(left, right, jnp.float32, None)
-    if (
-        on_gpu and formats == {IntFormat(8)} and a.shape[-1] < 2**17
-    ):  # so that int32 cannot overflow
+    fits_int32 = a.shape[-1] < 2**17
+    if on_gpu and formats == {IntFormat(8)} and fits_int32:
         return _dot(a.codes.view(jnp.int8), b.codes.view(jnp.int8), jnp.int32, None)
     left, right = (from_stored(q, decode(stored_codes(q), q.scheme.element)) for q in (a, b))
     return _dot(left, right, jnp.float32, "highest")
 
 
-def _dot(a: jax.Array, b: jax.Array, accumulator: Any, precision: Any) -> jax.Array:
+def _dot(a: jax.Array, b: jax.Array, accumulator: DTypeLike, precision: str | None) -> jax.Array:
     batch = tuple(range(b.ndim - 2))
     dimensions = ((a.ndim - 1,), (b.ndim - 2,)), (batch, batch)
     return jax.lax.dot_general(a, b, dimensions, precision, accumulator).astype(jnp.float32)
 
 
 def _fits_bf16(scheme: Scheme) -> bool:
-    """Whether an element times its block's scale has at most 8 significant bits."""
+    """Say whether an element times its block's scale has at most 8 significant bits."""
     widths = [getattr(fmt, "mantissa_bits", 8) + 1 for fmt in (scheme.element, scheme.scale_format)]
     return sum(widths) <= 8
 
 
-def kernel_product(a: QArray, b: QArray, config: Any, interpret: bool) -> jax.Array:
-    """In bf16, for FP8 matrices with one scale each or with scales for each 128 of K."""
+def kernel_product(a: QArray, b: QArray, config: Config, interpret: bool) -> jax.Array:
+    """Multiply FP8 matrices on the GPU kernel, into bf16.
+
+    Each has one scale, or one for each 128 of K.
+    """
     from pallas_kernels.fp8 import product
 
     def by_row(q: QArray) -> tuple[jax.Array, jax.Array]:
-        """The codes and scales of `q`, which is `[rows, K]`."""
+        """Return the codes and scales of `q`, which is `[rows, K]`."""
         scale = stored_scale(q)
         if isinstance(q.scheme.block, tuple):
             scale = from_stored(q, scale)
             scale = spread(scale, (q.scheme.block[0], 1), (q.shape[0], scale.shape[1]))
         return q.codes.view(native_dtype(q.scheme.element)), scale
 
-    (left, left_scale), (right, right_scale) = by_row(a), by_row(b.T)
+    left, left_scale = by_row(a)
+    right, right_scale = by_row(b.T)
     if a.scheme.block == "tensor":
         scale = (left_scale * right_scale).reshape(())
         return per_device(product.matmul, left, right, scale, config=config, interpret=interpret)

@@ -29,7 +29,7 @@ _DECIDING = (
 
 
 def why_no_kernels() -> str | None:
-    """Why kernels cannot run here, if they cannot."""
+    """Say why kernels cannot run on this device, or return None if they can."""
     device = jax.devices()[0]
     if architectures.of(device) not in architectures.SUPPORTED:
         return f"the kernels need an NVIDIA GPU from Ampere on, and this is {device.device_kind}"
@@ -37,19 +37,20 @@ def why_no_kernels() -> str | None:
 
 
 def why_no_interpreter() -> str | None:
+    """Say why this JAX cannot even interpret the kernels, or return None if it can."""
     if jax.__version_info__ < (0, 11, 2):
         return f"the kernels need jax 0.11.2 or later, and this is {jax.__version__}"
     return None
 
 
 def identity() -> dict[str, str]:
-    """What a record depends on."""
+    """Return what a record depends on."""
     return {"device": jax.devices()[0].device_kind, "jax": jax.__version__, "source": source_hash()}
 
 
 @functools.cache
 def source_hash(root: Path = Path(__file__).parents[2]) -> str:
-    """Of the code that decides a record, without its comments and docstrings."""
+    """Hash the code that decides a record, without its comments and docstrings."""
     sources = sorted(path for pattern in _DECIDING for path in root.glob(pattern))
     return hashlib.sha256("".join(map(_code, sources)).encode()).hexdigest()[:12]
 
@@ -57,7 +58,8 @@ def source_hash(root: Path = Path(__file__).parents[2]) -> str:
 def _code(path: Path) -> str:
     tree = ast.parse(path.read_bytes())
     for node in ast.walk(tree):
-        if isinstance(body := getattr(node, "body", None), list):
+        body = getattr(node, "body", None)
+        if isinstance(body, list):
             body[:] = [each for each in body if not _is_text(each)]
     return ast.unparse(tree)
 
@@ -67,12 +69,13 @@ def _is_text(statement: ast.stmt) -> bool:
 
 
 def cache_path() -> Path:
+    """Return the path of the user's record for this GPU, JAX and kernel source."""
     name = re.sub(r"[^\w.]+", "-", "-".join(identity().values())).lower()
     return cache_folder() / f"{name}.json"
 
 
 def load() -> Record | None:
-    """The user's own record for this GPU, JAX and kernel source, or else one that we ship."""
+    """Read the user's own record for this GPU, JAX and kernel source, or else one that we ship."""
     own = cache_path()
     path = next((path for path in (own, _SHIPPED / own.name) if path.is_file()), None)
     return None if path is None else _read(path, path.stat().st_mtime_ns)
@@ -88,6 +91,7 @@ def _read(path: Path, _modified: int) -> Record:
 
 
 def why_not_writable() -> str | None:
+    """Say why no record can be saved, or return None if one can."""
     folder = cache_path().parent
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -98,6 +102,7 @@ def why_not_writable() -> str | None:
 
 
 def save(record: Record) -> Path:
+    """Write a record atomically, and return its path."""
     path = cache_path()
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_suffix(f".{os.getpid()}.tmp")
@@ -108,7 +113,7 @@ def save(record: Record) -> Path:
 def nearest_case(
     record: Record, kernel: str, rows: int, inputs: int, outputs: int
 ) -> dict[str, Any] | None:
-    """The kernel's measured case that is closest in shape."""
+    """Find the kernel's measured case that is closest in shape."""
 
     def distance(case: dict[str, Any]) -> float:
         ratios = case["rows"] / rows, case["inputs"] / inputs, case["outputs"] / outputs

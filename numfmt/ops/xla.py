@@ -8,12 +8,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
 from numfmt.formats import TableFormat
 from numfmt.formats.packing import pad_axis
 from numfmt.native.launch import varying_like
 from numfmt.ops.layouts import words
-from numfmt.ops.layouts.unpacked import Layout
+from numfmt.ops.layouts.unpacked import MatrixLayout
 from numfmt.ops.layouts.words import RUN, Words
 from numfmt.quant.sharding import device_count, is_sharded
 
@@ -23,7 +24,7 @@ _SHARDED_TILES = 8
 
 
 def product(x: jax.Array, w: Words, cpu: bool) -> jax.Array:
-    """The fastest form for this many rows."""
+    """Multiply in the fastest form for this many rows."""
     run = _run_length(w)
     if not run or not is_fused(x, cpu):
         return tiled_product(x, w, len(w.column_scale), cpu, x.dtype)
@@ -37,27 +38,32 @@ def product(x: jax.Array, w: Words, cpu: bool) -> jax.Array:
 
 
 def is_fused(x: jax.Array, cpu: bool) -> bool:
-    """Whether decoding joins the sum. For a GPU, XLA would store the terms: twice the matrix."""
+    """Say whether decoding joins the sum.
+
+    For a GPU, XLA would store the terms: twice the matrix.
+    """
     return cpu and len(x) <= 4
 
 
 def summed(partials: Callable[..., jax.Array], x: jax.Array, w: Any) -> jax.Array:
-    """The sum over the middle axis of `partials(x, w)`, which is `[rows, runs, N]`."""
+    """Sum the middle axis of `partials(x, w)`, which is `[rows, runs, N]`."""
 
     def one_row(row: jax.Array) -> jax.Array:
         # A sum that fuses with the decoding is ten times slower than this product.
-        terms = lax.optimization_barrier(partials(*lax.optimization_barrier((row[None], w)))[0])
+        operands = lax.optimization_barrier((row[None], w))
+        terms = lax.optimization_barrier(partials(*operands)[0])
         return (jnp.ones((1, len(terms)), jnp.float32) @ terms)[0]
 
     return one_row(x[0])[None] if len(x) == 1 else lax.map(one_row, x)
 
 
 def tiled_product(
-    x: jax.Array, w: Layout, outputs: int, cpu: bool, dtype: Any = jnp.float32
+    x: jax.Array, w: MatrixLayout, outputs: int, cpu: bool, dtype: DTypeLike = jnp.float32
 ) -> jax.Array:
-    """Decode some columns, multiply, and repeat. Linear in `x`, so JAX can transpose it."""
+    """Decode some columns, multiply, and repeat. This is linear in `x`, so JAX can transpose it."""
     x = x.astype(jnp.float32) if cpu else x
-    (rows, inputs), unit = x.shape, max(w.granule, 16)
+    rows, inputs = x.shape
+    unit = max(w.granule, 16)
     if is_sharded(w):
         return _sharded_product(x, w, outputs, cpu).astype(dtype)
     if not cpu:
@@ -82,11 +88,12 @@ def tiled_product(
     if width == outputs:
         return columns(x, 0)
     padded = outputs + -outputs % w.granule
-    return lax.fori_loop(0, count, step, zeros_like_product(x, w, padded, dtype))[:, :outputs]
+    y = lax.fori_loop(0, count, step, zeros_like_product(x, w, padded, dtype))
+    return y[:, :outputs]
 
 
 def accelerator_width(x: jax.Array, outputs: int) -> int:
-    """Columns whose weights and sums take a twelfth of the dense bf16 matrix.
+    """Count the columns whose weights and sums take a twelfth of the dense bf16 matrix.
 
     Their codes take at most as much again. A small matrix is bound by launches, and stays whole.
     """
@@ -96,7 +103,8 @@ def accelerator_width(x: jax.Array, outputs: int) -> int:
     return outputs if small else max(outputs * inputs // (6 * column_bytes), 1)
 
 
-def _whole_product(x: jax.Array, w: Layout, outputs: int, cpu: bool) -> jax.Array:
+def _whole_product(x: jax.Array, w: MatrixLayout, outputs: int, cpu: bool) -> jax.Array:
+    """Decode the whole matrix, and multiply."""
     # For one row on a GPU, XLA fuses the decoding into the sum only if that runs along rows.
     if isinstance(w, Words) and (cpu or len(x) > 1):
         return dense_product(pad_axis(x, RUN), _decoded(w), cpu) * w.column_scale[None]
@@ -104,40 +112,47 @@ def _whole_product(x: jax.Array, w: Layout, outputs: int, cpu: bool) -> jax.Arra
     return dense_product(x, w.values().T, cpu) * w.column_scale[None]
 
 
-def _sharded_product(x: jax.Array, w: Layout, outputs: int, cpu: bool) -> jax.Array:
-    """A slice of a sharded axis would gather it, so a tile takes columns from every device."""
+def _sharded_product(x: jax.Array, w: MatrixLayout, outputs: int, cpu: bool) -> jax.Array:
+    """Multiply in tiles that take columns from every device. A plain slice would gather them."""
     whole = jax.checkpoint(_whole_product, prevent_cse=False, static_argnums=(2, 3))
     parts = _SHARDED_TILES * device_count(w)
     if not isinstance(w, Words) or outputs % parts or outputs * x.shape[1] < _TILE_WEIGHTS:
         return whole(x, w, outputs, cpu)
 
-    def dealt(a: jax.Array) -> jax.Array:
+    def by_device_and_tile(a: jax.Array) -> jax.Array:
         return a.reshape(*a.shape[:-1], parts // _SHARDED_TILES, _SHARDED_TILES, outputs // parts)
 
     def step(index: jax.Array, y: jax.Array) -> jax.Array:
         def taken(leaf: jax.Array) -> jax.Array:
-            return lax.dynamic_slice_in_dim(dealt(leaf), index, 1, -2).reshape(*leaf.shape[:-1], -1)
+            return lax.dynamic_slice_in_dim(by_device_and_tile(leaf), index, 1, -2).reshape(
+                *leaf.shape[:-1], -1
+            )
 
         part = whole(x, jax.tree.map(taken, w), outputs // _SHARDED_TILES, cpu)
         return lax.dynamic_update_slice_in_dim(y, part.reshape(*y.shape[:2], 1, -1), index, 2)
 
-    y = lax.fori_loop(0, _SHARDED_TILES, step, dealt(zeros_like_product(x, w, outputs)))
+    y = lax.fori_loop(
+        0, _SHARDED_TILES, step, by_device_and_tile(zeros_like_product(x, w, outputs))
+    )
     return y.reshape(len(x), outputs)
 
 
-def zeros_like_product(x: jax.Array, w: Any, outputs: int, dtype: Any = jnp.float32) -> jax.Array:
-    """A loop's start, which under `shard_map` must vary between devices as its steps do."""
+def zeros_like_product(
+    x: jax.Array, w: Any, outputs: int, dtype: DTypeLike = jnp.float32
+) -> jax.Array:
+    """Make a loop's start, which under `shard_map` must vary between devices as its steps do."""
     return varying_like((x, w), jnp.zeros((len(x), outputs), dtype))
 
 
 def dense_product(x: jax.Array, w: jax.Array, cpu: bool) -> jax.Array:
-    """bf16 activations use an accelerator's bf16 units; others use full float32."""
+    """Multiply dense matrices in float32, or bf16 activations on an accelerator's bf16 units."""
     if x.dtype == jnp.bfloat16 and not cpu:
         return jnp.dot(x, w.astype(jnp.bfloat16), preferred_element_type=jnp.float32)
     return jnp.dot(x.astype(jnp.float32), w.astype(jnp.float32), precision=lax.Precision.HIGHEST)
 
 
 def _decoded(w: Words) -> jax.Array:
+    """Decode to float32 `[padded K, N]`, without the column scales."""
     values, factor = words.elements(words.all_codes(w), w.scheme.element)
     run = _shared_run(w)
     values = values.reshape(-1, run, values.shape[-1]) * factor
@@ -150,19 +165,19 @@ def _decoded(w: Words) -> jax.Array:
 
 
 def _shared_run(w: Words) -> int:
-    """The longest run of inputs, up to `RUN`, that never crosses a block."""
+    """Find the longest run of inputs, up to `RUN`, that never crosses a block."""
     blocked = any(terms is not None and len(terms) > 1 for terms in (w.scale, w.zero))
     return math.gcd(w.block, RUN) if blocked else RUN
 
 
 def _run_length(w: Words) -> int:
-    """As `_shared_run`, or 0 if such a run is not made of whole words."""
+    """Return `_shared_run`, or 0 if such a run is not made of whole words."""
     run = _shared_run(w)
     return run if run >= 8 and run * words.plane_widths(w.scheme.element.bits)[-1] >= 32 else 0
 
 
 def _unrolled_partials(x: jax.Array, w: Words, run: int) -> jax.Array:
-    """`[rows, K / run, N]` sums, as one elementwise expression that never stores a weight."""
+    """Compute `[rows, K / run, N]` sums in one elementwise expression that stores no weight."""
     x = x.reshape(len(x), -1, run)
     zero, scale = words.block_terms(w, x.shape[1], run)
     products = []
@@ -174,7 +189,10 @@ def _unrolled_partials(x: jax.Array, w: Words, run: int) -> jax.Array:
 
 
 def _looked_up_partials(x: jax.Array, w: Words, fmt: TableFormat) -> jax.Array:
-    """`[1, K / 8, N]` sums. A table has no cheap decoding, so look up two products at a time."""
+    """Compute `[1, K / 8, N]` sums.
+
+    A table has no cheap decoding, so this looks up two products at a time.
+    """
     (plane,) = w.planes
     products = x.reshape(-1, 4, 2, 1) * jnp.asarray(fmt.values, jnp.float32).reshape(1, 1, 1, 16)
     sums = products[:, :, 1, :, None] + products[:, :, 0, None, :]
@@ -184,7 +202,7 @@ def _looked_up_partials(x: jax.Array, w: Words, fmt: TableFormat) -> jax.Array:
     def look_up(table: jax.Array, byte: jax.Array) -> jax.Array:
         return table.at[byte].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
-    pairs = [look_up(sums[:, i], (plane >> 8 * i & 255).astype(jnp.int32)) for i in range(4)]
+    pairs = [look_up(sums[:, i], ((plane >> (8 * i)) & 255).astype(jnp.int32)) for i in range(4)]
     partials = functools.reduce(jnp.add, pairs)
     _, scale = words.block_terms(w, len(plane), 8)
     return (partials if scale is None else partials * scale)[None]

@@ -121,7 +121,7 @@ def weights_of(program: Program, where: Where | None, packed: bool = False) -> d
 
 
 def along(w: jax.Array | np.ndarray, axes: Axes, scheme: Scheme) -> QArray:
-    """Quantize a parameter along its input axes, with separate scales for each matrix of a stack."""
+    """Quantize a parameter along its input axes. Each matrix of a stack gets its own scales."""
     matrices = axes.matrices(jnp.asarray(w))
     quantize_one = functools.partial(quantize, scheme=scheme)
     q = jax.vmap(quantize_one)(matrices) if axes.stack else quantize_one(matrices[0])

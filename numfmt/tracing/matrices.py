@@ -136,7 +136,7 @@ def _convolution(eqn: Any, x: jax.Array, w: Held) -> Matmul:
     return _dot(patches, Held(w.substitute, view), ((1, 3), (3, 2)), ((2,), (0,)), finish)
 
 
-class Tiles(NamedTuple):
+class GroupedRows(NamedTuple):
     """`rows` is `[tiles, height, width]`. `restored` takes the padding out of a result like it."""
 
     rows: jax.Array
@@ -145,7 +145,7 @@ class Tiles(NamedTuple):
     restored: Finish
 
 
-def in_tiles(x: jax.Array, group_sizes: jax.Array, height: int = 0) -> Tiles:
+def in_tiles(x: jax.Array, group_sizes: jax.Array, height: int = 0) -> GroupedRows:
     """Sorted rows, in tiles that each belong to one group. By default at most half are padding."""
     rows, groups = len(x), len(group_sizes)
     height = height or max(-(-rows // groups), 1)
@@ -167,7 +167,7 @@ def in_tiles(x: jax.Array, group_sizes: jax.Array, height: int = 0) -> Tiles:
         y = y.reshape(count * height, -1)[first_tile[group] * height + row - first_row[group]]
         return jnp.where((row < ends[-1])[:, None], y, 0)
 
-    return Tiles(tiled, owner, tile < tiles[-1], finish)
+    return GroupedRows(tiled, owner, tile < tiles[-1], finish)
 
 
 def each_group(product: Product, w: Held) -> Matmul:

@@ -31,7 +31,18 @@ class Program:
     def products(self) -> list[Product]:
         return self.body.products
 
+    @property
+    def arrays(self) -> dict[int, Any]:
+        """The leaves that are arrays or stand for one, by their index."""
+        return {i: leaf for i, leaf in enumerate(self.leaves) if self.avals[i] is not None}
+
+    def with_leaves(self, changed: Mapping[int, Any]) -> "Program":
+        """Return the same program with other arguments, which must have the same types."""
+        leaves = [changed.get(index, leaf) for index, leaf in enumerate(self.leaves)]
+        return dataclasses.replace(self, leaves=leaves)
+
     def with_parameters(self, changed: Mapping[int, Any]) -> Any:
+        """Return the tree of parameters, with the leaves at these indexes replaced."""
         return self.params.unflatten(changed.get(i, self.leaves[i]) for i in range(len(self.paths)))
 
 

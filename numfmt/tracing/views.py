@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 
-class Factor(NamedTuple):
+class AxisFactor(NamedTuple):
     """An axis of a parameter, or one of those that a reshape split it into. None has length 1."""
 
     origin: int
     size: int
 
 
-Factors = tuple[Factor, ...]
+Factors = tuple[AxisFactor, ...]
 
 
 class Take(NamedTuple):
@@ -53,7 +53,7 @@ class View:
 
     @classmethod
     def of(cls, leaf: int, name: str, shape: Sequence[int]) -> "View":
-        factors = tuple(Factor(axis, size) for axis, size in enumerate(shape) if size != 1)
+        factors = tuple(AxisFactor(axis, size) for axis, size in enumerate(shape) if size != 1)
         axes = [tuple(i for i, f in enumerate(factors) if f.origin == a) for a in range(len(shape))]
         return cls(leaf, name, factors if all(shape) else None, tuple(axes))
 
@@ -81,7 +81,7 @@ class View:
                 pieces.append((old, min(size, left), axis))
                 left //= min(size, left)
         order = sorted(range(len(pieces)), key=lambda i: pieces[i][0])
-        factors = tuple(Factor(self.factors[pieces[i][0]].origin, pieces[i][1]) for i in order)
+        factors = tuple(AxisFactor(self.factors[pieces[i][0]].origin, pieces[i][1]) for i in order)
         axes = [
             tuple(order.index(i) for i, piece in enumerate(pieces) if piece[2] == axis)
             for axis in range(len(shape))
@@ -99,7 +99,7 @@ class View:
         origin, places = self.factors[at].origin, iter(range(at, at + len(sizes)))
         old = [tuple(i + (len(sizes) - 1) * (i > at) for i in each) for each in self.axes]
         new = [() if size == 1 else (next(places),) for size in shape]
-        added = (Factor(origin, size) for size in sizes)
+        added = (AxisFactor(origin, size) for size in sizes)
         return self.but(
             factors=(*self.factors[:at], *added, *self.factors[at + 1 :]) if all(shape) else None,
             axes=(*old[:axis], *new, *old[axis + 1 :]),
@@ -123,7 +123,7 @@ class View:
     def shortened(self, at: int, size: int) -> "View":
         assert self.factors is not None
         origin = self.factors[at].origin
-        factors = (*self.factors[:at], Factor(origin, size), *self.factors[at + 1 :])
+        factors = (*self.factors[:at], AxisFactor(origin, size), *self.factors[at + 1 :])
         return self.but(factors=factors, cut=self.cut | {origin})
 
 

@@ -16,13 +16,19 @@ from numfmt.tracing.matrices import Matmul
 from numfmt.tracing.program import Packed
 from numfmt.tracing.substitutes import Along
 from numfmt.tracing.views import Factors
-from numfmt.transforms.quantized import Multiply, Unfit, times
+from numfmt.transforms.quantized import Multiply, MustDecode, times
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class LaidOut(Packed):
-    """`matrices` are `[..., inputs, outputs]`, of a parameter with this `shape` and `axes`."""
+    """The `Substitute` for a prepared or lossless weight.
+
+    Attributes:
+      matrices: the weight, as `[..., inputs, outputs]`.
+      shape: that of the parameter which it stands for.
+      axes: which of that parameter's axes are the stack, the outputs and the inputs.
+    """
 
     matrices: Prepared | Compressed
     shape: tuple[int, ...] = static()
@@ -30,7 +36,9 @@ class LaidOut(Packed):
 
     @classmethod
     def of(cls, w: Prepared | Compressed) -> "LaidOut":
-        shape, every = w.shape, tuple(range(len(w.shape)))
+        """Wrap a weight that has the shape of the parameter, with its outputs last."""
+        shape = w.shape
+        every = tuple(range(len(shape)))
         if isinstance(w, Prepared) or len(w._shape) == 2:
             return cls(w, shape, Axes(every[:-2], every[-1:], every[-2:-1]))
         if w._transposed or w._base.ndim:
@@ -57,7 +65,8 @@ class LaidOut(Packed):
         return Along(rows[..., None], frozenset(range(len(self.shape))))
 
     def dense(self, factors: Factors) -> jax.Array:
-        w, places = self._stacked(factors), self._places(factors)
+        w = self._stacked(factors)
+        places = self._places(factors)
         decode: Any = _decoded
         for _ in places.stack:
             decode = jax.vmap(decode)
@@ -72,12 +81,16 @@ class LaidOut(Packed):
         return self._with(self._stacked(factors)), jax.P(*(spec[place] for place in stack))
 
     def multiplied(self, product: Matmul, multiply: Multiply) -> jax.Array:
+        """Compute the product as `[batch, rows, outputs]`, or raise `MustDecode`."""
         stack, outputs, inputs = self._places(product.factors)
         w = self._stacked(product.factors, flat=True)
         if isinstance(w, Compressed) and product.inputs == outputs:
-            w, inputs, outputs = w.mT, outputs, inputs
+            w = w.mT
+            inputs, outputs = outputs, inputs
         if product.inputs != inputs or stack[: len(product.batch)] != product.batch:
-            raise Unfit(f"it is stored as matrices of {w.shape[-2:]}, and contracted otherwise")
+            raise MustDecode(
+                f"it is stored as matrices of {w.shape[-2:]}, and contracted otherwise"
+            )
         free = [place for place in stack if place not in product.batch]
         if not free:
             return times(product.x, w, multiply)
@@ -85,12 +98,11 @@ class LaidOut(Packed):
         order = free + outputs
         y = jnp.moveaxis(y.reshape(len(product.x), -1, *y.shape[1:]), 1, 2)
         y = y.reshape(*y.shape[:2], *(product.factors[place].size for place in order))
-        return y.transpose(0, 1, *(2 + order.index(p) for p in product.outputs)).reshape(
-            *y.shape[:2], -1
-        )
+        y = y.transpose(0, 1, *(2 + order.index(place) for place in product.outputs))
+        return y.reshape(*y.shape[:2], -1)
 
     def groups(self, product: Matmul) -> Prepared | None:
-        """The stack, if the grouped kernel can take it as it lies."""
+        """Return the stack, if the grouped kernel can take it as it lies."""
         stack, outputs, inputs = self._places(product.factors)
         as_stored = (product.batch, product.inputs) == (stack, inputs)
         if not as_stored or [len(stack), len(outputs), len(inputs)] != [1, 1, 1]:
@@ -102,18 +114,25 @@ class LaidOut(Packed):
         return dataclasses.replace(self, matrices=matrices)
 
     def _places(self, factors: Factors) -> Any:
-        places: Any = ([i for i, f in enumerate(factors) if f.origin in g] for g in self.axes)
+        """List the places in `factors` of the stack, of the outputs and of the inputs."""
+        places: Any = (
+            [place for place, factor in enumerate(factors) if factor.origin in group]
+            for group in self.axes
+        )
         return Axes(*places)
 
     def _stacked(self, factors: Factors, flat: bool = False) -> Any:
-        """With a leading axis for each factor of the stack, or one for them all."""
+        """Give the matrices a leading axis for each factor of the stack, or if `flat`, just one."""
         stack = [factors[place].size for place in self._places(factors).stack]
-        stack, old = [math.prod(stack)] if flat and stack else stack, len(self.matrices.shape) - 2
+        if flat and stack:
+            stack = [math.prod(stack)]
+        old = len(self.matrices.shape) - 2
         return jax.tree.map(lambda leaf: leaf.reshape(*stack, *leaf.shape[old:]), self.matrices)
 
 
 def _decoded(w: Prepared | Compressed) -> jax.Array:
-    """`[outputs, inputs]`."""
-    if isinstance(stored := getattr(w, "_layout", w), Compressed):
+    """Decode one matrix, as `[outputs, inputs]`."""
+    stored = w._layout if isinstance(w, Prepared) else w
+    if isinstance(stored, Compressed):
         return decompress(stored).T
     return columns(w, jnp.arange(w.shape[1]))  # type: ignore[arg-type]

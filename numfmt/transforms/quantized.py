@@ -22,17 +22,20 @@ WRONG_AXIS = (
 )
 
 
-class Unfit(Exception):
-    """A weight that must be decoded for a product, and why."""
+class MustDecode(Exception):
+    """Raised for a weight that a product cannot take packed. The message says why."""
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Quantized:
+    """The `Substitute` for a `QArray`."""
+
     q: QArray
 
     def taken(self, factors: Factors, position: int, index: Any) -> "Quantized":
-        return Quantized(self.q.reshape(sizes(factors))[(*[slice(None)] * position, index)])
+        before = (slice(None),) * position
+        return Quantized(self.q.reshape(sizes(factors))[(*before, index)])
 
     def dense(self, factors: Factors) -> jax.Array:
         return dequantize(self.q)
@@ -42,44 +45,37 @@ class Quantized:
         inner = shaping.quantized_axes(q)
         if any(spec[axis] for axis in inner[1:]):
             raise ValueError("shard_map splits its blocks")
-        q, kept = merged(q), [a for a in range(len(spec)) if a not in inner[1:]]
+        q = merged(q)
+        kept = [axis for axis in range(len(spec)) if axis not in inner[1:]]
         stored = [kept[q._axes.index(axis - q.ndim)] for axis in range(q.ndim)]
-        names, parts = [spec[axis] for axis in stored], [counts[axis] for axis in stored]
-        if parts[-2:-1] > [1] and q.data.shape[-2] % (parts[-2] * shaping.tile_rows(q)):
+        names = [spec[axis] for axis in stored]
+        parts = [counts[axis] for axis in stored]
+        splits_rows = len(parts) > 1 and parts[-2] > 1
+        if splits_rows and q.data.shape[-2] % (parts[-2] * shaping.tile_rows(q)):
             q = shaping.by_row(q)
-        length = q.shape[q.axis]
-        block = 1 if isinstance(q.scheme.block, str) else block_shape(q.scheme.block, (length,))[0]
-        bits = q.scheme.element.bits
-        whole_bytes = [
-            length * bits,
-            *[length // block * bits] * (block > 1 and not q.scheme.symmetric),
-        ]
-        aligned = length % (parts[-1] * block) == 0 and not any(
-            n % (8 * parts[-1]) for n in whole_bytes
-        )
-        if parts[-1] > 1 and (not aligned or moves_inputs(q) or q.scheme.nested):
+        if parts[-1] > 1 and not _splits_between_blocks(q, parts[-1]):
             raise ValueError("shard_map splits its blocks")
 
-        def of(name: str, leaf: jax.Array) -> Any:
+        def spec_of_leaf(name: str, leaf: jax.Array) -> Any:
             own = names[: leaf.ndim - shaping.PER_TENSOR.get(name, 0)]
-            return jax.P(
-                *(each if size > 1 else None for each, size in zip(own, leaf.shape, strict=False))
-            )
+            pairs = zip(own, leaf.shape, strict=False)
+            return jax.P(*(each if size > 1 else None for each, size in pairs))
 
-        specs = shaping.changed(q, ("data", *shaping.PER_BLOCK, *shaping.PER_TENSOR), of)
+        specs = shaping.changed(q, ("data", *shaping.PER_BLOCK, *shaping.PER_TENSOR), spec_of_leaf)
         return Quantized(q), Quantized(specs)
 
     def multiplied(self, product: Matmul, multiply: Multiply) -> jax.Array:
-        """`[batch, rows, outputs]`."""
+        """Compute the product as `[batch, rows, outputs]`, or raise `MustDecode`."""
         try:
-            q, x = self.q.reshape(sizes(product.factors)), product.x
-        except ValueError as error:  # its blocks run along an axis of length 1
-            raise Unfit(WRONG_AXIS) from error
-        inner = [*shaping.quantized_axes(q)]
+            q = self.q.reshape(sizes(product.factors))
+        except ValueError as error:  # Its blocks run along an axis of length 1.
+            raise MustDecode(WRONG_AXIS) from error
+        x = product.x
+        inner = list(shaping.quantized_axes(q))
         if inner == product.outputs and q.scheme.transposable and not moves_inputs(q):
             return times(x, as_stack(q, product.batch, product.inputs), multiply)
-        if not {*inner} <= {*product.inputs}:
-            raise Unfit(WRONG_AXIS)
+        if not set(inner) <= set(product.inputs):
+            raise MustDecode(WRONG_AXIS)
         # Any contracted axis that blocks do not run along is a batch axis, which is then summed.
         summed = [place for place in product.inputs if place not in inner]
         w = as_stack(q, product.batch + summed, product.outputs).mT
@@ -91,14 +87,29 @@ class Quantized:
         return y.reshape(len(x), -1, *y.shape[1:]).sum(1)
 
 
+def _splits_between_blocks(q: QArray, parts: int) -> bool:
+    """Say whether equal parts of the quantized axis each hold whole blocks and whole bytes."""
+    scheme = q.scheme
+    if moves_inputs(q) or scheme.nested:
+        return False
+    length = q.shape[q.axis]
+    block = 1 if isinstance(scheme.block, str) else block_shape(scheme.block, (length,))[0]
+    packed_counts = [length]
+    if block > 1 and not scheme.symmetric:
+        packed_counts.append(length // block)  # Zero points are packed too.
+    whole_bytes = all(count * scheme.element.bits % (8 * parts) == 0 for count in packed_counts)
+    return whole_bytes and length % (parts * block) == 0
+
+
 def as_stack(q: QArray, first: list[int], second: list[int]) -> QArray:
-    """`[first, second, quantized]`, or a matrix if there is no first."""
+    """Regroup the axes as `[first, second, quantized]`, or as a matrix if `first` is empty."""
     inner = shaping.quantized_axes(q)
     places = [axis for axis in range(q.ndim) if axis not in inner[1:]]
     shape = [math.prod(q.shape[axis] for axis in group) for group in (first, second, inner)]
     order = [places.index(axis) for axis in (*first, *second, inner[0])]
-    return shaping.transposed(merged(q), order).reshape(shape[not first :])
+    return shaping.transposed(merged(q), order).reshape(shape if first else shape[1:])
 
 
 def times(x: jax.Array, w: Any, multiply: Multiply) -> jax.Array:
+    """Multiply `[batch, rows, inputs]` by a stack, or by one matrix if the batch has length 1."""
     return multiply(x[0], w)[None] if len(w.shape) == 2 else multiply(x, w)

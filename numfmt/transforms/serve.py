@@ -1,6 +1,5 @@
 """`transform`: a function of dense arrays, run on packed ones."""
 
-import dataclasses
 import functools
 import warnings
 from collections.abc import Callable
@@ -19,7 +18,7 @@ from numfmt.ops.product import in_basis_of_codes, matmul, takes_quantized
 from numfmt.quant import QArray, get_scheme, shaping
 from numfmt.quant.scheme import SchemeLike
 from numfmt.reporting import Report
-from numfmt.tracing.axes import axes_of
+from numfmt.tracing.axes import Axes, axes_of
 from numfmt.tracing.listing import coverage
 from numfmt.tracing.matrices import Matmul, as_matmul, each_group, without_explicit_sharding
 from numfmt.tracing.program import Program, is_packed, traced
@@ -28,7 +27,7 @@ from numfmt.tracing.substitutes import Along, Held, whole
 from numfmt.tracing.walk import Product
 from numfmt.transforms.laid_out import LaidOut
 from numfmt.transforms.lora import Adapted, LowRank
-from numfmt.transforms.quantized import WRONG_AXIS, Quantized, Unfit, as_stack
+from numfmt.transforms.quantized import WRONG_AXIS, MustDecode, Quantized, as_stack
 
 
 def transform(
@@ -68,70 +67,88 @@ def transform(
 
 
 class Transformed:
-    """What `transform` returns."""
+    """A function that takes packed parameters. `transform` makes one."""
 
-    def __init__(self, function: Any, activations: Any, implementation: Any, dtype: Any) -> None:
-        self._function, self._implementation, self._dtype = function, implementation, dtype
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        activations: SchemeLike | None,
+        implementation: Implementation | None,
+        dtype: DTypeLike | None,
+    ) -> None:
+        self._function = function
         self._activations = None if activations is None else get_scheme(activations)
+        self._implementation = implementation
+        self._dtype = dtype
         self.__name__ = getattr(function, "__name__", type(function).__name__)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         result, _, decoded = self._run(traced(self._function, args, kwargs, self._dtype))
-        for name, cause in {product.name: cause for product, cause in decoded.items()}.items():
+        causes = {product.name: cause for product, cause in decoded.items()}
+        for name, cause in causes.items():
             warnings.warn(f"{name} is decoded for its product: {cause}", stacklevel=2)
         return result
 
     def coverage(self, *args: Any, **kwargs: Any) -> Report:
-        """The shares of the `flops` and `bytes` that stay packed, and what is `left_alone`."""
-        program, found = traced(self._function, args, kwargs, self._dtype), list[Any]()
-        abstract = {i: a for i, a in enumerate(program.leaves) if program.avals[i] is not None}
+        """Report how much of the function runs on packed weights. Nothing is computed.
+
+        Args:
+          *args: the function's arguments, with the parameters first.
+          **kwargs: its keyword arguments.
+
+        Returns:
+          The shares of the `flops` and `bytes` that stay packed, and what is `left_alone`.
+        """
+        program = traced(self._function, args, kwargs, self._dtype)
+        reached: list[Product] = []
+        decoded: dict[Product, str] = {}
 
         def run(arrays: dict[int, Any]) -> None:
-            leaves = [*map(arrays.get, range(len(program.leaves)), program.leaves)]
-            found.extend(self._run(dataclasses.replace(program, leaves=leaves))[1:])
+            _, packed, causes = self._run(program.with_leaves(arrays))
+            reached.extend(packed)
+            decoded.update(causes)
 
-        jax.eval_shape(run, abstract)
-        reached, decoded = found
-        plain = ["neither operand is a parameter", "its weight is dense"]
-        return coverage(program, reached, lambda p: decoded.get(p, plain[bool(p.weight)]))
+        def cause(product: Product) -> str:
+            if product.weight is None:
+                return "neither operand is a parameter"
+            return decoded.get(product, "its weight is dense")
+
+        jax.eval_shape(run, program.arrays)
+        return coverage(program, reached, cause)
 
     def prepare(self, *args: Any, **kwargs: Any) -> Any:
-        """The parameters, with each weight that is used whole laid out once, as by `prepare`.
+        """Lay out once, as `numfmt.prepare` does, each packed weight that the function uses whole.
 
-        They are for this function alone, and not for saving.
+        Args:
+          *args: the function's arguments, with the parameters first.
+          **kwargs: its keyword arguments.
+
+        Returns:
+          The parameters. They are for this function alone, and not for saving.
         """
-        program, laid_out = traced(self._function, args, kwargs, self._dtype), {}
+        program = traced(self._function, args, kwargs, self._dtype)
+        laid_out = {}
         for index, leaf in enumerate(program.leaves):
-            uses = [p for p in program.products if p.weight and p.weight.leaf == index]
-            if is_packed(leaf) and not any(p.weight and p.weight.cut for p in uses):
-                axes = {axes_of(product, len(leaf.shape)) for product in uses}
-                grouped = any(p.eqn.params.get("feature_group_count", 1) > 1 for p in uses)
-                if (
-                    len(axes) == 1
-                    and None not in axes
-                    and not grouped
-                    and any(p.flops for p in uses)
-                ):
-                    laid_out[index] = self._prepared(leaf, axes.pop())
+            axes = _axes_of_whole_use(program, index) if is_packed(leaf) else None
+            if axes is not None:
+                laid_out[index] = self._prepared(leaf, axes)
         return program.with_parameters(laid_out)
 
-    def _prepared(self, leaf: Any, axes: Any) -> Any:
+    def _prepared(self, leaf: Any, axes: Axes) -> Any:
+        """Lay out one weight, or return it as it is if it is not stored along these axes."""
         if isinstance(leaf, Adapted):
             return Adapted(self._prepared(leaf.base, axes), leaf.adapter)
-        if isinstance(leaf, QArray) and {*shaping.quantized_axes(leaf)} == {*axes.inputs}:
-            w = as_stack(leaf, [*axes.stack], [*axes.outputs]).mT
-        elif (
-            isinstance(leaf, Compressed)
-            and (own := LaidOut.of(leaf)).axes.stack == axes.stack
-            and axes.inputs in own.axes[1:]
-        ):
-            w = own.matrices if axes.inputs == own.axes.inputs else own.matrices.mT  # type: ignore[union-attr, assignment]
-        else:
+        matrices = _matrices(leaf, axes)
+        if matrices is None:
             return leaf
-        return LaidOut(prepare(w, self._implementation), leaf.shape, axes)
+        return LaidOut(prepare(matrices, self._implementation), leaf.shape, axes)
 
     def _run(self, program: Program) -> tuple[Any, list[Product], dict[Product, str]]:
-        """The result, the products that took a packed weight, and why each other one did not."""
+        """Run the program on its packed leaves.
+
+        Returns:
+          Its result, the products that took a packed weight, and why each other one did not.
+        """
         substitutes = {
             i: _substitute(leaf) for i, leaf in enumerate(program.leaves) if is_packed(leaf)
         }
@@ -150,15 +167,17 @@ class Transformed:
 
         def multiplied(product: Product, operands: list[Any]) -> tuple[jax.Array, None]:
             dtype = product.eqn.outvars[0].aval.dtype
-            if (stack := _grouped(product, operands)) is not None:
-                y = by_group(lambda w, x: self._matmul(x, w), stack, *operands[:3:2])
+            stack = _grouped(product, operands)
+            if stack is not None:
+                rows, _, group_sizes = operands[:3]
+                y = by_group(lambda w, x: self._matmul(x, w), stack, rows, group_sizes)
                 return y.astype(dtype), None
             form = as_matmul(product, operands)
-            wide = dtype.itemsize > form.x.dtype.itemsize
-            form = form._replace(x=form.x.astype(jnp.float32)) if wide else form
+            if dtype.itemsize > form.x.dtype.itemsize:
+                form = form._replace(x=form.x.astype(jnp.float32))
             try:
                 return form.finish(self._multiplied(form)), None
-            except Unfit as error:
+            except MustDecode as error:
                 decoded[product] = str(error)
                 return form.finish(self._densely(form)), None
 
@@ -187,7 +206,8 @@ class Transformed:
         return x @ form.dense().astype(x.dtype)
 
     def _matmul(self, x: jax.Array, w: Any) -> jax.Array:
-        if (scheme := self._activations) is None:
+        scheme = self._activations
+        if scheme is None:
             return matmul(x, w, self._implementation)
         x, w = in_basis_of_codes(x, w)  # scales and rotations are there to ease this rounding
         if self._implementation is None and len(w.shape) == 2 and takes_quantized(scheme, w):
@@ -196,7 +216,7 @@ class Transformed:
 
 
 def _grouped(product: Product, operands: list[Any]) -> Prepared | None:
-    """The weight of a ragged dot that one launch of a kernel can do."""
+    """Return the weight of a ragged dot, if one launch of a kernel can do that product."""
     if product.kind != "ragged_dot" or product.eqn.outvars[0].aval.dtype != jnp.bfloat16:
         return None
     w = operands[1]
@@ -206,8 +226,37 @@ def _grouped(product: Product, operands: list[Any]) -> Prepared | None:
 
 
 def _substitute(leaf: Any) -> Any:
+    """Wrap a parameter in the `Substitute` that flows through the program in its place."""
     if isinstance(leaf, Adapted):
         return LowRank.of(_substitute(leaf.base), leaf.adapter)
     if isinstance(leaf, Prepared | Compressed):
         return LaidOut.of(leaf)
-    return Quantized(leaf) if isinstance(leaf, QArray) else leaf if is_packed(leaf) else whole(leaf)
+    if isinstance(leaf, QArray):
+        return Quantized(leaf)
+    return leaf if is_packed(leaf) else whole(leaf)
+
+
+def _axes_of_whole_use(program: Program, index: int) -> Axes | None:
+    """Return a leaf's axes, if it is multiplied by, and every product takes it whole and alike."""
+    uses = [use for use in program.products if use.weight and use.weight.leaf == index]
+    is_cut = any(use.weight and use.weight.cut for use in uses)
+    is_grouped = any(use.eqn.params.get("feature_group_count", 1) > 1 for use in uses)
+    if is_cut or is_grouped or not any(use.flops for use in uses):
+        return None
+    axes = {axes_of(use, len(program.leaves[index].shape)) for use in uses}
+    return axes.pop() if len(axes) == 1 else None
+
+
+def _matrices(leaf: Any, axes: Axes) -> QArray | Compressed | None:
+    """View a weight as `[..., inputs, outputs]`, if it is stored along these axes."""
+    if isinstance(leaf, QArray) and set(shaping.quantized_axes(leaf)) == set(axes.inputs):
+        return as_stack(leaf, list(axes.stack), list(axes.outputs)).mT
+    if not isinstance(leaf, Compressed):
+        return None
+    own = LaidOut.of(leaf)
+    assert isinstance(own.matrices, Compressed)
+    if own.axes.stack != axes.stack:
+        return None
+    if axes.inputs == own.axes.inputs:
+        return own.matrices
+    return own.matrices.mT if axes.inputs == own.axes.outputs else None

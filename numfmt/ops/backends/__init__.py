@@ -20,6 +20,7 @@ BACKENDS: dict[Implementation, Backend] = {
 
 
 def named(name: Implementation) -> Backend:
+    """Look up a back end, or raise a `ValueError` that lists them."""
     if name not in BACKENDS:
         raise ValueError(f"unknown implementation {name!r}; use None or {', '.join(BACKENDS)}")
     return BACKENDS[name]
@@ -36,8 +37,11 @@ def choose(wanted: Implementation | None, problem: Problem) -> Choice:
             raise ValueError(f"implementation={wanted!r} cannot run: {answer}")
         return answer
     obstacles: list[str] = []
-    for backend in (each for each in BACKENDS.values() if problem.platform in each.platforms):
-        if isinstance(answer := backend.choose(problem, False), Choice):
+    for backend in BACKENDS.values():
+        if problem.platform not in backend.platforms:
+            continue
+        answer = backend.choose(problem, False)
+        if isinstance(answer, Choice):
             reason = "; ".join(obstacles) or answer.reason
             return Choice(answer.implementation, reason, answer._config)
         obstacles.append(answer)
@@ -45,13 +49,13 @@ def choose(wanted: Implementation | None, problem: Problem) -> Choice:
 
 
 def laid_out(w: Any, choice: Choice, outputs: int) -> Any:
-    """One matrix, in any layout, as the chosen back end reads it."""
+    """Return one matrix, given in any layout, in one that the chosen back end reads."""
     if isinstance(w, BACKENDS[choice.implementation].layouts):
         return w
     return own_layout(w, choice, outputs)
 
 
 def own_layout(w: Any, choice: Choice, outputs: int) -> Any:
-    """As `laid_out`, but in the back end's best layout even if it could read this one."""
+    """Return one matrix in the back end's best layout, even if it could read the present one."""
     source = w if isinstance(w, Compressed) else interchanged(w, outputs)
     return BACKENDS[choice.implementation].lay_out(source, choice._config)

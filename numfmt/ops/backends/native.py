@@ -20,6 +20,7 @@ from numfmt.ops.layouts.unpacked import Unpacked, from_compressed, interchanged
 from numfmt.quant import QArray, Scheme
 from numfmt.quant.decoding import stored_scale
 from numfmt.quant.platforms import is_traced
+from numfmt.quant.scheme import Block
 from numfmt.quant.storage import from_stored
 
 _LAYOUTS = Panels, LosslessPanels
@@ -29,7 +30,8 @@ def _choose(problem: Problem, asked: bool) -> Choice | str:
     w = problem.w
     if problem.sharded and not asked:
         return "a kernel would gather sharded operands; call it inside shard_map"
-    if obstacle := library.why_not(warn=problem.likely and not asked):
+    obstacle = library.why_not(warn=problem.likely and not asked)
+    if obstacle:
         return obstacle
     if not (asked or problem.preparing or isinstance(w, (QArray, *_LAYOUTS))):
         return "the weight was not prepared for the native kernels; pass prepare(w)"
@@ -42,12 +44,13 @@ def _lay_out(w: Unpacked | Compressed, _: None) -> Panels | LosslessPanels:
     lanes = library.library().lanes
     if isinstance(w, Unpacked):
         return panels.of(w, lanes)
-    return (
-        panels.of(from_compressed(w), lanes) if w.layout == "raw" else lossless_panels.of(w, lanes)
-    )
+    if w.layout == "raw":
+        return panels.of(from_compressed(w), lanes)
+    return lossless_panels.of(w, lanes)
 
 
 def _shrink(layout: Any, w: Any) -> Any:
+    """Give a tiered weight its small form. That size depends on the data, so it is not traced."""
     tiered = isinstance(w, Compressed) and w.layout == "tiered"
     return lossless_panels.in_tiers(layout, w) if tiered and not is_traced(layout) else layout
 
@@ -58,7 +61,7 @@ def _multiply(x: jax.Array, w: Panels | LosslessPanels, _: None) -> jax.Array:
 
 
 def _takes_quantized(scheme: Scheme, problem: Problem) -> bool:
-    def whole_steps(block: Any) -> bool:
+    def whole_steps(block: Block) -> bool:
         return isinstance(block, str) or (isinstance(block, int) and block % STEP == 0)
 
     if scheme.element != IntFormat(8) or not scheme.symmetric or scheme.two_level:
@@ -78,8 +81,12 @@ def _multiply_quantized(x: QArray, w: Panels | LosslessPanels) -> jax.Array:
     return product(rows, w).reshape(*x.shape[:-1], -1)
 
 
-def _product(rows: tuple[jax.Array, Any], w: Panels | LosslessPanels, x_block: int) -> jax.Array:
-    if w.lanes != (lanes := library.library().lanes):  # prepared on another kind of CPU
+def _product(
+    rows: tuple[jax.Array, jax.Array | None], w: Panels | LosslessPanels, x_block: int
+) -> jax.Array:
+    """Run the kernel. `rows` holds the activations and, if they are INT8, their scales."""
+    lanes = library.library().lanes
+    if w.lanes != lanes:  # It was prepared on another kind of CPU.
         w = _lay_out(interchanged(w, w.outputs), None)
         assert w.lanes == lanes
     x, weight, settings = w.operands(rows[0])
@@ -89,12 +96,12 @@ def _product(rows: tuple[jax.Array, Any], w: Panels | LosslessPanels, x_block: i
 
 NATIVE = Backend(
     "native",
-    ("cpu",),
-    _choose,
-    _lay_out,
-    _multiply,
-    _LAYOUTS,
-    _shrink,
-    _takes_quantized,
-    _multiply_quantized,
+    platforms=("cpu",),
+    choose=_choose,
+    lay_out=_lay_out,
+    multiply=_multiply,
+    layouts=_LAYOUTS,
+    shrink=_shrink,
+    takes_quantized=_takes_quantized,
+    multiply_quantized=_multiply_quantized,
 )

@@ -25,15 +25,11 @@ _FP8_TRAINING = "fp8_forward", "fp8_training", "fp8_block"
 def consult(
     name: str, asked: bool, kernel: str, shape: tuple[int, ...], sharded: bool, untuned: Any
 ) -> Choice | str:
-    """The record's settings for a kernel that takes the operands, or why XLA should run instead."""
+    """Return the tuning record's settings for a kernel, or why XLA should run instead."""
     interpreted = name == "interpret"
-    if (
-        obstacle := tuning_record.why_no_interpreter()
-        if interpreted
-        else tuning_record.why_no_kernels()
-    ):
-        return obstacle
-    if obstacle := why_not_on(architectures.target(interpreted), kernel):
+    obstacle = tuning_record.why_no_interpreter() if interpreted else tuning_record.why_no_kernels()
+    obstacle = obstacle or why_not_on(architectures.target(interpreted), kernel)
+    if obstacle:
         return obstacle
     if sharded and not asked:
         return "a kernel would gather sharded operands; call it inside shard_map"
@@ -53,6 +49,7 @@ def consult(
 
 
 def why_not_on(architecture: int, kernel: str) -> str | None:
+    """Say why a kernel cannot run on this GPU architecture, or return None if it can."""
     if (kernel == "tiered" or kernel in _FP8_TRAINING) and architecture != architectures.HOPPER:
         return f"the {kernel} kernel needs a Hopper GPU"
     if kernel.endswith("_training") and not architectures.has_tma(architecture):
@@ -61,10 +58,14 @@ def why_not_on(architecture: int, kernel: str) -> str | None:
 
 
 def untuned_config(rows: int, inputs: int, outputs: int, mma: bool) -> Config:
-    """For few rows, split the inputs until every SM has a block or two."""
+    """Choose default settings.
+
+    For few rows, they split the inputs until every SM has a block or two.
+    """
     if rows >= (BLOCK_ROWS // 2 if mma else BLOCK_ROWS):
         return Config(tiles=2, mma=True) if mma else Config(warpgroups=2, tiles=2)
-    blocks, steps = -(-outputs // TILE_OUTPUTS), -(-inputs // TILE_INPUTS)
+    blocks = -(-outputs // TILE_OUTPUTS)
+    steps = -(-inputs // TILE_INPUTS)
     # An mma is synchronous, so only another block can hide it; fewer stages leave that one room.
     wanted = architectures.multiprocessors() * (2 if mma else 1)
     split = max(1, min(-(-wanted // blocks), steps // 2))
@@ -72,7 +73,9 @@ def untuned_config(rows: int, inputs: int, outputs: int, mma: bool) -> Config:
 
 
 def _choose(name: str, problem: Problem, asked: bool) -> Choice | str:
-    w, shape, mma = problem.w, problem.shape, architectures.needs_mma(name == "interpret")
+    w = problem.w
+    shape = problem.shape
+    mma = architectures.needs_mma(name == "interpret")
     kernel = lossless_tiles.kind_of(w) or tiles.kind_of(getattr(w, "scheme", LOSSLESS))
     if kernel is None:
         return f"the kernels take {tiles.SUPPORTED}; or a lossless matrix compressed as [out, in]"
@@ -80,7 +83,8 @@ def _choose(name: str, problem: Problem, asked: bool) -> Choice | str:
         return f"the kernels take bfloat16 activations, not {jnp.dtype(problem.dtype)}"
     if not all(shape):
         return "an operand is empty"
-    kernel += "_experts" * isinstance(w, Routed)
+    if isinstance(w, Routed):
+        kernel += "_experts"
     if not (asked or problem.preparing or isinstance(w, (*_LAYOUTS, Routed))):
         unprepared = "the weight was not prepared for the kernel; pass prepare(w)"
         return tuning_record.why_no_kernels() or unprepared
@@ -121,12 +125,13 @@ def _backend(name: str, platforms: tuple[str, ...]) -> Backend:
     return Backend(
         name,
         platforms,
-        functools.partial(_choose, name),
-        _lay_out,
-        functools.partial(_multiply, name == "interpret"),
-        _LAYOUTS,
+        choose=functools.partial(_choose, name),
+        lay_out=_lay_out,
+        multiply=functools.partial(_multiply, name == "interpret"),
+        layouts=_LAYOUTS,
         multiply_grouped=functools.partial(_multiply_grouped, name == "interpret"),
     )
 
 
-PALLAS, INTERPRET = _backend("pallas", ("cuda",)), _backend("interpret", PLATFORMS)
+PALLAS = _backend("pallas", ("cuda",))
+INTERPRET = _backend("interpret", PLATFORMS)

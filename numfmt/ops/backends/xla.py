@@ -1,4 +1,7 @@
-"""Pure JAX: the reference, and what runs wherever no kernel does. Its setting is whether on CPU."""
+"""The pure-JAX back end, which is the reference and runs wherever no kernel does.
+
+Its one setting says whether it runs on a CPU.
+"""
 
 import functools
 from typing import Any
@@ -17,13 +20,14 @@ from numfmt.quant.sharding import is_sharded, spec_of
 
 
 def linear(x: jax.Array, w: Any, outputs: int) -> jax.Array:
-    """`x @ w` in float32, for any layout, in a form that JAX can transpose."""
-    forms = (functools.partial(_tiled, outputs=outputs, cpu=cpu) for cpu in (True, False))
-    return platforms.on_platforms(x, w, **dict(zip(("cpu", "default"), forms, strict=True)))
+    """Compute `x @ w` in float32, for any layout, in a form that JAX can transpose."""
+    on_cpu = functools.partial(_tiled, outputs=outputs, cpu=True)
+    elsewhere = functools.partial(_tiled, outputs=outputs, cpu=False)
+    return platforms.on_platforms(x, w, cpu=on_cpu, default=elsewhere)
 
 
 def columns_spec(layout: Any) -> Any:
-    """The mesh axes that split a layout's columns. Only this back end's can be split."""
+    """Return the mesh axes that split a layout's columns. Only this back end's can be split."""
     return spec_of(layout.column_scale)[-1] if isinstance(layout, Words) else None
 
 
@@ -43,7 +47,9 @@ def _lay_out(w: Any, _: bool) -> Any:
 
 
 def _readable(w: Any, cpu: bool) -> Any:
-    """An accelerator reads a stored weight as it is, since a copy would break its memory bound."""
+    """Lay out a stored weight, except on one accelerator, where a copy would break the memory
+    bound.
+    """
     whole = isinstance(w, Stored) and (cpu or is_sharded(w))
     return words.of(interchanged(w, w.outputs)) if whole else w
 
@@ -58,7 +64,8 @@ def _multiply(x: jax.Array, w: Any, cpu: bool) -> jax.Array:
 
 
 def _takes_quantized(scheme: Scheme, problem: Problem) -> bool:
-    w, inputs = problem.w, problem.shape[1]
+    w = problem.w
+    inputs = problem.shape[1]
     on_gpu = problem.platform == "cuda" and isinstance(w, QArray)
     return on_gpu and scaled.fit_tensor_cores(scheme, w.scheme, inputs)
 
@@ -66,10 +73,10 @@ def _takes_quantized(scheme: Scheme, problem: Problem) -> bool:
 XLA = Backend(
     "xla",
     platforms.PLATFORMS,
-    _choose,
-    _lay_out,
-    _multiply,
-    (object,),
+    choose=_choose,
+    lay_out=_lay_out,
+    multiply=_multiply,
+    layouts=(object,),
     takes_quantized=_takes_quantized,
     multiply_quantized=scaled.tensor_core_product,
 )

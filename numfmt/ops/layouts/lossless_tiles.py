@@ -34,12 +34,15 @@ class LosslessTiles:
     def granule(self) -> int:
         return self.outputs
 
-    def unpacked(self, start: Any, width: int) -> Unpacked:
+    def unpacked(self, start: jax.Array | int, width: int) -> Unpacked:
         return from_bf16(packing.unpack(self.layout, self.data, self.lists)[:width, : self.inputs])
 
 
 def kind_of(w: Any) -> str | None:
-    """Which kernel reads `w`, if it is lossless and any does. Other layouts reach it decoded."""
+    """Name the kernel that reads `w`, if it is lossless and any does.
+
+    Other layouts reach it decoded.
+    """
     if isinstance(w, LosslessTiles):
         return w.layout.kind
     if isinstance(w, Compressed):
@@ -48,6 +51,7 @@ def kind_of(w: Any) -> str | None:
 
 
 def of(w: Compressed | Unpacked) -> LosslessTiles:
+    """Pack a lossless or a plain bf16 matrix into tiles."""
     if isinstance(w, Unpacked):
         return LosslessTiles(packing.pack_bf16(w.codes), None, _BF16, *w.codes.shape[::-1])
     outputs, inputs = w._shape
@@ -67,6 +71,7 @@ def of(w: Compressed | Unpacked) -> LosslessTiles:
 
 
 def kernel_product(x: jax.Array, w: LosslessTiles, config: Config, interpret: bool) -> jax.Array:
+    """Multiply bf16 `[rows, K]` by one matrix, on the kernel."""
     from pallas_kernels.weight_only import kernel  # Pallas takes a second to import
 
     def run(x: jax.Array, w: LosslessTiles) -> jax.Array:

@@ -14,14 +14,14 @@ from numfmt.formats.decoding import codes_of
 from numfmt.formats.packing import pad_axis
 from numfmt.formats.registry import BF16, E4M3, E8M0, FP16, FP32
 from numfmt.native import panels as packing
-from numfmt.native.panels import RUN, STEP, Decoder, ScaleType, Settings, Weight
+from numfmt.native.panels import RUN, STEP, DecoderKind, ScaleType, Settings, Weight
 from numfmt.ops.layouts.unpacked import Unpacked
 from numfmt.ops.layouts.words import fits_half, plane_widths
 from numfmt.quant import Scheme, platforms
 from numfmt.quant.qarray import static
 
-_WIDE = {BF16: Decoder.BF16, FP16: Decoder.FP16}
-_INTEGER_DECODERS = Decoder.INTEGERS, Decoder.BYTE_TABLE
+_WIDE = {BF16: DecoderKind.BF16, FP16: DecoderKind.FP16}
+_INTEGER_DECODERS = DecoderKind.INTEGERS, DecoderKind.BYTE_TABLE
 _SPARSE = 1 / 8  # a column is sparse if under this share of its weights are not zero
 _SCALES = {
     E4M3: ScaleType.E4M3,
@@ -48,10 +48,12 @@ class Panels:
     def granule(self) -> int:
         return 2 * self.lanes
 
-    def unpacked(self, start: Any, width: int) -> Unpacked:
-        first, count = start // self.granule, -(-width // self.granule)
+    def unpacked(self, start: jax.Array | int, width: int) -> Unpacked:
+        first = start // self.granule
+        count = -(-width // self.granule)
         w = jax.tree.map(lambda leaf: packing.panels_of(leaf, first, count), self.weight)
-        element, lanes = self.scheme.element, self.lanes
+        element = self.scheme.element
+        lanes = self.lanes
         decoder = _decoding(element)[0].decoder
         if element.bits > 8:
             values = packing.from_streams(w.planes[0], _held_as(element).bits, lanes)
@@ -59,7 +61,7 @@ class Panels:
         else:
             codes = jnp.zeros((), jnp.uint8)
             for plane, bits in zip(w.planes, plane_widths(element.bits), strict=True):
-                codes = codes << bits | packing.unpack(plane, bits, decoder, lanes)
+                codes = (codes << bits) | packing.unpack(plane, bits, decoder, lanes)
             codes ^= _sign_bit(element)
         if _spare(self.block, self.inputs):
             codes = codes[:, _places(self.block, self.inputs)]
@@ -77,7 +79,7 @@ class Panels:
         return whole.unpacked(0, width)
 
     def operands(self, x: jax.Array) -> tuple[jax.Array, Weight, Settings]:
-        """What the kernel takes for activations `x`."""
+        """Return what the kernel takes: the padded activations, the weight and the settings."""
         settings, table = _decoding(self.scheme.element)
         fmt = None if self.weight.scale is None else self.scheme.scale_format
         padded = self.block + _spare(self.block, self.inputs)
@@ -95,9 +97,12 @@ class Panels:
 
 
 def of(w: Unpacked, lanes: int) -> Panels:
-    element, fmt = w.scheme.element, w.scheme.scale_format
-    (outputs, inputs), decoder = w.codes.shape, _decoding(element)[0].decoder
-    if decoder == Decoder.FLOATS and element.has_nan:
+    """Pack a matrix into panels, for vectors of so many `lanes`."""
+    element = w.scheme.element
+    fmt = w.scheme.scale_format
+    outputs, inputs = w.codes.shape
+    decoder = _decoding(element)[0].decoder
+    if decoder == DecoderKind.FLOATS and element.has_nan:
         w = w.with_nan_columns(w.codes, element)
     if w.scale is not None and fmt in (E4M3, E8M0):
         w = w.with_nan_columns(w.scale, fmt)
@@ -110,14 +115,15 @@ def of(w: Unpacked, lanes: int) -> Panels:
         values = packing.by_panel(_recoded(codes, element, _held_as(element)), lanes)
         planes = [packing.to_streams(values, _held_as(element).bits, lanes)]
     else:
-        codes, widths = codes ^ _sign_bit(element), plane_widths(element.bits)
+        codes = codes ^ _sign_bit(element)
+        widths = plane_widths(element.bits)
         planes = [
             packing.pack(codes >> sum(widths[index + 1 :]), bits, decoder, lanes)
             for index, bits in enumerate(widths)
         ]
 
     def by_block(terms: jax.Array) -> jax.Array:
-        """With one more block if the padding of K begins one."""
+        """Lay out a term of each block, with one more if the padding of K begins a block."""
         blocks = 1 if w.block >= inputs else -(-codes.shape[1] // (w.block + -w.block % STEP))
         return packing.by_panel(jnp.pad(terms, [(0, 0), (0, blocks - terms.shape[1])]), lanes)
 
@@ -127,7 +133,7 @@ def of(w: Unpacked, lanes: int) -> Panels:
         scale = by_block(_recoded(w.scale, fmt, _scale_format(fmt)))
     if w.zero is not None:
         zero = by_block(w.zero ^ _sign_bit(element))
-    if fmt is not None or decoder == Decoder.FLOATS:
+    if fmt is not None or decoder == DecoderKind.FLOATS:
         column_scale = packing.by_panel(w.column_scale[:, None], lanes)
     weight = Weight(tuple(planes), scale, zero, column_scale)
     panels = Panels(weight, w.scheme, w.block, inputs, outputs, lanes)
@@ -138,7 +144,7 @@ def of(w: Unpacked, lanes: int) -> Panels:
 
 
 def _panel_norms(w: Panels) -> jax.Array:
-    """For each panel, the size of its outputs when each input is off by one.
+    """Compute, for each panel, the size of its outputs when each input is off by one.
 
     The kernel compares that with the outputs, to find where 16-bit activations were too coarse.
     Infinity makes it always use more bits. A sparse column needs that, since its output may
@@ -155,33 +161,37 @@ def _panel_norms(w: Panels) -> jax.Array:
 
 
 def _unknown_norms(w: Panels) -> jax.Array:
-    """For a program that is lowered for another platform, where the kernels cannot run."""
+    """Stand in for the norms on another platform, where the kernels cannot run."""
     return jnp.full((-(-w.outputs // w.granule), 1), jnp.inf, jnp.float32)
 
 
 def _spare(block: int, inputs: int) -> int:
+    """Count the inputs of padding that make a block a whole number of steps."""
     return 0 if block >= inputs else -block % STEP
 
 
 def _places(block: int, inputs: int) -> np.ndarray:
-    """Where each input lies, once blocks are padded."""
+    """Return the position of each input, once blocks are padded."""
     return np.arange(inputs) + np.arange(inputs) // block * _spare(block, inputs)
 
 
 def _sign_bit(fmt: Format) -> int:
-    """Flipped, it makes signed integers unsigned, as the integer dot needs them."""
-    return 1 << fmt.bits - 1 if isinstance(fmt, IntFormat) and fmt.signed else 0
+    """Return the bit whose flip makes signed integers unsigned, as the integer dot needs them."""
+    return 1 << (fmt.bits - 1) if isinstance(fmt, IntFormat) and fmt.signed else 0
 
 
 def _held_as(element: Format) -> Format:
+    """Return the format in which the kernels read elements of more than 8 bits."""
     return element if element in _WIDE else FP32
 
 
 def _scale_format(fmt: FloatFormat) -> FloatFormat:
+    """Return the format in which the kernels read scales of this format."""
     return fmt if fmt in _SCALES else BF16  # which holds every other 8-bit float
 
 
 def _recoded(codes: jax.Array, old: Format, new: Format) -> jax.Array:
+    """Convert codes between two formats, one of which holds every value of the other."""
     if old == new:
         return codes
     values = decode(codes, old)
@@ -190,24 +200,25 @@ def _recoded(codes: jax.Array, old: Format, new: Format) -> jax.Array:
 
 @functools.cache
 def _decoding(fmt: Format) -> tuple[Settings, np.ndarray | None]:
-    """The fastest decoder for a format, and its table."""
+    """Choose the fastest decoder for a format. Return its settings, and its table if it has one."""
     if fmt.bits > 8:
-        return Settings(_WIDE.get(fmt, Decoder.FP32), fmt.bits), None  # type: ignore[arg-type]
+        return Settings(_WIDE.get(fmt, DecoderKind.FP32), fmt.bits), None  # type: ignore[arg-type]
     if isinstance(fmt, IntFormat):
-        middle = 1 << fmt.bits - 1
-        return Settings(Decoder.INTEGERS, fmt.bits, offset=middle, largest=2 * middle - 1), None
+        middle = 1 << (fmt.bits - 1)
+        return Settings(DecoderKind.INTEGERS, fmt.bits, offset=middle, largest=2 * middle - 1), None
     with jax.ensure_compile_time_eval():
         values = np.asarray(decode(np.arange(2**fmt.bits), fmt))
     if fmt.bits == 4:
         unit = float(np.nanmin(abs(values[values != 0])))
         multiples = values.astype(float) / unit
-        least, span = multiples.min(initial=0), np.ptp([0, *multiples])
+        least = multiples.min(initial=0)
+        span = np.ptp([0, *multiples])
         if span < 256 and (multiples == np.rint(multiples)).all():
-            settings = Settings(Decoder.BYTE_TABLE, 4, 0, int(-least), int(span), factor=unit)
+            settings = Settings(DecoderKind.BYTE_TABLE, 4, 0, int(-least), int(span), factor=unit)
             return settings, (multiples - least).astype(np.uint8)
         by_byte = values.view(np.uint8).reshape(16, 4)
-        return Settings(Decoder.FLOAT_TABLE, 4), np.append(by_byte, by_byte.T)
+        return Settings(DecoderKind.FLOAT_TABLE, 4), np.append(by_byte, by_byte.T)
     if isinstance(fmt, FloatFormat) and fits_half(fmt):
         factor = 2.0 ** (15 - fmt.bias)
-        return Settings(Decoder.FLOATS, fmt.bits, fmt.exponent_bits, factor=factor), None
-    return Settings(Decoder.TABLE, fmt.bits), values
+        return Settings(DecoderKind.FLOATS, fmt.bits, fmt.exponent_bits, factor=factor), None
+    return Settings(DecoderKind.TABLE, fmt.bits), values

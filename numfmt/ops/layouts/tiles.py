@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +22,9 @@ SUPPORTED = (
     "nvfp4, mxfp4, nf4, int4 in groups of a multiple of 32 with 16-bit scales, "
     "and fp8 or int8 scaled per channel or tensor"
 )
-_UINT4, _INT8, _NF4 = IntFormat(4, signed=False), IntFormat(8), get_scheme("nf4")
+_UINT4 = IntFormat(4, signed=False)
+_INT8 = IntFormat(8)
+_NF4 = get_scheme("nf4")
 
 
 @jax.tree_util.register_dataclass
@@ -41,19 +42,21 @@ class Tiles:
 
     @property
     def scheme(self) -> Scheme:
-        """One that reads the codes and terms; the weight's own may have had longer blocks."""
+        """A scheme that reads these codes and terms. The weight's own may have longer blocks."""
         if self.layout.kind != "int4":
             return get_scheme(self.layout.kind)
         scales = FP16 if self.layout.float16_scales else BF16
         return get_scheme("int4", block=self.layout.group, scale_format=scales)
 
-    def unpacked(self, start: Any, width: int) -> Unpacked:
-        count, layout = -(-width // TILE_OUTPUTS), self.layout
+    def unpacked(self, start: jax.Array | int, width: int) -> Unpacked:
+        count = -(-width // TILE_OUTPUTS)
+        layout = self.layout
         data = lax.dynamic_slice_in_dim(self.data, start // TILE_OUTPUTS, count, 1)
         codes, scale = unpack(layout, data, width, self.inputs)
         zero = None
         if scale is not None and layout.kind == "int4":
-            scale, zero = scale.astype(jnp.uint16), (scale >> 16 & 15).astype(jnp.uint8)
+            zero = ((scale >> 16) & 15).astype(jnp.uint8)
+            scale = scale.astype(jnp.uint16)
         column_scale = lax.dynamic_slice_in_dim(self.column_scale, start, width)
         return Unpacked(codes, scale, zero, column_scale, self.scheme, layout.group or self.inputs)
 
@@ -79,15 +82,18 @@ class Routed:
     def outputs(self) -> int:
         return self.stack.outputs
 
-    def unpacked(self, start: Any, width: int) -> Unpacked:
+    def unpacked(self, start: jax.Array | int, width: int) -> Unpacked:
         return jax.tree.map(lambda leaf: leaf[self.owner], self.stack).unpacked(start, width)
 
 
 def kind_of(scheme: Scheme) -> Kind | None:
-    """Which decoder reads this scheme, if any does."""
-    element, scales = scheme.element, scheme.scale_format
+    """Name the decoder that reads this scheme, if any does."""
+    element = scheme.element
+    scales = scheme.scale_format
     if has_outer_scales(scheme):
-        return "fp8" if element == E4M3 else "int8" if element == _INT8 else None
+        if element == E4M3:
+            return "fp8"
+        return "int8" if element == _INT8 else None
     if not isinstance(scheme.block, int) or scheme.block % 16:
         return None
     if element == E2M1 and scales == E4M3:
@@ -102,8 +108,9 @@ def kind_of(scheme: Scheme) -> Kind | None:
 
 
 def of(w: Unpacked, lookup: bool) -> Tiles:
-    """For the decoder that `lookup` names."""
-    kind, scale_format = kind_of(w.scheme), w.scheme.scale_format
+    """Pack a matrix into tiles, for a table decoder if `lookup`, or else an arithmetic one."""
+    kind = kind_of(w.scheme)
+    scale_format = w.scheme.scale_format
     assert kind is not None and scale_format is not None
     layout = Layout(kind, lookup)
     if kind == "int4":
@@ -126,12 +133,15 @@ def of(w: Unpacked, lookup: bool) -> Tiles:
         w = w.with_nan_columns(scales, scale_format)
         terms = scales if layout.has_word_terms else scales.astype(jnp.uint8)
         if kind == "int4":
-            terms = (by_group(w.zero, w.scheme.implied_zero) | 0x4300) << 16 | scales
+            # With these bits set, a zero point reads as the bf16 value 128 + zero point.
+            zeros = by_group(w.zero, w.scheme.implied_zero) | 0x4300
+            terms = (zeros << 16) | scales
     padded = pad_axis(w.column_scale, TILE_OUTPUTS)
     return Tiles(pack(layout, w.codes, terms), padded, layout, inputs, outputs)
 
 
 def kernel_product(x: jax.Array, w: Tiles, config: Config, interpret: bool) -> jax.Array:
+    """Multiply bf16 `[rows, K]` by one matrix, on the kernel."""
     from pallas_kernels.weight_only import kernel  # Pallas takes a second to import
 
     options = {"layout": w.layout, "config": config, "interpret": interpret}
@@ -141,6 +151,7 @@ def kernel_product(x: jax.Array, w: Tiles, config: Config, interpret: bool) -> j
 def grouped_product(
     x: jax.Array, owners: jax.Array, stack: Tiles, config: Config, interpret: bool
 ) -> jax.Array:
+    """Multiply each tile of `[tiles, rows, K]` by its owner's matrix, in one launch."""
     from pallas_kernels.weight_only import kernel
 
     options = {"layout": stack.layout, "config": config, "interpret": interpret}

@@ -2,13 +2,13 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from numfmt.formats import decode, unpack
+from numfmt.formats import Format, decode, unpack
 from numfmt.formats.decoding import codes_of
 from numfmt.lossless import Compressed, decompress
 from numfmt.quant import QArray, Scheme, get_scheme
@@ -22,15 +22,15 @@ from numfmt.quant.storage import stored_zero_codes
 LOSSLESS = get_scheme("bf16", name="lossless")
 
 
-class Layout(Protocol):
-    """One `[K, N]` matrix, as a pytree."""
+class MatrixLayout(Protocol):
+    """What every layout of one `[K, N]` matrix offers. Each layout is a pytree."""
 
     @property
     def granule(self) -> int:
-        """The columns that are stored together."""
+        """The number of columns that are stored together."""
 
-    def unpacked(self, start: Any, width: int) -> "Unpacked":
-        """`width` columns from `start`, which is a multiple of the granule and may be traced."""
+    def unpacked(self, start: jax.Array | int, width: int) -> "Unpacked":
+        """Unpack `width` columns from `start`, a multiple of the granule that may be traced."""
 
 
 @jax.tree_util.register_dataclass
@@ -54,13 +54,13 @@ class Unpacked:
 
     granule = 1
 
-    def unpacked(self, start: Any, width: int) -> "Unpacked":
+    def unpacked(self, start: jax.Array | int, width: int) -> "Unpacked":
         return jax.tree.map(lambda leaf: lax.dynamic_slice_in_dim(leaf, start, width), self)
 
-    def values(self, column_scale: Any = 1.0) -> jax.Array:
-        """float32 `[N, K]`. With `column_scale[:, None]`, they are those of `dequantize`."""
+    def values(self, column_scale: jax.Array | float = 1.0) -> jax.Array:
+        """Decode to float32 `[N, K]`. With `column_scale[:, None]`, this equals `dequantize`."""
 
-        def spread(codes: jax.Array, fmt: Any) -> jax.Array:
+        def spread(codes: jax.Array, fmt: Format) -> jax.Array:
             return decode(codes, fmt).repeat(self.block, 1)[:, : self.codes.shape[1]]
 
         scheme = self.scheme
@@ -70,8 +70,8 @@ class Unpacked:
         zero = scheme.implied_zero if self.zero is None else spread(self.zero, scheme.element)
         return decode_elements(self.codes, Grid(step * column_scale, zero), scheme)
 
-    def with_nan_columns(self, codes: jax.Array, fmt: Any) -> "Unpacked":
-        """NaN as the scale of each column where `codes` has one, for decoders that miss it."""
+    def with_nan_columns(self, codes: jax.Array, fmt: Format) -> "Unpacked":
+        """Make NaN the scale of each column where `codes` has one, for decoders that miss it."""
         has_nan = jnp.isnan(decode(codes, fmt)).any(1)
         return dataclasses.replace(
             self, column_scale=jnp.where(has_nan, jnp.nan, self.column_scale)
@@ -96,7 +96,7 @@ class Stored:
     def outputs(self) -> int:
         return len(self.rest.codes)
 
-    def unpacked(self, start: Any, width: int) -> Unpacked:
+    def unpacked(self, start: jax.Array | int, width: int) -> Unpacked:
         bits = min(self.rest.scheme.element.bits, 8)
         if self.transposed:
             data = lax.dynamic_slice_in_dim(self.data, start // 8 * bits, width // 8 * bits, 1)
@@ -108,8 +108,9 @@ class Stored:
 
 
 def from_qarray(q: QArray) -> Stored:
-    """Of a matrix whose blocks run along K, stored as `[N, K]`."""
-    scheme, (outputs, inputs) = without_rule(q.scheme), q.shape
+    """Wrap a matrix whose blocks run along K, and which is stored as `[N, K]`."""
+    scheme = without_rule(q.scheme)
+    outputs, inputs = q.shape
     rows, block = block_shape(scheme.block, q.shape)
 
     def by_column(per_block: jax.Array) -> jax.Array:
@@ -128,17 +129,21 @@ def from_qarray(q: QArray) -> Stored:
 
 
 def from_bf16(patterns: jax.Array) -> Unpacked:
+    """Wrap `[N, K]` bit patterns of bf16 values."""
     ones = jnp.ones(len(patterns), jnp.float32)
     return Unpacked(patterns.astype(jnp.uint16), None, None, ones, LOSSLESS, patterns.shape[1])
 
 
 def from_compressed(c: Compressed) -> Unpacked:
+    """Decode a lossless weight, for a back end that cannot read it as it is."""
     return from_bf16(jnp.atleast_2d(decompress(c).T).view(jnp.uint16))
 
 
-def interchanged(w: Layout, outputs: int) -> Unpacked:
+def interchanged(w: MatrixLayout, outputs: int) -> Unpacked:
+    """Unpack a whole matrix, so that another back end can lay it out."""
     return w.unpacked(0, outputs)
 
 
 def side_by_side(parts: Sequence[Unpacked]) -> Unpacked:
+    """Concatenate the columns of matrices that have one scheme."""
     return jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *parts)

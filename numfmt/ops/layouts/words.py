@@ -46,31 +46,37 @@ class Words:
 
     granule = 1
 
-    def columns(self, start: Any, width: int) -> "Words":
+    def columns(self, start: jax.Array | int, width: int) -> "Words":
+        """Slice `width` columns from `start`, without unpacking them."""
         return jax.tree.map(lambda leaf: jax.lax.dynamic_slice_in_dim(leaf, start, width, -1), self)
 
-    def unpacked(self, start: Any, width: int) -> Unpacked:
-        w, bits = self.columns(start, width), self.scheme.element.bits
-        codes = (all_codes(w)[: w.inputs] >> 32 - bits).astype(code_dtype(bits))
-        parts = jax.tree.map(jnp.transpose, (codes, w.scale, w.zero))
-        return Unpacked(*parts, w.column_scale, w.scheme, w.block)  # type: ignore[call-arg]
+    def unpacked(self, start: jax.Array | int, width: int) -> Unpacked:
+        w = self.columns(start, width)
+        bits = self.scheme.element.bits
+        codes = (all_codes(w)[: w.inputs] >> (32 - bits)).astype(code_dtype(bits))
+        codes, scale, zero = jax.tree.map(jnp.transpose, (codes, w.scale, w.zero))
+        return Unpacked(codes, scale, zero, w.column_scale, w.scheme, w.block)
 
 
 def plane_widths(bits: int) -> list[int]:
+    """Split a code's width into powers of two, widest first."""
     if bits > 8:
         return [16 if bits <= 16 else 32]
     return [width for width in (8, 4, 2, 1) if bits & width]
 
 
 def of(w: Unpacked) -> Words:
-    scheme, (outputs, inputs), bits = w.scheme, w.codes.shape, w.scheme.element.bits
+    """Pack a matrix into words."""
+    scheme = w.scheme
+    outputs, inputs = w.codes.shape
+    bits = scheme.element.bits
     if fits_half(scheme.element) and scheme.element.has_nan:
         w = w.with_nan_columns(w.codes, scheme.element)
     widths = plane_widths(bits)
-    codes = pad_axis(w.codes, RUN).astype(jnp.uint32) << sum(widths) - bits
+    codes = pad_axis(w.codes, RUN).astype(jnp.uint32) << (sum(widths) - bits)
     planes = []
     for index, width in enumerate(widths):
-        fields = codes >> sum(widths[index + 1 :]) & np.uint32((1 << width) - 1)
+        fields = (codes >> sum(widths[index + 1 :])) & np.uint32((1 << width) - 1)
         fields = fields.reshape(outputs, codes.shape[1] * width // 32, 32 // width)
         shifts = np.arange(0, 32, width, dtype=np.uint32)[None, None]
         planes.append((fields << shifts).sum(-1, dtype=jnp.uint32).T)
@@ -79,7 +85,7 @@ def of(w: Unpacked) -> Words:
 
 
 def all_codes(w: Words) -> jax.Array:
-    """`[padded K, N]` words that each begin with one code."""
+    """Return `[padded K, N]` words that each begin with one code."""
     fields = []
     for plane, width in zip(w.planes, plane_widths(w.scheme.element.bits), strict=True):
         shifts = np.arange(32 - width, -1, -width, dtype=np.uint32)[None, :, None]
@@ -88,20 +94,25 @@ def all_codes(w: Words) -> jax.Array:
 
 
 def codes_at(w: Words, run: int, index: int) -> jax.Array:
-    """As `all_codes`, but only position `index` of each `run` inputs."""
+    """Return what `all_codes` does, but only for position `index` of each `run` inputs."""
     fields = []
     for plane, width in zip(w.planes, plane_widths(w.scheme.element.bits), strict=True):
         word, place = divmod(index * width, 32)
         words = plane.reshape(-1, run * width // 32, plane.shape[-1])[:, word]
-        fields.append(words << 32 - width - place)
+        fields.append(words << (32 - width - place))
     return _joined(fields, w.scheme.element.bits)
 
 
 def _joined(fields: list[jax.Array], bits: int) -> jax.Array:
+    """Join each plane's field, at the top of its word, into one code at the top of a word."""
     if len(fields) == 1:
         return fields[0]
     widths = plane_widths(bits)
-    parts = [f >> 32 - widths[i] << 32 - sum(widths[: i + 1]) for i, f in enumerate(fields)]
+    parts = []
+    used = 0
+    for field, width in zip(fields, widths, strict=True):
+        used += width
+        parts.append((field >> (32 - width)) << (32 - used))
     return functools.reduce(jnp.bitwise_or, parts)
 
 
@@ -109,18 +120,20 @@ def elements(leading: jax.Array, fmt: Format) -> tuple[jax.Array, float]:
     """Decode the code at the top of each word. Multiply by the second result to get its value."""
     if isinstance(fmt, IntFormat):
         aligned = leading.view(jnp.int32) if fmt.signed else leading
-        return (aligned >> 32 - fmt.bits).astype(jnp.int32).astype(jnp.float32), 1.0
+        return (aligned >> (32 - fmt.bits)).astype(jnp.int32).astype(jnp.float32), 1.0
     if fmt == BF16:
         return from_bits(leading & np.uint32(0xFFFF_0000)), 1.0
     if isinstance(fmt, FloatFormat) and fits_half(fmt):
         # Hardware widens float16, subnormals included, in one instruction.
-        mask = 0x8000 | (1 << fmt.bits - 1) - 1 << 10 - fmt.mantissa_bits
-        half = leading.view(jnp.int32) >> 21 - fmt.exponent_bits & mask
+        magnitude_mask = (1 << (fmt.bits - 1)) - 1
+        mask = 0x8000 | (magnitude_mask << (10 - fmt.mantissa_bits))
+        half = (leading.view(jnp.int32) >> (21 - fmt.exponent_bits)) & mask
         return half.astype(jnp.uint16).view(jnp.float16).astype(jnp.float32), 2.0 ** (15 - fmt.bias)
-    return decode(leading >> 32 - fmt.bits, fmt), 1.0
+    return decode(leading >> (32 - fmt.bits), fmt), 1.0
 
 
 def fits_half(fmt: Format) -> bool:
+    """Say whether a shift makes the format's codes float16 values, up to one factor."""
     if not isinstance(fmt, FloatFormat) or not fmt.signed or not fmt.subnormals:
         return False
     if fmt.exponent_bits == 5:
@@ -128,8 +141,10 @@ def fits_half(fmt: Format) -> bool:
     return fmt.exponent_bits < 5 and fmt.specials in ("fn", "finite") and fmt.mantissa_bits <= 10
 
 
-def block_terms(w: Words, count: int, stride: int) -> tuple[Any, Any]:
-    """The float32 zero points and scales at inputs `0, stride, ...`; None where there are none."""
+def block_terms(
+    w: Words, count: int, stride: int
+) -> tuple[jax.Array | int | None, jax.Array | None]:
+    """Decode the zero points and scales at inputs `0, stride, ...`. Either may be None."""
 
     def sampled(codes: jax.Array, fmt: Any) -> jax.Array:
         values = decode(codes, fmt)
@@ -139,5 +154,7 @@ def block_terms(w: Words, count: int, stride: int) -> tuple[Any, Any]:
         missing = max(0, -(-count // repeats) - len(values))
         return jnp.pad(values, [(0, missing), (0, 0)]).repeat(repeats, 0)[:count]
 
-    zero = w.scheme.implied_zero or None if w.zero is None else sampled(w.zero, w.scheme.element)
-    return zero, None if w.scale is None else sampled(w.scale, w.scheme.scale_format)
+    implied_zero = w.scheme.implied_zero or None
+    zero = implied_zero if w.zero is None else sampled(w.zero, w.scheme.element)
+    scale = None if w.scale is None else sampled(w.scale, w.scheme.scale_format)
+    return zero, scale
