@@ -24,9 +24,10 @@ from numfmt.quant.serialization import serializable
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Compressed(PackedArray):
-    """Make one with `compress`. `layout` is `"raw"` where coding would have saved nothing.
+    """A bf16 tensor in a lossless layout. Make one with `compress`.
 
-    It has `shape`, `dtype`, `T`, `bits_per_weight` and `@`, as a `QArray` does.
+    It has `shape`, `dtype`, `T`, `bits_per_weight` and `@`, as a `QArray` does. Its `layout` is
+    `"raw"` where coding would have saved nothing.
     """
 
     _base: jax.Array
@@ -104,6 +105,9 @@ def decompress(c: Compressed) -> jax.Array:
 def stack(tensors: Sequence[Compressed]) -> Compressed:
     """Stack tensors of one shape and layout along a new first axis, for `scan` or `vmap`.
 
+    Args:
+      tensors: results of `compress`.
+
     Returns:
       One `Compressed`, with its side lists padded alike.
 
@@ -118,7 +122,7 @@ def stack(tensors: Sequence[Compressed]) -> Compressed:
 
 
 def padded_alike(tensors: Sequence[Compressed]) -> list[Compressed]:
-    """The same tensors, with leaves of equal lengths."""
+    """Pad the lists of these tensors to equal lengths."""
 
     def longest(name: str, _: int) -> int:
         return max(getattr(each, name).shape[-1] for each in tensors)
@@ -127,10 +131,11 @@ def padded_alike(tensors: Sequence[Compressed]) -> list[Compressed]:
 
 
 def padded(c: Compressed, length: Callable[[str, int], int]) -> Compressed:
-    """With each list lengthened to `length(its name, its length)`."""
+    """Lengthen each list of `c` to `length(its name, its present length)`."""
     lists: dict[str, Any] = {}
     for name in GROWABLE:
-        if (leaf := getattr(c, name)) is not None:
+        leaf = getattr(c, name)
+        if leaf is not None:
             extra = length(name, leaf.shape[-1]) - leaf.shape[-1]
             widths = [(0, 0)] * (leaf.ndim - 1) + [(0, extra)]
             filler = UNUSED if name == "_positions" else 0

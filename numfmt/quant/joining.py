@@ -161,7 +161,8 @@ def _alike(given: Sequence[QArray], free: int | None) -> list[QArray]:
     skipped = None if free is None else normalize_axis_index(free, first.ndim)
     for q in tensors:
         check_leaves(q)  # joining would promote a cast leaf, and so hide the cast
-        if fault := difference(first.scheme, q.scheme):
+        fault = difference(first.scheme, q.scheme)
+        if fault:
             raise ValueError(f"the tensors must be stored alike, but {fault}")
         if q.rotation != first.rotation:
             raise ValueError(f"the tensors must be rotated alike, unlike {first} and {q}")

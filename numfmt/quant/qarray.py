@@ -216,10 +216,12 @@ class QArray(PackedArray):
         blocks = list(scale_shape(scheme.block, stored.shape))
         blocks.insert(axis % stored.ndim, blocks.pop())
 
+        scheme_name = scheme.name
+
         def per_block(name: str, array: jax.Array) -> jax.Array:
             if array.shape != tuple(blocks) and not array.size == math.prod(blocks) == 1:
                 raise ValueError(
-                    f"{name} has shape {array.shape}, but {scheme.name} codes of shape "
+                    f"{name} has shape {array.shape}, but {scheme_name} codes of shape "
                     f"{codes.shape} with blocks along axis {axis} need {tuple(blocks)}"
                 )
             return jnp.moveaxis(array.reshape(blocks), axis, -1)
@@ -240,10 +242,11 @@ class QArray(PackedArray):
             scheme = get_scheme(scheme, scale_format=scale.dtype)
         if zero_point is not None:
             zero_point = per_block("zero_point", checked_codes(zero_point, scheme, "zero_point"))
+        second_level = None
         if scheme.two_level:
             tensor_scale = 1.0 if tensor_scale is None else tensor_scale
-            tensor_scale = jnp.asarray(tensor_scale, jnp.float32).reshape(())
-        q = assemble(stored, scale, zero_point, tensor_scale, scheme, order)
+            second_level = jnp.asarray(tensor_scale, jnp.float32).reshape(())
+        q = assemble(stored, scale, zero_point, second_level, scheme, order)
         if permutation is not None:
             permutation = checked_permutation(permutation, stored.shape[-1])
         return dataclasses.replace(q, permutation=permutation, _scalar=codes.ndim == 0)
