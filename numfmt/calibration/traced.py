@@ -205,13 +205,16 @@ def _groups(program: Program, weights: Mapping[int, Axes]) -> list[Group]:
     for product in program.products:
         if product.flops and product.weight and product.weight.leaf in weights:
             uses.setdefault(product.weight.leaf, []).append(product)
+    looked_up = {p.weight.leaf for p in program.products if p.weight and p.kind == "gather"}
     groups: dict[Any, Group] = {}
     for leaf, products in uses.items():
         name, axes, shape = program.paths[leaf], weights[leaf], program.avals[leaf].shape
         scan = _scan_of(products, axes, shape)
         routed = axes.sizes(shape)[0] > (1 if scan is None else scan[1])
-        key = leaf if routed else (_input_of(products, axes) or leaf, scan)
+        key: Any = leaf if routed else (_input_of(products, axes) or leaf, scan)
         alone = Group((), (), keeps_scales=True, makes_up_for="inputs", routed=routed, scan=scan)
+        if leaf in looked_up:  # a correction for its product would spoil its rows
+            key, alone = leaf, alone._replace(makes_up_for=None)
         group = groups.get(key, alone)
         groups[key] = group._replace(weights=(*group.weights, name), axes=(*group.axes, axes))
     return [*groups.values()]

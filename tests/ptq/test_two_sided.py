@@ -67,7 +67,9 @@ def test_a_correction_undoes_what_can_be_predicted_and_leaves_noise():
     w, x = normal(8, 20), normal(2, 200, 20, seed=1)
 
     def moved(originals):
-        folds = (Regression(gram(a), a.T @ (b - a) @ w.T) for a, b in zip(x, originals, strict=True))
+        folds = (
+            Regression(gram(a), a.T @ (b - a) @ w.T) for a, b in zip(x, originals, strict=True)
+        )
         return corrected(w, *folds, 1e-4)
 
     mixing = np.eye(20, dtype="f") + normal(20, 20, seed=2) / 20
