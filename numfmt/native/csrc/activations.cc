@@ -78,6 +78,15 @@ Terms ToPairs(float* x, int count, int32_t largest, uint32_t* words, int stride)
   return {scale, SumPair(Sum(sum))};
 }
 
+// Leaves in `x` what ToPairs left there when it chose this scale.
+void TakeOff(float* x, int count, float scale) {
+  const float inverse = 1 / scale;
+  for (int i = 0; i < count; i += kLanes) {
+    const F32 value = Load<F32>(x + i);
+    Store(x + i, value - ToFloat(Round(value * inverse)) * scale);
+  }
+}
+
 Remainder ToRemainder(float* x, int count, int32_t largest, int step) {
   Remainder rest;
   rest.step = step;
@@ -149,6 +158,7 @@ void PackRow(const Product& p, Form form, int64_t row, int height, uint32_t* wor
   }
   for (int i = 0; i < inputs; i += kLanes) Store(scratch + i, x.Load(i));
   if (!given) {
+    rounding.terms = terms, rounding.height = height;
     rounding.noise = RoundRow(p, scratch, words, terms, height, rounding.of_outliers);
     return;
   }
@@ -158,33 +168,33 @@ void PackRow(const Product& p, Form form, int64_t row, int height, uint32_t* wor
   }
 }
 
-const std::vector<Remainder>& Rounding::Rest(const Product& p, int64_t row) const {
+const Refinement& Rounding::Refined(const Product& p, int64_t row) const {
   std::call_once(once_, [&] {
-    const int inputs = p.steps * kStep;
     const Row x(p.x, row);
-    const Scratch<float> left(inputs);
-    for (int i = 0; i < inputs; i += kLanes) Store(left + i, x.Load(i));
-    std::vector<int32_t> smallest;
-    for (int step = 0; step < p.steps; step += p.group_steps) {
-      smallest.push_back(SmallestBits(left + step * kStep, GroupLength(p, step)));
-    }
-    // Rounding the row again leaves in `left` exactly what PackRow left out.
-    const Scratch<uint32_t> words(inputs / 2);
-    const Scratch<Terms> terms(smallest.size());
-    std::vector<Remainder> already_added;
-    RoundRow(p, left, words, terms, 1, already_added);
-    for (int step = 0; step < p.steps; step += p.group_steps) {
-      // A value's 16th bit is 2^-15 of its leading one.
-      const int32_t enough = std::max(smallest[step / p.group_steps] - (15 << 23), 0);
-      float* group = left + step * kStep;
+    const int stride = WordsPerStep(Form::kPairs);
+    refinement_.words.resize(p.steps * stride);
+    refinement_.terms.resize(Ceil(p.steps, p.group_steps));
+    auto added = of_outliers.begin();
+    for (int step = 0, index = 0; step < p.steps; step += p.group_steps, ++index) {
+      float group[kMostRoundedSteps * kStep];
       const int count = GroupLength(p, step);
-      // One remainder is always due, as the sums may have cancelled.
-      for (int32_t largest = LargestBits(group, count); largest >= kLeastNormal;) {
-        rest_.push_back(ToRemainder(group, count, largest, step));
-        largest = LargestBits(group, count);
-        if (largest <= enough) break;
+      for (int i = 0; i < count; i += kLanes) Store(group + i, x.Load(step * kStep + i));
+      // A value's 16th bit is 2^-15 of its leading one.
+      const int32_t enough = std::max(SmallestBits(group, count) - (15 << 23), kLeastNormal);
+      float scale = terms[index * height].scale;
+      TakeOff(group, count, scale);
+      for (; added != of_outliers.end() && added->step == step; ++added) {
+        TakeOff(group, count, scale = added->terms.scale);
+      }
+      const float most = 0.51f * scale;  // half a step, and the rounding of the quotient
+      Terms& finer = refinement_.terms[index];
+      finer =
+          ToPairs(group, count, Load<int32_t>(&most), &refinement_.words[step * stride], stride);
+      if (finer.scale / 2 <= Load<float>(&enough)) continue;
+      for (int32_t largest; (largest = LargestBits(group, count)) > enough;) {
+        refinement_.deeper.push_back(ToRemainder(group, count, largest, step));
       }
     }
   });
-  return rest_;
+  return refinement_;
 }

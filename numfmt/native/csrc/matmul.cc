@@ -8,7 +8,7 @@ namespace {
 constexpr int kTaskRows = 32 * kMostRows, kTaskColumns = 128;  // their sums stay in L2
 constexpr int kTaskWeights = 1 << 15;
 // The relative error that rounding a row to 16 bits may be expected to give a panel's outputs.
-constexpr float kFloat32Tolerance = 8e-5f, kBf16Tolerance = 0x1p-11f;
+constexpr float kFloat32Tolerance = 9e-5f, kBf16Tolerance = 0x1p-11f;
 
 // The most steps whose products of bytes cannot overflow a QuadSum.
 int64_t QuadSteps(const Product& p) { return kQuadSumLimit / (kStep * 128 * p.largest); }
@@ -26,8 +26,7 @@ Form FormOf(const Product& p) {
 int GroupSteps(const Product& p, Form form) {
   int64_t most = SlabSteps(form);
   if (form == Form::kQuads) most = std::min(most, QuadSteps(p));
-  // A longer group would cost an activation more of its 16 bits.
-  if (form == Form::kPairs && p.x.item_bytes > 1) most = 4;
+  if (form == Form::kPairs && p.x.item_bytes > 1) most = kMostRoundedSteps;
   int steps = 1;
   const auto divides = [&](int block) { return block >= p.steps || block % (2 * steps) == 0; };
   while (2 * steps <= most && divides(p.block_steps) && divides(p.x_block_steps)) steps *= 2;
@@ -154,7 +153,9 @@ class Multiplier {
       const Rounding& rounding = x_.RoundingOf(row + r);
       Add(rounding.of_outliers, panel, total);
       if (rounding.noise > 0 && IsTooNoisy(index, total, rounding.noise)) {
-        Add(rounding.Rest(p_, row + r), panel, total);
+        const Refinement& more = rounding.Refined(p_, row + r);
+        kernels_.fused[0](p_, panel, {more.words.data(), more.terms.data()}, 0, p_.steps, total);
+        Add(more.deeper, panel, total);
       }
       for (int c = 0; c < 2; ++c) {
         Row(p_.out, row + r).Store(index * kPanel + c * kLanes, Outputs(index, total, c));

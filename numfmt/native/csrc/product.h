@@ -10,7 +10,9 @@
 
 constexpr int kPanel = 2 * kLanes;  // columns
 constexpr int kStep = 16;           // inputs; a block of weights is a whole number of steps
-constexpr int kFusedRows = 4;       // of a tile that decodes its own weights
+// A longer group of activations would cost each of them more of its 16 bits.
+constexpr int kMostRoundedSteps = 4;
+constexpr int kFusedRows = 4;  // of a tile that decodes its own weights
 
 enum class Decoder : int32_t {
   kIntegers,
@@ -92,7 +94,7 @@ struct Tile {
 struct Remainder {
   int step;
   Terms terms;
-  uint32_t words[2 * kStep];
+  uint32_t words[kMostRoundedSteps * kStep / 2];
 };
 
 // Decoded weights, `[steps][words][2]`, with a scale and a zero point for each group.
@@ -123,18 +125,26 @@ struct Kernels {
 Kernels FloatKernels(const Settings&, Form);
 Kernels IntegerKernels(const Settings&, Form);
 
+// Enough further bits for each input of a row to keep 16 of its own.
+struct Refinement {
+  std::vector<uint32_t> words;  // with `terms`, a tile of one row: 16 more bits for every group
+  std::vector<Terms> terms;
+  std::vector<Remainder> deeper;  // for the groups whose least inputs need still more
+};
+
 // What a row's 16-bit integers leave out.
 struct Rounding {
   std::vector<Remainder> of_outliers;  // every output adds these
   float noise = 0;                     // the root mean square of what is still left out
+  const Terms* terms = nullptr;        // of the row's groups, `height` apart
+  int height = 0;
 
-  // Enough more for each input to keep 16 bits of its own. Few rows need them, so they are made
-  // on first use, by whichever thread comes first.
-  const std::vector<Remainder>& Rest(const Product&, int64_t row) const;
+  // Few rows need it, so it is made on first use, by whichever thread comes first.
+  const Refinement& Refined(const Product&, int64_t row) const;
 
  private:
   mutable std::once_flag once_;
-  mutable std::vector<Remainder> rest_;
+  mutable Refinement refinement_;
 };
 
 // Writes row `row` of x into a tile of `height` rows. `scratch` has room for a row of floats.
