@@ -1,18 +1,22 @@
 """The engine: it runs a list of passes over a network, a block at a time, and resumes."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 
 import jax
 
 from numfmt.calibration import recording
-from numfmt.calibration.blocks import Batches, BlockCalibration
+from numfmt.calibration.block_state import BlockState
 from numfmt.calibration.gradients import Gradients
-from numfmt.calibration.network import Network, Precisions, Stream, Tensors
+from numfmt.calibration.groups import GroupRounding
+from numfmt.calibration.input_transforms import transform_inputs
+from numfmt.calibration.network import Block, Network, Precisions, Stream, Tensors
 from numfmt.calibration.protocol import Pass, needs_of
 from numfmt.calibration.recording import Runnable, roundings_of
 from numfmt.calibration.results import BlockResult, Store
 from numfmt.calibration.tuning import Tuned, Tuning
+from numfmt.quant import Scheme
 from numfmt.reporting import Advance, Stage
 
 _ENDS = "ends"
@@ -72,43 +76,32 @@ class Calibration:
         """
         if self.needs.activations and precisions.activations is None:
             raise ValueError("smoothquant needs --activations")
-        network, count = self.network, len(self.network.blocks)
         if store.has(_ENDS):
             yield from self.results(store)
             return
-        gradients, streams = self.prepare(), self.inputs()
+        self.prepare()
+        count = len(self.network.blocks)
+        streams = self.inputs()
         originals = [*streams] if self.needs.errors else []
-        for index, block in enumerate(network.blocks):
-            is_needed = index < count - 1 or any(g.makes_up_for == "block" for g in block.groups)
+        for index, block in enumerate(self.network.blocks):
+            is_last = index == count - 1
             compares_inputs = any(g.makes_up_for == "inputs" and not g.routed for g in block.groups)
-            incoming = originals if compares_inputs else ()
-            if originals and is_needed:
-                dense = Runnable(block.apply, block.dense(block.tensors), {})
-                originals = self._outputs(dense, originals)
-                del dense
-
-            name = f"block{index}"
-            if not store.has(name):
-                schemes = {n: s for (i, n), s in precisions.schemes.items() if i == index}
-                found = None if gradients is None else gradients.of_block(index)
-                batches = Batches(streams, incoming, originals)
-                work = BlockCalibration(
-                    network, block, self.passes, schemes, precisions, batches, found
-                )
-                try:
-                    store.put(name, work.run(on_matrices).as_tensors())
-                except ValueError as error:
-                    raise ValueError(f"{error}{f' of block {index}' * (count > 1)}") from error
-                del work, found, batches
+            compares_outputs = any(g.makes_up_for == "block" for g in block.groups)
+            original_inputs = originals if compares_inputs else []
+            if originals and (compares_outputs or not is_last):
+                originals = self._outputs(block, BlockResult(block.tensors), None, originals)
+            if not store.has(f"block{index}"):
+                state = self._state(index, block, precisions, streams)
+                with _naming_block(index, count):
+                    transform_inputs(state)
+                    GroupRounding(state, original_inputs, originals).run(on_matrices)
+                store.put(f"block{index}", state.result.as_tensors())
+                del state
             # A run that goes on from here then sees the very same bytes as one that resumes.
             result = result_in(store, index)
-
-            if index < count - 1 or finish is not None:
-                roundings = roundings_of(block, result, precisions.activations)
-                quantized = Runnable(block.apply, block.dense(result.tensors), roundings)
-                streams = self._outputs(quantized, streams)
-                del quantized
-            if index == count - 1:
+            if not is_last or finish is not None:
+                streams = self._outputs(block, result, precisions.activations, streams)
+            if is_last:
                 store.put(_ENDS, {} if finish is None else finish(streams))
             yield result
 
@@ -129,8 +122,36 @@ class Calibration:
         )
         return tuner.tune(Tuning(student, store, self.stage))
 
-    def _outputs(self, block: Runnable, streams: Sequence[Stream]) -> list[Stream]:
-        return jax.block_until_ready([*self.network.each_batch(recording.run, block, streams)])
+    def _state(
+        self, index: int, block: Block, precisions: Precisions, inputs: Sequence[Stream]
+    ) -> BlockState:
+        schemes = {number: each for (at, number), each in precisions.schemes.items() if at == index}
+        gradients = self.prepare() if self.needs.gradients else None
+        found = None if gradients is None else gradients.of_block(index)
+        return BlockState(self.network, block, self.passes, schemes, precisions, inputs, found)
+
+    def _outputs(
+        self,
+        block: Block,
+        result: BlockResult,
+        activations: Scheme | None,
+        inputs: Sequence[Stream],
+    ) -> list[Stream]:
+        """Runs a block, with the tensors of `result`, on each batch."""
+        roundings = roundings_of(block, result, activations)
+        runnable = Runnable(block.apply, block.dense(result.tensors), roundings)
+        return jax.block_until_ready([*self.network.each_batch(recording.run, runnable, inputs)])
+
+
+@contextlib.contextmanager
+def _naming_block(index: int, count: int) -> Iterator[None]:
+    """Adds a block's number to an error, since the names within each block are the same."""
+    try:
+        yield
+    except ValueError as error:
+        if count == 1:
+            raise
+        raise ValueError(f"{error} of block {index}") from error
 
 
 def result_in(store: Store, index: int) -> BlockResult:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from numfmt.calibration.network import Network, Stream
-from numfmt.calibration.recording import Recorder, Runnable, Tiles, by_example, summed_by_matrix
+from numfmt.calibration.recording import Recorded, Recorder, Runnable, by_example, summed_by_matrix
 from numfmt.formats.hadamard import hadamard
 from numfmt.ptq.correction import Regression
 from numfmt.ptq.rotations import block_for
@@ -45,7 +45,7 @@ class Request(NamedTuple):
     errors: str | None = None
 
 
-class Options(NamedTuple):
+class Extras(NamedTuple):
     """What to gather of every weight in one pass over the batches.
 
     Attributes:
@@ -76,6 +76,14 @@ class Reference(NamedTuple):
 
     streams: Sequence[Stream]
     block: Runnable | None = None
+
+
+class Totals(NamedTuple):
+    """What was seen of one matrix's inputs, and in how many rows."""
+
+    statistics: Statistics
+    rows: int
+    rotated_amax: jax.Array | None
 
 
 class _Sums(NamedTuple):
@@ -111,12 +119,15 @@ class Gathered:
         """Rows of any of the matrices, drawn by their weights."""
         return jnp.concatenate(self._samples) if self._samples else None
 
-    def totals(self, matrix: int) -> tuple[Statistics, int, float, jax.Array | None]:
-        """Gives the statistics, the count of rows, their total weight, and any rotated maximum."""
+    def totals(self, matrix: int) -> Totals:
         halves = [_of_matrix(half, matrix) for half in self._halves.values()]
         sums, maxima = functools.reduce(_added, halves)
         statistics = Statistics(sums.hessian, sums.magnitude, maxima.amax)
-        return statistics, int(sums.rows), float(sums.weight), maxima.rotated_amax
+        return Totals(statistics, int(sums.rows), maxima.rotated_amax)
+
+    def weight(self, matrix: int) -> float:
+        """Gives the total weight of one matrix's rows."""
+        return sum(float(sums.weight[matrix]) for sums, _ in self._halves.values())
 
     def errors(self, matrix: int, w: jax.Array) -> tuple[Regression, ...]:
         """Gives the even and the odd batches' errors at the outputs of `w`, if there are both."""
@@ -138,7 +149,7 @@ def gathered(
     requests: Sequence[Request],
     starts: Sequence[int],
     weights: Sequence[RowWeights | None],
-    options: Options,
+    extras: Extras,
     reference: Reference | None = None,
 ) -> list[Gathered]:
     """Runs the block on each batch, and gives the totals for each request.
@@ -150,11 +161,11 @@ def gathered(
       requests: what to gather.
       starts: for each request, the first matrix of its stack that is wanted.
       weights: for each request, how its rows count, or None if they count alike.
-      options: what to gather beside the statistics.
+      extras: what to gather beside the statistics.
       reference: for requests with errors. Without it, the errors are those of rounding the inputs.
     """
     count = len(streams)
-    rows = -(-_SAMPLE_ROWS // count) if options.sample else 0
+    rows = -(-_SAMPLE_ROWS // count) if extras.sample else 0
     correlations = [np.float32(w.correlation) if w and w.correlation else None for w in weights]
     shared = block, reference and reference.block, np.array(starts, np.int32), correlations
     batches = (
@@ -165,7 +176,7 @@ def gathered(
     )
 
     def attempt(loop_runs: int) -> Iterator[Any]:
-        gather = _gatherer(tuple(requests), options, rows, loop_runs, network.examples_in)
+        gather = _gatherer(tuple(requests), extras, rows, loop_runs, network.examples_in)
         return network.each_batch(gather, shared, *batches)
 
     loop_runs = 1
@@ -184,7 +195,7 @@ def gathered(
 @functools.lru_cache(maxsize=64)
 def _gatherer(
     requests: tuple[Request, ...],
-    options: Options,
+    extras: Extras,
     sample_rows: int,
     loop_runs: int,
     examples_in: Callable[..., int | None],
@@ -209,7 +220,7 @@ def _gatherer(
             requests, starts, weights, correlations, strict=True
         ):
             uses = [_rows_of(request, tiles, start) for tiles in recorded[request.weight]]
-            uses = _weighted(uses, own, options.size_power)
+            uses = _weighted(uses, own, extras.size_power)
             if request.errors == "outputs":
                 uses = [use._replace(errors=(right - output).astype(jnp.float32)) for use in uses]
             elif request.errors and right_inputs is not None:
@@ -220,7 +231,7 @@ def _gatherer(
             width = request.axes.sizes(block.tensors[request.weight].shape)[2]
             sample = _sample(uses, width, sample_rows, batch) if sample_rows else None
             shared_by = None if correlation is None else (examples_in(stream), correlation)
-            found.append((_totals(request, uses, width, options, shared_by), sample))
+            found.append((_totals(request, uses, width, extras, shared_by), sample))
         every = [tiles for each in recorded.values() for tiles in each]
         shortfalls = [jnp.float32(tiles.runs) / jnp.float32(tiles.capacity) for tiles in every]
         return found, jnp.max(jnp.array([0, *shortfalls], jnp.float32))
@@ -242,7 +253,7 @@ class _Rows(NamedTuple):
     error_sums: jax.Array | None = None
 
 
-def _rows_of(request: Request, tiles: Tiles, start: jax.Array) -> _Rows:
+def _rows_of(request: Request, tiles: Recorded, start: jax.Array) -> _Rows:
     """Gives the rows, with weight zero for padding and for matrices that are not wanted."""
     given, rounded = tiles.values
     slots = tiles.slots - start
@@ -310,7 +321,7 @@ def _totals(
     request: Request,
     uses: list[_Rows],
     width: int,
-    options: Options,
+    extras: Extras,
     correlated: tuple[int | None, jax.Array] | None,
 ) -> tuple[_Sums, _Maxima]:
     """`correlated` has the count of examples, and the correlation of the gradients within one."""
@@ -319,16 +330,15 @@ def _totals(
         seen = Statistics.init(width).update(rows.x, rows.weights)
         given = jnp.where(rows.weights[:, None] > 0, rows.given, 0)
         rotated = None
-        if options.rotated_amax:
+        if extras.rotated_amax:
             rotated = jnp.abs(hadamard(given, block_for(width))).max(0, initial=0).max()
         count = rows.counts.sum(dtype=jnp.float32)
         cross = None if rows.errors is None else dot(rows.x.T, rows.errors)
         hessian = seen.hessian
         if rows.x_sums is not None:
             hessian += dot(rows.x_sums.T, rows.x_sums)
-            cross = (
-                cross if rows.error_sums is None else cross + dot(rows.x_sums.T, rows.error_sums)
-            )
+            if cross is not None and rows.error_sums is not None:
+                cross += dot(rows.x_sums.T, rows.error_sums)
         return (
             _Sums(hessian, seen.magnitude, count, rows.weights.sum(), cross),
             _Maxima(jnp.abs(given).max(0, initial=0), rotated),

@@ -15,7 +15,7 @@ import numpy as np
 from numfmt.calibration import recording
 from numfmt.calibration.gathering import LEAST_WEIGHT
 from numfmt.calibration.network import Block, Group, Network, Stream, Tensors
-from numfmt.calibration.recording import Recorder, Runnable, Tiles, by_example, summed_by_matrix
+from numfmt.calibration.recording import Recorded, Recorder, Runnable, by_example, summed_by_matrix
 from numfmt.calibration.results import Store
 from numfmt.ptq.statistics import dot, with_products
 from numfmt.tracing.axes import Axes
@@ -243,7 +243,7 @@ _NOTHING = np.zeros(0, np.float32)
 class _Use:
     """One use of a group: each layer's gradients `[tiles, rows, outputs]`, and what it recorded."""
 
-    def __init__(self, gradients: Sequence[jax.Array], recorded: Sequence[Tiles]) -> None:
+    def __init__(self, gradients: Sequence[jax.Array], recorded: Sequence[Recorded]) -> None:
         self._gradients, self._slots = gradients, recorded[0].slots
         of_layers = (
             dot(jnp.square(gradient), tiles.values[..., None])[..., 0]

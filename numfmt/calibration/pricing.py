@@ -8,7 +8,7 @@ import numpy as np
 
 from numfmt.calibration import gathering, recording, rounding, schedule
 from numfmt.calibration.engine import Calibration
-from numfmt.calibration.gathering import Options, Request, RowWeights
+from numfmt.calibration.gathering import Extras, Request, RowWeights
 from numfmt.calibration.network import GroupKey, Stream
 from numfmt.calibration.protocol import Layers, Pass, needs_of
 from numfmt.calibration.recording import Runnable
@@ -49,14 +49,12 @@ def group_costs(
                     for s in spans
                 ],
             )
-            every = gathering.gathered(
-                network, dense, streams, requests, starts, weights, Options()
-            )
+            every = gathering.gathered(network, dense, streams, requests, starts, weights, Extras())
             for span, group, gathered in zip(spans, groups, every, strict=True):
                 w, outputs = group.matrices(block.tensors), found.output_hessians.get(span.group)
                 key = index, span.group
                 for matrix in range(span.start, span.stop):
-                    statistics, rows, *_ = gathered.totals(matrix - span.start)
+                    statistics, rows, _ = gathered.totals(matrix - span.start)
                     layers = Layers(w[matrix], options[key][0], statistics, max(rows, 1))
                     own = matrix_costs(layers, options[key], calibration.passes, group.may_rotate)
                     if outputs is not None:

@@ -72,7 +72,7 @@ class Runnable(NamedTuple):
     roundings: Mapping[str, InputRounding]
 
 
-class Tiles(NamedTuple):
+class Recorded(NamedTuple):
     """What was recorded of one product.
 
     Attributes:
@@ -158,13 +158,13 @@ class Recorder:
 
     def run(
         self, probes: dict[str, list[jax.Array]] | None = None
-    ) -> tuple[Stream, dict[str, list[Tiles]]]:
+    ) -> tuple[Stream, dict[str, list[Recorded]]]:
         """Gives the block's output, and for each watched weight the tiles of each of its uses."""
         state = {}
         for product, (values, slots, _) in self._shapes.items():
             empty = jax.tree.map(functools.partial(self._zeros, product), (values, slots))
             capacity = jnp.int32(self._capacities[product])
-            state[self._keys[product]] = Tiles(empty[0], empty[1] - 1, jnp.int32(0), capacity)
+            state[self._keys[product]] = Recorded(empty[0], empty[1] - 1, jnp.int32(0), capacity)
         by_product = None
         if probes is not None:
             remaining = {name: iter(each) for name, each in probes.items()}
@@ -182,7 +182,9 @@ class Recorder:
         tiles, *rest = one_run.shape
         return jnp.zeros((self._capacities[product] * tiles, *rest), one_run.dtype)
 
-    def _rewritten(self, state: dict[str, Tiles], probes: Any) -> tuple[Stream, dict[str, Tiles]]:
+    def _rewritten(
+        self, state: dict[str, Recorded], probes: Any
+    ) -> tuple[Stream, dict[str, Recorded]]:
         program = self._program
         substitutes = {
             index: _numbered(program.leaves[index], self._axes[name])
@@ -193,8 +195,8 @@ class Recorder:
         return Rewriter(self._names, handler, self._keys).run(program, substitutes, state)
 
     def _product(
-        self, probes: Any, product: Product, operands: list[Any], tiles: Tiles | None
-    ) -> tuple[jax.Array, Tiles | None]:
+        self, probes: Any, product: Product, operands: list[Any], tiles: Recorded | None
+    ) -> tuple[jax.Array, Recorded | None]:
         name = self._names[product]
         form = as_matmul(product, operands) if isinstance(operands[product.side], Held) else None
         shape = self._program.avals[product.weight.leaf].shape  # type: ignore[union-attr]

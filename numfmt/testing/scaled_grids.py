@@ -36,7 +36,7 @@ def unexplained(
     )
 
     wrong, fewest = ~settled, np.where(settled, 0, np.inf)
-    elements = _Elements(scheme)
+    elements = _ScaledElements(scheme)
     element = elements.toward_zero(extreme / np.maximum(least, 1e-300) * (1 + 2 * precision))
     while True:
         scale = np.where(largest == 0, greatest, extreme / np.where(element == 0, np.nan, element))
@@ -57,7 +57,7 @@ def unexplained(
         greatest = np.where(settled, 0, greatest)
 
 
-class _Elements:
+class _ScaledElements:
     """The values of `element - zero_point`. With a stored zero point, any whole number may be."""
 
     def __init__(self, scheme: Scheme) -> None:

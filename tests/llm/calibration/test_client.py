@@ -15,7 +15,7 @@ from numfmt.calibration.methods import passes_of, rotating_online
 from numfmt.calibration.network import Precisions
 from numfmt.calibration.results import BlockResult, Store
 from numfmt.llm.calibration.network import LanguageModel
-from numfmt.llm.calibration.tensors import with_tensors
+from numfmt.llm.calibration.tensors import tensors_of, with_tensors
 from numfmt.ptq.distillation import divergence, no_moves
 from numfmt.reporting import stages
 from tests.llm.tiny import TOKENS, VARIANTS, save_family, save_model
@@ -116,6 +116,10 @@ class Watching(Pass):
 
 def test_experts_get_the_same_passes_as_other_layers(tmp_path):
     model, watching = loaded("mixtral", tmp_path), Watching()
+    norm = "post_attention_layernorm.weight"
+    tensors = tensors_of(model.layers[0])
+    tensors[norm] *= np.exp(normal(32))  # Outlier channels give the rescaling something to do.
+    model.layers[0] = with_tensors(model.layers[0], tensors)
     windows = np.random.default_rng(0).integers(0, 64, (4, 32))
     passes = watching, *rotating_online(passes_of("standard", None))
     network, scheme = network_of(model, windows), nf.get_scheme("int4", block=32)
