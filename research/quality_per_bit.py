@@ -28,7 +28,6 @@ def ours(*words: str) -> dict[str, dict]:
 series = {
     "plain rounding": (ours("rtn"), {"marker": "o", "color": "C0", "fillstyle": "none"}),
     "standard": (ours(), {"marker": "o", "color": "C0"}),
-    "best": (ours("best"), {"marker": "D", "color": "C2"}),
     "--bits, standard": (ours("--bits"), {"marker": "s", "color": "C4"}),
     "llm-compressor": (record["llm-compressor"], {"marker": "x", "color": "C3"}),
     "llama.cpp": (record["llama.cpp"], {"marker": "+", "color": "black"}),

@@ -21,7 +21,6 @@ POINTS = [
     *(f"{scheme} --method rtn" for scheme in SCHEMES),
     *SCHEMES,
     "--scheme nvfp4 --activations nvfp4",
-    "--bits 3",
     "--bits 4.5",
 ]
 
