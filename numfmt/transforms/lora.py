@@ -125,18 +125,18 @@ def with_lora(params: Any, adapters: Mapping[str, Adapter]) -> Any:
     return _map_adapted(lambda name, base, adapter: Adapted(base, adapter), params, adapters)
 
 
-def merge_lora(params: Any, adapters: Mapping[str, Adapter], *, requantize: bool = True) -> Any:
+def merge_lora(params: Any, adapters: Mapping[str, Adapter], *, requantize: bool = False) -> Any:
     """Add each adapter's change to its weight, so that the adapters are no longer needed.
 
-    A dense weight stays dense, in its dtype. A lossless one becomes a dense bf16 array. A `QArray`
-    is decoded, changed, and rounded to nearest again with new scales. It keeps its scheme and its
-    axes, and any rotation, permutation and channel scales. That rounding adds error, and can erase
-    a change that is small beside the scheme's steps.
+    A dense weight stays dense, in its dtype. A lossless one becomes a dense bf16 array, and a
+    `QArray` a float32 array.
 
     Args:
       params: the base, before `with_lora` or `prepare`.
       adapters: as from `init_lora`.
-      requantize: if false, each adapted `QArray` becomes a float32 array, with no new rounding.
+      requantize: if true, each adapted `QArray` is rounded to nearest again, with new scales. It
+        keeps its scheme and its axes, and any rotation, permutation and channel scales. That
+        rounding can erase a change that is small beside the scheme's steps.
 
     Returns:
       A tree of the same structure. Weights with no adapter are returned as they are.

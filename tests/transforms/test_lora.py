@@ -63,11 +63,11 @@ def test_merged_weights_give_what_adapted_ones_do(name, scheme):
     small = nf.quantize_tree(params, scheme, like=(apply, x))
     adapters = trained(small, apply, x)
     expected = jax.jit(served(apply))(nf.with_lora(small, adapters), x)
-    dense = nf.merge_lora(small, adapters, requantize=False)
+    dense = nf.merge_lora(small, adapters)
     assert relative_error(apply(dense, x), expected) < 1e-5
     assert relative_error(apply(decoded(small), x), expected) > 1e-2
     again = nf.quantize_tree(dense, scheme, like=(apply, x))
-    assert_bit_identical(nf.merge_lora(small, adapters), again)
+    assert_bit_identical(nf.merge_lora(small, adapters, requantize=True), again)
 
 
 @pytest.mark.parametrize("pack", [lambda w: w, nf.lossless.compress])
@@ -90,7 +90,8 @@ def test_a_calibrated_weight_keeps_its_basis():
         channel_scale=jnp.asarray(rng.uniform(0.5, 2, 64), jnp.bfloat16),
     )
     adapters = trained({"w": base})
-    merged = jax.jit(nf.merge_lora)({"w": base}, adapters)["w"]
+    merge = jax.jit(nf.merge_lora, static_argnames="requantize")
+    merged = merge({"w": base}, adapters, requantize=True)["w"]
     assert jax.tree.structure(merged) == jax.tree.structure(base)
     exact = np.float64(base) + change(adapters["w"])
     assert (
