@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 
 from numfmt.native import build, library
-from tests.support import forget_traces
 
 HERE = Path(__file__).parent
 WARNINGS = "-Wall", "-Wextra", "-Werror", "-Wno-psabi"
@@ -71,9 +70,9 @@ def running(command):
         patch.setattr(library, "_load", lambda: library.Library(name, int(lanes), None))
         patch.setattr(library, "call", call)
         patch.setattr(library, "call_on_host", call_on_host)
-        forget_traces()
+        jax.clear_caches()  # A cached trace would call the other build.
         try:
             yield name
         finally:
-            forget_traces()
+            jax.clear_caches()
     assert child.returncode == 0
