@@ -48,7 +48,7 @@ for options, point in (ours("rtn") | ours("--bits")).items():
     axes.annotate(name, place, (0, 5), textcoords="offset points", ha="center", fontsize=8)
 axes.set(xlabel="File (MB)", ylabel="KL from the original (nats a token)", title="SmolLM2-135M")
 axes.grid(alpha=0.3, which="both")
-axes.legend(loc="upper center", framealpha=1)
+axes.legend(loc="upper left", framealpha=1)
 
 # %%
 gains = {
