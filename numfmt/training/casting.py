@@ -47,6 +47,23 @@ def current_amax(x: jax.Array, state_amax: jax.Array, element: Format) -> jax.Ar
     return jnp.where(amax > 0, usable_amax(amax, element), element.max)
 
 
+def fitted_at_first(x: jax.Array, state_amax: jax.Array, element: Format) -> jax.Array:
+    """Return the delayed amax, or one that suits `x` while the state has its first scale of 1."""
+    is_first = state_amax == element.max
+
+    def branched() -> jax.Array:
+        return lax.cond(is_first, lambda: fitted_amax(x, state_amax, element), lambda: state_amax)
+
+    def selected() -> jax.Array:
+        return jnp.where(is_first, fitted_amax(x, state_amax, element), state_amax)
+
+    if not is_sharded(x) and not varying(x):
+        return branched()
+    # The amax is a collective here. XLA's CPU runtime does not order one in a branch against those
+    # outside it, so the devices could each wait in a different one.
+    return platforms.on_platforms(cpu=selected, default=branched)
+
+
 def fitted_amax(x: jax.Array, state_amax: jax.Array, element: Format) -> jax.Array:
     """Return an amax that suits `x`, to use in place of a delayed one.
 

@@ -253,11 +253,7 @@ class DelayedScaling(Recipe):
         # often far below it, and under that scale an integer format flushes all that is below 0.5.
         if state.element in (E4M3, E5M2) and role != "gradient":
             return state.amax
-        return lax.cond(
-            state.amax == state.element.max,
-            lambda: casting.fitted_amax(x, state.amax, state.element),
-            lambda: state.amax,
-        )
+        return casting.fitted_at_first(x, state.amax, state.element)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

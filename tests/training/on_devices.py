@@ -73,8 +73,9 @@ def check(recipe, layout, style):
     arguments = jax.tree.map(place, specs, jax.device_get((WS, states, X)))
     with jax.set_mesh(mesh):
         results = two_steps(step, *arguments)
+        text = step.lower(*arguments).compile().as_text()
+        assert " conditional(" not in text, "a collective in a branch can deadlock on a CPU"
         if layout == "tensor":
-            text = step.lower(*arguments).compile().as_text()
             assert not re.search(r"all-gather(-start)?\(", text), "an operand was gathered"
     for actual, wanted in zip(*map(jax.tree.leaves, (results, expected)), strict=True):
         for shard in actual.addressable_shards:
