@@ -60,7 +60,7 @@ figure = rows.plot()
 worst = max((row for row in rows if row.scheme == SCHEMES[-1]), key=lambda row: row.effect)
 
 # %% [markdown]
-# Then all of them are, plainly and at the standard effort, and the model runs from the packed weights.
+# Then all of them are, plainly and with calibration, and the model runs from the packed weights.
 
 # %%
 exact, served = resnet(params, unseen), nf.transform(resnet)
