@@ -18,6 +18,8 @@ from numfmt.quant.storage import from_stored, moves_inputs, stored_codes
 from pallas_kernels import architectures
 from pallas_kernels.fp8.config import Config
 
+Operand = QArray | jax.Array
+
 
 def has_outer_scales(scheme: Scheme) -> bool:
     """Say whether every scale can wait until after the sum."""
@@ -40,21 +42,25 @@ def tensor_core_product(x: QArray, w: QArray) -> jax.Array:
     return _product(x, w, True) if has_outer_scales(x.scheme) else blackwell.product(x, w)
 
 
-def xla_product(a: QArray, b: QArray) -> jax.Array:
+def xla_product(a: Operand, b: Operand) -> jax.Array:
     """Multiply in float32. On a GPU, operands reach the narrowest tensor cores that are exact."""
     cuda = functools.partial(_product, on_gpu=True)
     default = functools.partial(_product, on_gpu=False)
     return platforms.on_platforms(a, b, cuda=cuda, default=default)
 
 
-def _product(a: QArray, b: QArray, on_gpu: bool) -> jax.Array:
+def _product(a: Operand, b: Operand, on_gpu: bool) -> jax.Array:
+    if not (isinstance(a, QArray) and isinstance(b, QArray)):
+        left, right = (dequantize(q) if isinstance(q, QArray) else q for q in (a, b))
+        return jnp.matmul(left, right, preferred_element_type=jnp.float32)
     if not a.size * b.size:  # an empty axis has no scales to broadcast
         return element_product(a, b, False)
     if all(has_outer_scales(q.scheme) and not moves_inputs(q) for q in (a, b)):
         left, right = (from_stored(q, stored_scale(q)) for q in (a, b))
         right = right.reshape((*[1] * left.ndim, *right.shape)[-left.ndim :])
         return element_product(a, b, on_gpu) * left * right
-    if not (on_gpu and _fits_bf16(a.scheme) and _fits_bf16(b.scheme)):
+    by_row = any(q.tensor_scale is not None and q.tensor_scale.ndim for q in (a, b))
+    if by_row or not (on_gpu and _fits_bf16(a.scheme) and _fits_bf16(b.scheme)):
         return jnp.matmul(dequantize(a), dequantize(b), precision="highest")
     blocks = (dequantize(_without_tensor_scale(q), jnp.bfloat16) for q in (a, b))
     y = jnp.matmul(*blocks, preferred_element_type=jnp.float32)
