@@ -126,6 +126,31 @@ INLINE V FoldEach(V* v, Combine combine) {
   }
 }
 
+// Lane `Lane ^ Distance` of `a` and lane `Lane` of `b` trade places, where `Lane` lacks that bit.
+template <int Distance, class V, size_t... Lane>
+INLINE void Exchange(V& a, V& b, std::index_sequence<Lane...>) {
+#if defined(__clang__)
+  const V low =
+      __builtin_shufflevector(a, b, (Lane & Distance ? kLanes + Lane - Distance : Lane)...);
+  b = __builtin_shufflevector(a, b, (Lane & Distance ? kLanes + Lane : Lane + Distance)...);
+#else
+  const V low =
+      __builtin_shuffle(a, b, U32{(Lane & Distance ? kLanes + Lane - Distance : Lane)...});
+  b = __builtin_shuffle(a, b, U32{(Lane & Distance ? kLanes + Lane : Lane + Distance)...});
+#endif
+  a = low;
+}
+
+// Transposes a square of 32-bit words: lane j of v[i] becomes lane i of v[j].
+template <int Distance = kLanes / 2, class V>
+INLINE void Transpose(V (&v)[kLanes]) {
+  UNROLLED for (int i = 0; i < kLanes; ++i) {
+    if (!(i & Distance))
+      Exchange<Distance>(v[i], v[i + Distance], std::make_index_sequence<kLanes>());
+  }
+  if constexpr (Distance > 1) Transpose<Distance / 2>(v);
+}
+
 template <class V>
 INLINE auto Sum(V v) {
   return Fold(v, [](V a, V b) { return a + b; });
