@@ -154,20 +154,29 @@ def _round_to(
 def _encode(
     x: jax.Array, fmt: Format, rounding: Rounding, saturate: bool, key: jax.Array | None
 ) -> jax.Array:
+    random = None if key is None else jax.random.bits(key, x.shape, jnp.uint32)
+    return encode_with(x, fmt, rounding, random, saturate)
+
+
+@functools.partial(jax.jit, static_argnames=("fmt", "rounding", "saturate"))
+def encode_with(
+    x: jax.Array, fmt: Format, rounding: Rounding, random: jax.Array | None, saturate: bool = True
+) -> jax.Array:
+    """Encode as `encode` does, given a `random` uint32 for each value in place of a key."""
     if not saturate and x.dtype.name == str(native_dtype(fmt)):
         return codes_of(x, fmt)
     bits = to_bits(widen(x))
     if isinstance(fmt, FloatFormat):
         # NumPy's own cast to float16 keeps a NaN's payload; those of ml_dtypes do not.
         payload = fmt == FP16 and x.dtype.itemsize >= 4
-        codes = _float_codes(bits, fmt, rounding, saturate, key, payload)
+        codes = _float_codes(bits, fmt, rounding, saturate, random, payload)
     else:
         bits = jnp.where(bits & MAGNITUDE > INFINITY, 0, bits)
         if isinstance(fmt, IntFormat):
-            value = round_to_integer(bits, rounding, key)
+            value = round_to_integer(bits, rounding, random)
             codes = jnp.clip(value, fmt.min, fmt.max) & ((1 << fmt.bits) - 1)
         else:
-            codes = _table_codes(bits, fmt, rounding, key)
+            codes = _table_codes(bits, fmt, rounding, random)
     return codes.astype(code_dtype(fmt.bits))
 
 
@@ -176,7 +185,7 @@ def _float_codes(
     fmt: FloatFormat,
     rounding: Rounding,
     saturate: bool,
-    key: jax.Array | None,
+    random: jax.Array | None,
     keep_payload: bool,
 ) -> jax.Array:
     """Encode float32 `bits` in a float format: round, limit the range, then add sign and NaN."""
@@ -184,7 +193,7 @@ def _float_codes(
     magnitude = bits & MAGNITUDE
     if not fmt.subnormals and mantissa_bits == 0 and rounding == "nearest_even":
         rounding = "nearest_away"  # This follows ml_dtypes: the only significand, 1, is odd.
-    codes = round_magnitude(bits, fmt.min_exponent, mantissa_bits, rounding, key)
+    codes = round_magnitude(bits, fmt.min_exponent, mantissa_bits, rounding, random)
     if not fmt.subnormals:
         first_normal = 1 << mantissa_bits
         codes = jnp.maximum(codes, first_normal) - first_normal
@@ -224,7 +233,7 @@ def _float_codes(
 
 
 def _table_codes(
-    bits: jax.Array, fmt: TableFormat, rounding: Rounding, key: jax.Array | None
+    bits: jax.Array, fmt: TableFormat, rounding: Rounding, random: jax.Array | None
 ) -> jax.Array:
     """Encode float32 `bits` in a table, by counting the thresholds that each value passes."""
 
@@ -235,11 +244,11 @@ def _table_codes(
 
     if rounding != "stochastic":
         return steps_passed(rounding)
-    assert key is not None
+    assert random is not None
     below = jnp.minimum(steps_passed("down"), len(fmt.values) - 2)
     low = decode(below, fmt)
     high = decode(below + 1, fmt)
-    chance = jax.random.uniform(key, bits.shape, jnp.float32)
+    chance = (random >> 9).astype(jnp.float32) * 2.0**-23
     return below + (chance * (high - low) < bits.view(jnp.float32) - low).astype(jnp.int32)
 
 

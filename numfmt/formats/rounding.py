@@ -38,9 +38,12 @@ def round_magnitude(
     min_exponent: int,
     mantissa_bits: int,
     rounding: Rounding,
-    key: jax.Array | None,
+    random: jax.Array | None,
 ) -> jax.Array:
-    """Round |x| to a float with subnormals and no top exponent, and return its uint32 code."""
+    """Round |x| to a float with subnormals and no top exponent, and return its uint32 code.
+
+    Stochastic rounding takes a `random` uint32 for each value.
+    """
     magnitude = (bits & MAGNITUDE).astype(jnp.int32)
     lowest = min_exponent + 127  # the target's first normal binade, as a float32 exponent field
     if rounding == "nearest_even" and 1 <= mantissa_bits < 22 and mantissa_bits + 1 < lowest < 200:
@@ -65,9 +68,9 @@ def round_magnitude(
     elif rounding == "nearest_away":
         increment = (dropped + 1) >> 1
     elif rounding == "stochastic":
-        assert key is not None
+        assert random is not None
         significand >>= distance - shift
-        increment = jax.random.bits(key, bits.shape, jnp.uint32) & dropped
+        increment = random & dropped
     else:
         increment = jnp.where(truncates(bits, rounding), 0, dropped)
     return (significand + increment) >> shift
@@ -86,11 +89,11 @@ def _nearest_even(magnitude: jax.Array, lowest: int, mantissa_bits: int) -> jax.
     return jnp.where(magnitude < lowest << 23, subnormal, normal)
 
 
-def round_to_integer(bits: jax.Array, rounding: Rounding, key: jax.Array | None) -> jax.Array:
+def round_to_integer(bits: jax.Array, rounding: Rounding, random: jax.Array | None) -> jax.Array:
     """Round float32 `bits` to int32.
 
     The result is exact up to 512, and past that only keeps growing.
     """
     # Small integers are the subnormals of a float whose last place is 1.
-    magnitude = round_magnitude(bits, 8, 8, rounding, key).astype(jnp.int32)
+    magnitude = round_magnitude(bits, 8, 8, rounding, random).astype(jnp.int32)
     return jnp.where(bits >= SIGN, -magnitude, magnitude)

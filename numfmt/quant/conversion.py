@@ -12,7 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 from numpy.lib.array_utils import normalize_axis_index
 
 from numfmt.formats import encode
-from numfmt.formats.encoding import straight_through
+from numfmt.formats.encoding import encode_with, straight_through
 from numfmt.formats.hadamard import hadamard
 from numfmt.formats.narrowing import is_narrower
 from numfmt.formats.registry import native_dtype
@@ -28,6 +28,7 @@ from numfmt.quant.scales import Scales, choose_scales
 from numfmt.quant.scheme import Scheme, SchemeLike, get_scheme, is_fitted
 from numfmt.quant.sharding import is_sharded, partitioned, spec_of
 from numfmt.quant.storage import merged, to_stored
+from pallas_kernels.block_scaled.random import positions, random_bits, seed_of
 
 
 def quantize(
@@ -226,19 +227,22 @@ def _quantize(
 ) -> QArray:
     """Quantize with a branch for each platform: native kernels for "cpu", JAX for "default"."""
     x, order = to_stored(lax.stop_gradient(w), axis)
+    seed = None if key is None else seed_of(key)
 
     def in_jax(x: jax.Array) -> QArray:
         x = widen(x)
+        random = None if seed is None else random_bits(seed, positions(x.shape))
         if scheme.scale_format is None:  # no scale can mark infinity, so it must not saturate
-            codes = encode(x, scheme.element, rounding, key=key)
+            codes = encode_with(x, scheme.element, rounding, random)
             codes = jnp.where(jnp.isinf(x), encode(x, scheme.element, saturate=False), codes)
             return qarray.assemble(codes, None, None, None, scheme, order)
+        random = None if random is None else to_blocks(random, scheme.block)
         if is_fitted(scheme):
-            return fitting.quantized(x, scheme, order, rounding, key)
+            return fitting.quantized(x, scheme, order, rounding, random)
         blocks = to_blocks(x, scheme.block)
         scales = choose_scales(blocks, scheme, amax, given)
         grid = lax.optimization_barrier(scales.grid(scheme))
-        codes = lax.optimization_barrier(encode_elements(blocks, grid, scheme, rounding, key))
+        codes = lax.optimization_barrier(encode_elements(blocks, grid, scheme, rounding, random))
         return with_scales(from_blocks(codes, scheme.block, x.shape), scales, scheme, order)
 
     natively = functools.partial(

@@ -5,8 +5,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from numfmt.formats import decode, encode
+from numfmt.formats import decode
 from numfmt.formats.bits import to_bits
+from numfmt.formats.encoding import encode_with
 from numfmt.formats.registry import E8M0
 from numfmt.formats.rounding import Rounding, round_to_integer
 from numfmt.formats.types import IntFormat
@@ -37,15 +38,18 @@ def encode_elements(
     grid: Grid,
     scheme: Scheme,
     rounding: Rounding = "nearest_even",
-    key: jax.Array | None = None,
+    random: jax.Array | None = None,
 ) -> jax.Array:
-    """Round float32 values to the codes of their grid."""
+    """Round float32 values to the codes of their grid.
+
+    Stochastic rounding takes a `random` uint32 for each value.
+    """
     steps = in_steps(x, grid.step, scheme)
     if not isinstance(scheme.element, IntFormat):
-        return encode(steps, scheme.element, rounding, key=key)
+        return encode_with(steps, scheme.element, rounding, random)
     # Round before adding the zero point: the sum would round a second time, and move the sign.
     element = scheme.element
-    whole = round_to_integer(to_bits(steps), rounding, key)
+    whole = round_to_integer(to_bits(steps), rounding, random)
     if not scheme.symmetric:  # its grid may run past float32 on one side
         most = jnp.fmin(SAFELY_FINITE / grid.step, 512).astype(jnp.int32)
         whole = jnp.clip(whole, -most, most)

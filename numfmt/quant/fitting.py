@@ -30,9 +30,16 @@ class Terms(NamedTuple):
 
 
 def quantized(
-    x: jax.Array, scheme: Scheme, order: tuple[int, ...], rounding: Rounding, key: jax.Array | None
+    x: jax.Array,
+    scheme: Scheme,
+    order: tuple[int, ...],
+    rounding: Rounding,
+    random: jax.Array | None,
 ) -> QArray:
-    """Quantize `x` along its last axis, with the terms of least squared error for each block."""
+    """Quantize `x` along its last axis, with the terms of least squared error for each block.
+
+    Stochastic rounding takes `random` words, in blocks.
+    """
     blocks = to_blocks(x, scheme.block)
     largest = jnp.abs(blocks).max(-1, keepdims=True)
     unit = 1 / jnp.clip(largest, 2.0**-120, 2.0**120)  # This keeps the squares within float32.
@@ -54,7 +61,7 @@ def quantized(
     first = trial(blocks, jnp.asarray(candidates[0]), outer, scheme)
     start = first, jnp.full_like(first.step, jnp.inf)
     (terms, _), _ = lax.scan(attempt, start, jnp.asarray(candidates))
-    codes, _ = rounded(blocks, _for_each_value(terms), scheme, rounding, key)
+    codes, _ = rounded(blocks, _for_each_value(terms), scheme, rounding, random)
     return assembled(from_blocks(codes, scheme.block, x.shape), terms, outer, scheme, order)
 
 
@@ -111,14 +118,14 @@ def rounded(
     terms: Terms,
     scheme: Scheme,
     rounding: Rounding = "nearest_even",
-    key: jax.Array | None = None,
+    random: jax.Array | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """Round `x` under these terms, whose step may be negative or zero. Return codes and values."""
     size = jnp.abs(terms.step)
     zero = scheme.implied_zero
     upright = jnp.where(size == 0, 0, (x + terms.offset) * jnp.sign(terms.step))
     grid = Grid(jnp.where(size == 0, 1, size), zero)
-    codes = encode_elements(upright, grid, scheme, rounding, key)
+    codes = encode_elements(upright, grid, scheme, rounding, random)
     return codes, decode_elements(codes, Grid(terms.step, zero), scheme) - terms.offset
 
 

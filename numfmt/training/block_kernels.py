@@ -12,6 +12,7 @@ from numfmt.ops import Choice
 from numfmt.quant import QArray, Scheme, get_scheme
 from numfmt.quant.scales import storable_codes, tensor_scale
 from numfmt.training import casting, counters
+from pallas_kernels.block_scaled.random import seed_of
 
 
 def cast(
@@ -60,7 +61,7 @@ def cast(
 
 
 def _settings(tensor: jax.Array, key: jax.Array | None, scheme: Scheme) -> jax.Array:
-    """Pack a copy's tensor scale, its range of scale codes and its key into five words."""
-    words = jnp.zeros(2, jnp.uint32) if key is None else jax.random.key_data(key)
+    """Pack a copy's tensor scale, its range of scale codes and its seed into five words."""
+    words = jnp.zeros(2, jnp.uint32) if key is None else seed_of(key)
     codes = (code.astype(jnp.uint32) for code in storable_codes(tensor, scheme))
     return jnp.hstack([to_bits(tensor), *codes, words])

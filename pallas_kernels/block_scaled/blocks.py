@@ -11,7 +11,6 @@ from jax import lax
 from pallas_kernels.block_scaled import hadamard
 
 MAGNITUDE, INFINITY = np.uint32(0x7FFF_FFFF), np.uint32(0x7F80_0000)
-_ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)  # of Threefry-2x32 (Salmon et al., 2011)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,18 +77,6 @@ def nvfp4(
     pairs = (codes | bits >> 28 & 8).reshape(-1, 2)
     packed = pairs[:, 0] | pairs[:, 1] << 4
     return [packed, *_judged(bits, extent, code, 0x7F, size > _constant(7), codes == 0)]
-
-
-def random_bits(key: list[jax.Array], first: jax.Array, count: int) -> jax.Array:
-    """`jax.random.bits` of a Threefry key, from place `first` of the flattened array."""
-    keys = *key, key[0] ^ key[1] ^ 0x1BD1_1BDA
-    a, b = jnp.full(count, keys[0]), lax.iota(jnp.uint32, count) + (first + keys[1])
-    for turn in range(1, 6):
-        for shift in _ROTATIONS[1 - turn % 2]:
-            a += b
-            b = (b << shift | b >> 32 - shift) ^ a
-        a, b = a + keys[turn % 3], b + (keys[(turn + 1) % 3] + turn)
-    return a ^ b
 
 
 def _judged(

@@ -17,6 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.block_scaled import blocks
 from pallas_kernels.block_scaled.blocks import Recipe
+from pallas_kernels.block_scaled.random import random_bits
 from pallas_kernels.common import interpreter, padded
 from pallas_kernels.fp8.elements import Seen, saturated, seen_in_all, store_seen
 from pallas_kernels.threads import THREADS, look_up, per_thread, thread_index, thread_zeros
@@ -57,7 +58,7 @@ def cast(
     """The copy of `x`, that of its transpose, and what the cast saw.
 
     For each copy, `settings` has five uint32: the tensor scale, the least and greatest code of a
-    scale, and a Threefry key. MXFP8 reads none.
+    scale, and the seed of `random_bits`. MXFP8 reads none.
     """
     block, bands = recipe.block, TILE // recipe.block
     dtype, per_byte = (jnp.uint8, 2) if recipe.fp8 is None else (recipe.fp8, 1)
@@ -73,7 +74,7 @@ def cast(
                 plain.at[pl.ds(index * block, block)],
                 transposed.at[:, pl.ds(index * (block // per_byte), block // per_byte)],
             )
-            places = _places(x.shape, i * TILE + index * block, j * TILE)
+            places = _places(x.shape, recipe, i * TILE + index * block, j * TILE)
             for copy, (bits, extent) in enumerate(
                 _blocks(x_smem, index, shared, recipe, interpret)
             ):
@@ -179,9 +180,13 @@ def _blocks(
         yield bits, extent
 
 
-def _places(shape: tuple[int, ...], row: jax.Array, column: jax.Array) -> list[jax.Array]:
-    """Where each thread's two NVFP4 blocks start, in copies that are padded to whole blocks."""
-    (m, k), thread = (pl.cdiv(size, 16) * 16 for size in shape), thread_index()
+def _places(
+    shape: tuple[int, ...], recipe: Recipe, row: jax.Array, column: jax.Array
+) -> list[jax.Array]:
+    """Find where each thread's two NVFP4 blocks start in their copies. Only a rotation pads one."""
+    m, k = shape
+    m = m if recipe.signs is None else pl.cdiv(m, 16) * 16
+    thread = thread_index()
     row, column = row.astype(jnp.uint32), column.astype(jnp.uint32)
     return [(row + (thread >> 3)) * k + column + 16 * (thread & 7), (column + thread) * m + row]
 
@@ -189,7 +194,9 @@ def _places(shape: tuple[int, ...], row: jax.Array, column: jax.Array) -> list[j
 def _one_block(recipe: Recipe, bits: Any, extent: Any, place: Any, *settings: Any) -> list[Any]:
     if recipe.fp8 is not None:
         return blocks.mxfp8(bits, extent, recipe.fp8)
-    random = blocks.random_bits([*settings[3:]], place, len(bits)) if recipe.stochastic else None
+    random = None
+    if recipe.stochastic:
+        random = random_bits(settings[3:], place + lax.iota(jnp.uint32, len(bits)))
     return blocks.nvfp4(bits, extent, [*settings[:3]], random)
 
 

@@ -173,6 +173,7 @@ def cast_blocks(bits, interpret):
     """A kernel around every function of `blocks`, without TMA, which the evaluator lacks."""
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
+    from pallas_kernels.block_scaled.random import random_bits
     from pallas_kernels.threads import by_thread, per_thread
 
     def each_thread(bits):
@@ -186,7 +187,7 @@ def cast_blocks(bits, interpret):
                 rotated,
                 blocks.largest(rotated),
                 scaling,
-                blocks.random_bits(words[:2], words[2], 16),
+                random_bits(words[:2], words[2] + jnp.arange(16, dtype=jnp.uint32)),
             ),
         ]
         return [jnp.concatenate([each.reshape(-1) for each in results] + [bits[:7]])]
