@@ -15,7 +15,7 @@ import numpy as np
 from numfmt.native import build
 from numfmt.native.launch import per_device, varying_like
 
-_KERNELS = "matmul", "column_sums", "amax", "quantize", "attention", "rms_norm"
+_KERNELS = "matmul", "column_sums", "amax", "quantize", "attention", "rms_norm", "scaled_matmul"
 _OFF = "NUMFMT_NATIVE is off"
 # As in csrc/runtime/call.h. XLA describes the arrays that it passes; these serve calls on the host.
 TYPE_NUMBERS = {

@@ -91,7 +91,7 @@ struct Call {
 
 #define NUMFMT_KERNELS(each)                                                              \
   each(matmul) each(column_sums) each(amax) each(quantize) each(attention) each(rms_norm) \
-      each(unarchive)
+      each(unarchive) each(scaled_matmul)
 
 #define NUMFMT_DECLARE(name) void name(const Call& call);
 namespace kernels {
