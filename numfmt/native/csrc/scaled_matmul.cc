@@ -69,9 +69,7 @@ __attribute__((noinline)) void MultiplyTile(const LeftPanel& left, const RightPa
       const U32 columns[2] = {Pinned(Load<U32>(b)), Pinned(Load<U32>(b + kLanes))};
       UNROLLED for (int r = 0; r < kTileRows; ++r) {
         const U32 row = Splat<U32>(a[r]);
-        UNROLLED for (int c = 0; c < 2; ++c) {
-          sums[r][c] = Pinned(Dot::Add(sums[r][c], row, columns[c]));
-        }
+        UNROLLED for (int c = 0; c < 2; ++c) { sums[r][c] = Dot::Add(sums[r][c], row, columns[c]); }
       }
       a += kTileRows;
       b += kTileColumns;
