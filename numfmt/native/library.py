@@ -15,7 +15,17 @@ import numpy as np
 from numfmt.native import build
 from numfmt.native.launch import per_device, varying_like
 
-_KERNELS = "matmul", "column_sums", "amax", "quantize", "attention", "rms_norm", "scaled_matmul"
+_KERNELS = (
+    "matmul",
+    "column_sums",
+    "amax",
+    "quantize",
+    "cast_maxima",
+    "cast_codes",
+    "attention",
+    "rms_norm",
+    "scaled_matmul",
+)
 _OFF = "NUMFMT_NATIVE is off"
 # As in csrc/runtime/call.h. XLA describes the arrays that it passes; these serve calls on the host.
 TYPE_NUMBERS = {
@@ -24,6 +34,7 @@ TYPE_NUMBERS = {
     "uint8": 6,
     "uint16": 7,
     "uint32": 8,
+    "float16": 10,
     "float32": 11,
     "bfloat16": 16,
 }

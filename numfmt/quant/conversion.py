@@ -246,7 +246,7 @@ def _quantize(
         return with_scales(from_blocks(codes, scheme.block, x.shape), scales, scheme, order)
 
     natively = functools.partial(
-        native.quantized, scheme=scheme, order=order, amax=amax, given=given
+        native.quantized, scheme=scheme, order=order, amax=amax, given=given, seed=seed
     )
     forms: dict[str, Callable[[jax.Array], QArray]] = {"cpu": natively, "default": in_jax}
     q = platforms.on_platforms(x, **{platform: forms[platform] for platform in branches})

@@ -2,14 +2,13 @@
 
 import functools
 import math
-from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from numfmt.formats import FloatFormat, IntFormat, pack
+from numfmt.formats import FloatFormat, Format, IntFormat, TableFormat, pack
 from numfmt.formats.bits import to_bits
 from numfmt.formats.encoding import table_steps
 from numfmt.formats.packing import packed_length
@@ -23,25 +22,35 @@ from numfmt.quant.qarray import QArray
 from numfmt.quant.scheme import Scheme, is_fitted
 from numfmt.quant.storage import spare_codes
 
+ROUNDINGS = "nearest_even", "stochastic"
 _WIDEST_VECTOR = 16
-_FLOAT, _INTEGER, _TABLE = range(3)  # as in csrc/quantize.cc
+_FLOAT, _INTEGER, _TABLE = range(3)  # as in csrc/elements.h
 
 
 def why_not(scheme: Scheme, rounding: Rounding, size: int) -> str | None:
     """Say why the kernels do not take this work, built or not, or return None if they do."""
     element = scheme.element
     block = scheme.block
-    if rounding != "nearest_even" or scheme.scale != "absmax" or is_fitted(scheme):
-        return "the kernels round to nearest even, by the absmax rule"
+    if rounding not in ROUNDINGS or scheme.scale not in ("absmax", "ceil") or is_fitted(scheme):
+        return "the kernels round to nearest even or stochastically, by the absmax or ceil rule"
+    if rounding == "stochastic" and isinstance(element, TableFormat):
+        return "the kernels round to a table's nearest value only"
     if block != "channel" and (not isinstance(block, int) or block % _WIDEST_VECTOR):
         return f"the kernels take whole channels, or blocks in multiples of {_WIDEST_VECTOR}"
-    usual = element.bits <= 8 and scheme.scale_format in (FP32, BF16, FP16, E4M3, E8M0)
-    if isinstance(element, FloatFormat):
-        usual &= element.subnormals and element.mantissa_bits > 0 and element.specials != "fnuz"
-        usual &= element.min_exponent > -100
+    usual = takes(element) and scheme.scale_format in (FP32, BF16, FP16, E4M3, E8M0)
+    usual &= not isinstance(element, FloatFormat) or element.specials != "fnuz"
     if not usual or (scheme.two_level and not scheme.symmetric):
         return f"the kernels do not encode {scheme}"
     return None if size else "the array is empty"
+
+
+def takes(element: Format) -> bool:
+    """Say whether csrc/elements.h can round to this format."""
+    if not isinstance(element, FloatFormat):
+        return element.bits <= 8
+    usual = element.signed and element.subnormals and element.mantissa_bits > 0
+    # The kernels' arithmetic needs room inside float32's range, at both ends.
+    return usual and element.bits <= 8 and element.min_exponent > -64 and element.max < 2.0**100
 
 
 def quantized(
@@ -50,8 +59,12 @@ def quantized(
     order: tuple[int, ...],
     amax: jax.Array | None,
     given: jax.Array | None,
+    seed: jax.Array | None,
 ) -> QArray:
-    """Quantize along the last axis. `amax` and `given` are as `choose_scales` takes them."""
+    """Quantize along the last axis. `amax` and `given` are as `choose_scales` takes them.
+
+    With a `seed` for `random_bits`, the rounding is stochastic.
+    """
     assert scheme.scale_format is not None
     x = x if x.dtype == jnp.bfloat16 else widen(x)
     *rows, length = x.shape
@@ -70,7 +83,9 @@ def quantized(
         jax.ShapeDtypeStruct((*rows, 0 if scheme.symmetric else blocks), jnp.uint8),
     )
     bounds = _fixed_bounds(scheme) if tensor is None else _bounds(lax.stop_gradient(tensor), scheme)
-    data, scale, zero = call("quantize", results, [x, bounds], _encoding(scheme, block))
+    words = bounds if seed is None else jnp.concatenate([bounds[:-2], seed])
+    encoding = _encoding(scheme, block, seed is not None)
+    data, scale, zero = call("quantize", results, [x, words], encoding)
     data = data if bits in (4, 8) else pack(data, bits)
     if scheme.symmetric:
         zero = None
@@ -87,10 +102,11 @@ def _tensor_scale(amax: jax.Array, scheme: Scheme) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=1)
 def _bounds(tensor: jax.Array | None, scheme: Scheme) -> jax.Array:
-    """Pack the kernel's tensor scale, its divisor, and the least and greatest scale code."""
+    """Pack the kernel's tensor scale, its divisor, its range of scale codes, and an empty seed."""
     factor = jnp.float32(1) if tensor is None else tensor
     codes = (code.astype(jnp.uint32) for code in scales.storable_codes(tensor, scheme))
-    return jnp.stack([to_bits(factor), to_bits(scales.levels(scheme) * factor), *codes])
+    no_seed = np.zeros(2, np.uint32)
+    return jnp.stack([to_bits(factor), to_bits(scales.levels(scheme) * factor), *codes, *no_seed])
 
 
 @functools.cache
@@ -100,33 +116,38 @@ def _fixed_bounds(scheme: Scheme) -> np.ndarray:
 
 
 @functools.cache
-def _encoding(scheme: Scheme, block: int) -> list[int | float]:
-    """List the settings of the kernel, in the order in which csrc/quantize.cc reads them."""
+def _encoding(scheme: Scheme, block: int, stochastic: bool) -> list[int | float]:
+    """List an `Encoding` of csrc/quantize.cc."""
     element = scheme.element
     fmt = scheme.scale_format
     assert fmt is not None
     steps: list[int] = []
-    own: Sequence[int | float]
     if isinstance(element, IntFormat):
-        ends = (end & ((1 << element.bits) - 1) for end in (element.max, element.min))
-        kind = _INTEGER
-        own = [element.min, element.max, scheme.implied_zero, 0, 0, *ends]
+        not_finite = [end & ((1 << element.bits) - 1) for end in (element.max, element.min)]
     elif isinstance(element, FloatFormat):
-        shape = element.mantissa_bits, element.min_exponent + 127
-        kind = _FLOAT
-        own = [0, element.max, 0, *shape, *_nan_codes(element)]
+        not_finite = nan_codes(element)
     else:
         steps = table_steps(element, "nearest_even")
-        kind = _TABLE
-        zero_code = sum(step <= 0 for step in steps)
-        own = [0, 0, 0, 0, 0, zero_code, zero_code]
-    common = kind, block, element.bits, scales.has_zero(element)
-    of_scale = fmt.mantissa_bits, max(fmt.min_exponent + 127, 1), _nan_codes(fmt)[0]
-    floor = math.floor(math.log2(scales.levels(scheme)))
-    return [*common, *own, *of_scale, floor, *steps, *[0] * (255 - len(steps))]
+        not_finite = [sum(step <= 0 for step in steps)] * 2
+    common = block, stochastic, scales.has_zero(element), scheme.implied_zero
+    of_scale = fmt.mantissa_bits, max(fmt.min_exponent + 127, 1), nan_codes(fmt)[0]
+    levels = scales.levels(scheme)
+    of_rule = math.floor(math.log2(levels)), scheme.scale == "ceil", float(levels * 2.0**-127)
+    steps = [*steps, *[0] * (255 - len(steps))]
+    return [*element_settings(element), *common, *not_finite, *of_scale, *of_rule, *steps]
 
 
-def _nan_codes(fmt: FloatFormat) -> list[int]:
+def element_settings(element: Format) -> list[int | float]:
+    """List an `Element` of csrc/elements.h."""
+    if isinstance(element, IntFormat):
+        return [_INTEGER, element.bits, element.min, element.max, 0, 0]
+    if isinstance(element, FloatFormat):
+        lowest = element.min_exponent + 127
+        return [_FLOAT, element.bits, 0, element.max, element.mantissa_bits, lowest]
+    return [_TABLE, element.bits, 0, 0, 0, 0]
+
+
+def nan_codes(fmt: FloatFormat) -> list[int]:
     """Return the codes that `encode` gives to a positive and to a negative NaN."""
     sign = 1 << (fmt.bits - 1)
     if not fmt.has_nan:

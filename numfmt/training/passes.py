@@ -143,7 +143,7 @@ def as_maximum(magnitudes: jax.Array) -> jax.Array:
     return from_bits(jnp.where(magnitudes > INFINITY, QUIET_NAN, magnitudes))
 
 
-def total(counts: jax.Array, most: int) -> jax.Array:
+def _total(counts: jax.Array, most: int) -> jax.Array:
     """Add uint32 counts to a float32, rounding once where `most` bounds the sum under 2^32."""
     return counts.sum(dtype=jnp.uint32 if most < 2**32 else jnp.float32).astype(jnp.float32)
 
@@ -154,6 +154,7 @@ def first_counter(
     """Return the counter of the first of a copy's stored values, and its step from row to row."""
     if origin is None:
         return jnp.uint32(0), jnp.uint32(shape[1])
+    origin = jnp.asarray(origin, jnp.uint32)
     whole_length = (origin[2 + copy.axis] + (copy.points - 1)) // copy.points * copy.points
     return origin[1 - copy.axis] * whole_length + origin[copy.axis], whole_length
 
@@ -208,7 +209,7 @@ def _count_both(first: jax.Array, second: jax.Array) -> list[jax.Array]:
     """Count the true values of two masks in one pass, each in one half of a 32-bit word."""
 
     def totals(runs: jax.Array) -> list[jax.Array]:
-        return [total(half & 0xFFFF, first.size) for half in (runs >> 16, runs)]
+        return [_total(half & 0xFFFF, first.size) for half in (runs >> 16, runs)]
 
     # A run is too short for its sum to carry from the low half into the high.
     words = first.astype(jnp.uint32) << 16 | second.astype(jnp.uint32)

@@ -202,6 +202,26 @@ def test_quantize_gives_the_bits_of_the_jax_form(scheme):
         assert_bit_identical(nf.quantize(x, scheme, implementation="native"), expected)
 
 
+@functools.cache
+def rounded_stochastically_in_jax(name):
+    return rounded_stochastically(name, "xla")
+
+
+def rounded_stochastically(name, implementation):
+    scheme = nf.get_scheme(name, scale="ceil")
+    options = {"rounding": "stochastic", "implementation": implementation}
+    keys = jax.random.split(jax.random.key(0))
+    stack = hostile(203).reshape(2, 32, -1)
+    return jax.jit(jax.vmap(lambda x, key: nf.quantize(x, scheme, key=key, **options)))(stack, keys)
+
+
+@pytest.mark.compiler
+@pytest.mark.parametrize("name", ["nvfp4", "mxfp8", "int4"])
+def test_stochastic_quantize_under_the_ceil_rule_gives_the_bits_of_the_jax_form(name):
+    actual = rounded_stochastically(name, "native")
+    assert_bit_identical(actual, rounded_stochastically_in_jax(name))
+
+
 @pytest.mark.parametrize("shape", [(45, 403), (20001, 1), (5, 4099)])
 def test_archives_decode_with_and_without_the_kernel(shape):
     w = (normal(*shape) * np.exp(normal(shape[0], 1, seed=1) / 4)).astype(jnp.bfloat16)

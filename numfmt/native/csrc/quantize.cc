@@ -1,5 +1,6 @@
-// `quantize` by the absmax rule, to nearest even. It gives the very bits of quant/scales.py and
+// `quantize` by the absmax and ceil rules. It gives the very bits of quant/scales.py and
 // quant/elements.py, so each operation here is one of theirs.
+#include "elements.h"
 #include "rows.h"
 #include "runtime/threads.h"
 
@@ -8,22 +9,21 @@ namespace {
 constexpr int64_t kBatch = 1024;  // values, which stay in L1 between their scales and their codes
 constexpr int64_t kTaskValues = 64 * kBatch;
 
-enum class Kind : int32_t { kFloat, kInteger, kTable };
-
 struct Encoding {
-  Kind kind;
-  int32_t block, bits, has_zero;
-  int32_t least, largest, zero;  // of integers; for floats, `largest` is the top value's bits
-  int32_t mantissa_bits, lowest_exponent;
+  Element element;
+  int32_t block, stochastic, has_zero, zero;
   int32_t nan, negative_nan;  // the codes in a block that is not finite
   int32_t scale_mantissa_bits, scale_lowest_exponent, scale_nan, levels_exponent;
+  int32_t scales_round_up;
+  float least_e8m0_extent;  // the largest that the least E8M0 scale holds
   int32_t steps[255];  // of a table: the least value of each code but the first, ordered as int32
 };
 
-// What depends on the tensor scale.
+// What differs between the tensors of a stack.
 struct Bounds {
   float tensor_scale, divisor;
   int32_t least_code, largest_code;
+  uint32_t seed[2];
 };
 
 struct Operands {
@@ -33,14 +33,14 @@ struct Operands {
 void CheckOperands(const Operands& a, const Encoding& e) {
   Require(a.x.IsFloat32OrBf16() && a.x.size(), "the values to quantize");
   Require(e.block > 0 && (e.block % 16 == 0 || e.block >= a.x.columns()), "a scheme's block");
-  Require(e.bits >= 1 && e.bits <= 8, "a scheme's elements");
+  Require(e.element.bits >= 1 && e.element.bits <= 8, "a scheme's elements");
   const int64_t rows = a.x.rows(), blocks = Ceil(a.x.columns(), e.block);
   const int64_t tensors = a.bounds.rows();
   Require(a.bounds.type == Type::kU32 && a.bounds.row_bytes() == sizeof(Bounds) && tensors &&
               rows % tensors == 0,
           "the bounds of the scales");
   Require(a.codes.Holds(Type::kU8, rows * a.codes.columns()) &&
-              a.codes.columns() == Ceil(a.x.columns(), e.bits == 4 ? 2 : 1),
+              a.codes.columns() == Ceil(a.x.columns(), e.element.bits == 4 ? 2 : 1),
           "the codes");
   const int64_t scale_bytes = e.scale_mantissa_bits <= 3 ? 1 : e.scale_mantissa_bits <= 10 ? 2 : 4;
   Require(
@@ -72,12 +72,17 @@ bool ChooseScales(const Encoding& e, Bounds bounds, bool symmetric, int count, B
     const F32 both = symmetric ? F32(above) : Pinned(F32(above) / 2) + Pinned(F32(below) / 2);
     const F32 extent = finite ? both : F32{};
     I32 code;
-    if (shift == 23) {  // E8M0, by the floor rule
+    if (shift == 23 && e.scales_round_up) {  // E8M0, whose quotient may have flushed
+      const I32 ideal = Max(I32(extent / bounds.divisor), Splat<I32>(1 << 23));
+      code = extent > e.least_e8m0_extent ? (ideal + 0x7FFFFF) >> 23 : 0;
+    } else if (shift == 23) {  // E8M0, by the floor rule
       code = Max((I32(extent) >> 23) - e.levels_exponent, I32{});
     } else {
       code = I32(e.has_zero ? (I32(extent) == 0 ? 1 : extent / bounds.divisor)
                             : extent / bounds.divisor);
-      if (shift) {
+      if (shift && e.scales_round_up) {
+        code = RoundedByCarry(code, ~U32{}, e.scale_mantissa_bits, lowest);
+      } else if (shift) {
         const I32 normal = (code - rebias + (1 << (shift - 1)) - 1 + (code >> shift & 1)) >> shift;
         code = code < lowest << 23 && lowest > 1 ? I32(F32(code) + Load<float>(&magic)) - magic
                                                  : normal;
@@ -92,9 +97,9 @@ bool ChooseScales(const Encoding& e, Bounds bounds, bool symmetric, int count, B
     F32 most = Splat<F32>(512.f);
     if (!symmetric) {
       const F32 steps_below = F32(below) / step;
-      zero = steps_below == steps_below
-                 ? Min(Round(Min(steps_below, most)) + e.least, Splat<I32>(e.largest))
-                 : 0;
+      zero = steps_below == steps_below ? Min(Round(Min(steps_below, most)) + e.element.least,
+                                              Splat<I32>(e.element.largest))
+                                        : 0;
       // Its grid may run past float32 on one side.
       most = ToFloat(__builtin_convertvector(Min(0x1.fffff6p127f / step, most), I32));
     }
@@ -109,16 +114,10 @@ bool ChooseScales(const Encoding& e, Bounds bounds, bool symmetric, int count, B
 }
 
 // A byte for each value, four vectors at a time. Meanwhile it fetches as much from `ahead`.
-template <Kind kind, bool reciprocal>
-void Encode(const Encoding& e, Blocks b, const float* x, int64_t length, uint8_t* codes,
-            uintptr_t ahead, int item_bytes) {
-  const int shift = 23 - e.mantissa_bits, bits = e.bits;
-  const I32 least = Splat<I32>(e.least), largest = Splat<I32>(e.largest),
-            shifts = Splat<I32>(shift);
-  const I32 lowest = Splat<I32>(e.lowest_exponent << 23), sign = Splat<I32>(1 << (bits - 1));
-  // Adding a float whose last place is the element's rounds to a multiple of that. Its own last
-  // places take the bias off the code.
-  const I32 to_magic = Splat<I32>((shift << 23) + (-(e.lowest_exponent << e.mantissa_bits) & 255));
+template <Kind kind, bool stochastic, bool reciprocal>
+void Encode(const Encoding& encoding, Blocks b, const float* x, int64_t length, RandomWords random,
+            uint8_t* codes, uintptr_t ahead, int item_bytes) {
+  const Element e = encoding.element;
   for (int64_t at = 0; at < length; at += 4 * kLanes) {
     I32 code[4] = {};
     UNROLLED for (int i = 0; i < 4; ++i) {
@@ -127,30 +126,28 @@ void Encode(const Encoding& e, Blocks b, const float* x, int64_t length, uint8_t
       const int64_t run = (at >> 4) + i * kLanes / 16;
       const F32 given = Load<F32>(x + at + i * kLanes);
       const I32 value = I32(reciprocal ? given * b.step[run] : given / b.step[run]);
-      const I32 magnitude = value & kMagnitude, negative = value >> 31;
       if constexpr (kind == Kind::kFloat) {
-        const I32 clamped = Min(magnitude, largest), binade = Max(clamped & kInfinity, lowest);
-        code[i] =
-            (I32(F32(clamped) + F32(binade + to_magic)) + (binade >> shifts)) | (negative & sign);
+        code[i] = WithSign(e, FloatCode<stochastic>(e, value & kMagnitude, random), value);
       } else if constexpr (kind == Kind::kInteger) {
-        const I32 whole =
-            Round(F32(Min(magnitude, I32(Splat<F32>(b.most[run]))) | (value & ~kMagnitude)));
-        code[i] = Min(Max(whole + b.zero[run], least), largest);
+        code[i] = IntegerCode(e, Whole<stochastic>(value, b.most[run], random) + b.zero[run]);
       } else {
-        const I32 ordered = (magnitude ^ negative) - negative;
-        for (int j = 0; j < (1 << bits) - 1; ++j) code[i] -= ordered >= e.steps[j];
+        const I32 negative = value >> 31, ordered = ((value & kMagnitude) ^ negative) - negative;
+        for (int j = 0; j < (1 << e.bits) - 1; ++j) code[i] -= ordered >= encoding.steps[j];
       }
-      code[i] &= 2 * sign - 1;
     }
     Store(codes + at, Narrowed(code));
   }
 }
 
 template <bool reciprocal>
-auto EncoderOf(Kind kind) {
-  if (kind == Kind::kFloat) return Encode<Kind::kFloat, reciprocal>;
-  return kind == Kind::kInteger ? Encode<Kind::kInteger, reciprocal>
-                                : Encode<Kind::kTable, reciprocal>;
+auto EncoderOf(const Encoding& e) {
+  if (e.element.kind == Kind::kTable) return Encode<Kind::kTable, false, reciprocal>;
+  if (e.element.kind == Kind::kFloat) {
+    return e.stochastic ? Encode<Kind::kFloat, true, reciprocal>
+                        : Encode<Kind::kFloat, false, reciprocal>;
+  }
+  return e.stochastic ? Encode<Kind::kInteger, true, reciprocal>
+                      : Encode<Kind::kInteger, false, reciprocal>;
 }
 
 // Of `count` blocks, the largest of each one's bits, once they are masked and flipped.
@@ -203,7 +200,8 @@ void QuantizeBlocks(const Operands& a, const Encoding& e, int64_t row, int64_t f
   }
   Maxima(values, stride, count, symmetric ? kMagnitude : -1, 0, b.above);
   if (!symmetric) Maxima(values, stride, count, -1, ~kMagnitude, b.below);
-  const Bounds bounds = a.bounds.as<Bounds>()[row / (a.x.rows() / a.bounds.rows())];
+  const int64_t tensor_rows = a.x.rows() / a.bounds.rows();
+  const Bounds bounds = a.bounds.as<Bounds>()[row / tensor_rows];
   const bool finite = ChooseScales(e, bounds, symmetric, count, b);
 
   Keep(a.scales, row, first, b.code, count, codes);
@@ -217,20 +215,19 @@ void QuantizeBlocks(const Operands& a, const Encoding& e, int64_t row, int64_t f
       b.step[j] = step, b.most[j] = most, b.zero[j] = zero;
   }
   for (int64_t j = count * runs; j < padded / 16; ++j) b.step[j] = b.most[j] = 1, b.zero[j] = 0;
-  const auto encode = reciprocal ? EncoderOf<true>(e.kind) : EncoderOf<false>(e.kind);
-  encode(e, b, values, length, codes, uintptr_t(stored) + length * a.x.item_bytes, a.x.item_bytes);
+  const auto encode = reciprocal ? EncoderOf<true>(e) : EncoderOf<false>(e);
+  const RandomWords random(bounds.seed, row % tensor_rows * a.x.columns() + start);
+  encode(e, b, values, length, random, codes, uintptr_t(stored) + length * a.x.item_bytes,
+         a.x.item_bytes);
   for (int64_t i = 0; !finite && i < length; ++i) {
     const bool negative = !reciprocal && std::signbit(values[i]) && !std::isnan(values[i]);
     if (b.code[i / stride] == e.scale_nan) codes[i] = negative ? e.negative_nan : e.nan;
   }
 
-  const int per_byte = e.bits == 4 ? 2 : 1;
+  const int per_byte = e.element.bits == 4 ? 2 : 1;
   std::memset(codes + length, 0, kVectorBytes);
-  for (int64_t i = 0; per_byte == 2 && i < length; i += kVectorBytes) {
-    typedef uint8_t Half __attribute__((vector_size(kVectorBytes / 2)));
-    const U16 pairs = Load<U16>(codes + i);
-    Store(codes + i / 2, __builtin_convertvector(pairs | pairs >> 4, Half));
-  }
+  for (int64_t i = 0; per_byte == 2 && i < length; i += kVectorBytes)
+    StoreNibbles(codes + i / 2, Load<U8>(codes + i));
   std::memcpy(a.codes.row(row) + start / per_byte, codes, Ceil(length, per_byte));
 }
 

@@ -7,7 +7,16 @@
 #include <new>
 
 // An array's element type, numbered as XLA numbers them.
-enum class Type : int64_t { kS8 = 2, kS32 = 4, kU8 = 6, kU16 = 7, kU32 = 8, kF32 = 11, kBf16 = 16 };
+enum class Type : int64_t {
+  kS8 = 2,
+  kS32 = 4,
+  kU8 = 6,
+  kU16 = 7,
+  kU32 = 8,
+  kF16 = 10,
+  kF32 = 11,
+  kBf16 = 16
+};
 
 // A kernel throws this, before it reads an element, if its arrays do not fit its settings.
 struct BadOperand {
@@ -91,7 +100,7 @@ struct Call {
 
 #define NUMFMT_KERNELS(each)                                                              \
   each(matmul) each(column_sums) each(amax) each(quantize) each(attention) each(rms_norm) \
-      each(unarchive) each(scaled_matmul)
+      each(cast_maxima) each(cast_codes) each(unarchive) each(scaled_matmul)
 
 #define NUMFMT_DECLARE(name) void name(const Call& call);
 namespace kernels {
