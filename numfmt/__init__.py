@@ -67,8 +67,11 @@ if TYPE_CHECKING:
     from numfmt.training import CurrentScaling as CurrentScaling
     from numfmt.training import DelayedScaling as DelayedScaling
     from numfmt.training import FakeQuantization as FakeQuantization
+    from numfmt.training import INT8Scaling as INT8Scaling
+    from numfmt.training import MXFP4Scaling as MXFP4Scaling
     from numfmt.training import MXFP8Scaling as MXFP8Scaling
     from numfmt.training import NVFP4Scaling as NVFP4Scaling
+    from numfmt.training import Recipe as Recipe
     from numfmt.transforms import Transformed as Transformed
     from numfmt.transforms import init_lora as init_lora
     from numfmt.transforms import merge_lora as merge_lora

@@ -30,14 +30,13 @@ _AMPERE = 80
 
 
 def checks(architecture: int) -> dict[str, Callable[[str], Results]]:
-    """By name, smallest first. Hopper can also prove the mma body, and the fused FP8 kernel."""
+    """By name, smallest first. Hopper can also prove the mma body."""
     quantized, kinds = weight_only.ON_GPU.kinds, (*weight_only.ON_GPU.kinds, "bf16")
     kinds += lossless.ON_GPU.kinds
     mma = architecture != architectures.HOPPER
     found = {kind: functools.partial(_weight_only, kind, mma) for kind in kinds}
     found |= {kind: functools.partial(_training, kind, Config()) for kind in training.RECIPES}
     if not mma:
-        found["fp8_fused"] = functools.partial(_training, "fp8_training", Config(fused=True))
         portable = (kind for kind in kinds if not why_not_on(_AMPERE, kind))
         found |= {f"{k}_mma": functools.partial(_weight_only, k, True) for k in portable}
     found |= {f"{kind}_experts": functools.partial(_experts, kind) for kind in quantized}

@@ -12,15 +12,17 @@ import jax.numpy as jnp
 from numfmt.autotune.sweeps import Shape, Sweep, Workload, dense_product, transposed_product
 from numfmt.autotune.trials import Trial, save_problem
 from numfmt.ops import Choice
-from numfmt.training import counters, dot_general, products, recipes
+from numfmt.training import Recipe, counters, dot_general, presets, products
+from numfmt.training.arrangements import Pair
+from numfmt.training.backends import Backends
 from pallas_kernels.fp8.config import Config
 
-RECIPES: dict[str, recipes.Recipe] = {
-    "fp8_forward": recipes.DelayedScaling(),
-    "fp8_training": recipes.DelayedScaling(),
-    "fp8_block": recipes.BlockScaling(),
-    "mxfp8_training": recipes.MXFP8Scaling(),
-    "nvfp4_training": recipes.NVFP4Scaling(),
+RECIPES: dict[str, Recipe] = {
+    "fp8_forward": presets.DelayedScaling(),
+    "fp8_training": presets.DelayedScaling(),
+    "fp8_block": presets.BlockScaling(),
+    "mxfp8_training": presets.MXFP8Scaling(),
+    "nvfp4_training": presets.NVFP4Scaling(),
 }
 ON_GPU = Workload(((8192, 8192), (2048, 2048)), rows=(1024, 8192), calls=2, kinds=(*RECIPES,))
 REHEARSAL = Workload(((128, 128),), (128,), calls=1, kinds=("fp8_forward",), interpret=True)
@@ -83,10 +85,12 @@ def operands(shape: Shape, rows: Sequence[int]) -> tuple[list[tuple], jax.Array]
 def step(kind: str, choice: Choice, given: tuple, w: jax.Array) -> Any:
     """The products, and the counts as scalars, so that each is judged alone."""
     (x, dy), state = given, RECIPES[kind].init_dot()
-    options = products.ProductOptions((x.dtype,) * 3, len(w), True, choice, choice)
+    backends = Backends(family=None if choice == XLA else kind, kernels=choice, named=True)
+    x_type, w_type = (jax.ShapeDtypeStruct(each.shape, each.dtype) for each in (x, w))
+    options = products.ProductOptions(x_type, w_type, x.dtype, True, backends, backends)
 
     def forward(x: jax.Array, w: jax.Array, probe: Any) -> tuple[tuple, list]:
-        y, probe, *counts = products.product(x, w, probe, state, options)
+        y, probe, *counts = products.product(x, w, probe, state, Pair(), options)
         return (y, probe), counts
 
     if kind == "fp8_forward":
@@ -100,7 +104,6 @@ def step(kind: str, choice: Choice, given: tuple, w: jax.Array) -> Any:
 
 
 def _candidates(kind: str, workload: Workload) -> list[Config]:
-    """The fused kernel is not among them: it does not promote its sums, so long ones drift."""
     if workload.interpret or not kind.startswith("fp8"):
         return [Config()]
     return [Config(), Config(wide=False), Config(band=2)]

@@ -11,7 +11,7 @@ from numfmt import training
 from numfmt.ops.choice import Implementation
 from numfmt.quant.serialization import from_state_dict, serializable
 from numfmt.training import DotState, Recipe
-from numfmt.training.recipes import check_recipe
+from numfmt.training.dot_state import check_recipe
 
 _FIELDS = [field.name for field in dataclasses.fields(DotState)]
 

@@ -10,7 +10,7 @@ from flax import linen
 from numfmt import training
 from numfmt.ops.choice import Implementation
 from numfmt.quant.serialization import from_state_dict
-from numfmt.training.recipes import check_recipe
+from numfmt.training.dot_state import check_recipe
 
 COLLECTION = "scaling"
 

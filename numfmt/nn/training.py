@@ -11,7 +11,7 @@ from numfmt.nn.swap import Model, replace_layers, stack_of, unshared
 from numfmt.ops.choice import Implementation
 from numfmt.quant.where import Where
 from numfmt.training import DotState, Recipe
-from numfmt.training.recipes import init_stack
+from numfmt.training.dot_state import init_stack
 
 
 class LowPrecisionLinear(nnx.Linear):

@@ -1,6 +1,8 @@
 """Running a traced program with some of its products replaced, and a state threaded to them."""
 
+import copy
 import functools
+import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -36,10 +38,18 @@ class Rewriter:
     that one did reach."""
 
     def __init__(
-        self, chosen: Collection[Product], handler: Handler, shared: Mapping[Product, str] = {}
+        self,
+        chosen: Collection[Product],
+        handler: Handler,
+        shared: Mapping[Product, str] = {},
+        layers: Mapping[Product, range] = {},
     ) -> None:
-        """`shared` has the key of each product whose state is not its own, and is never stacked."""
+        """`shared` has the key of each product whose state is not its own, and is never stacked.
+
+        A product in `layers` is replaced only in those steps of its outermost scan.
+        """
         self.shared = shared
+        self.layers = layers
         self.chosen, self.handler = {*chosen}, handler
         self.decoded: dict[int, str] = {}
         self.looked_up: list[Product] = []
@@ -192,15 +202,44 @@ class Rewriter:
         return restored(values), state
 
     def through_scan(self, step: Step, args: list[Any], state: State) -> tuple[list, State]:
+        """Run a scan, as one scan for each range of steps that replace the same products."""
+        length = step.eqn.params["length"]
+        limited = {p: r for p, r in self.layers.items() if p.scans[0][0] == step.number}
+        cuts = sorted({0, length}.union(*((each.start, each.stop) for each in limited.values())))
+        if len(cuts) <= 2:
+            return self.scanned(step, args, state, range(length))
+        ranges = [range(*ends) for ends in itertools.pairwise(cuts)]
+        first, count = scan_counts(step.eqn)
+        last = first + count
+        stacked = {name: state.pop(name) for name in self.stacked(step) & state.keys()}
+        parts = _split((all_dense(args[last:], step.eqn.invars[last:]), stacked), ranges)
+        carried = args[first:last]
+        order = reversed(range(len(ranges))) if step.eqn.params["reverse"] else range(len(ranges))
+        for index in order:
+            steps = ranges[index]
+            xs, own = parts[index]
+            rewriter = copy.copy(self)
+            rewriter.chosen = self.chosen - {p for p in limited if steps.start not in limited[p]}
+            operands = [*args[:first], *carried, *xs]
+            results, state = rewriter.scanned(step, operands, state | own, steps)
+            carried = results[:count]
+            parts[index] = results[count:], {name: state.pop(name) for name in stacked}
+        ys, stacked = jax.tree.map(lambda *each: jnp.concatenate(each), *parts)
+        return [*carried, *ys], state | stacked
+
+    def stacked(self, step: Step) -> set[str]:
+        """Name the states that have an entry for each step of a scan."""
+        scan = step.number, step.eqn.params["length"]
+        return {p.name for p in step.bodies[0].products if p not in self.shared and scan in p.scans}
+
+    def scanned(
+        self, step: Step, args: list[Any], state: State, steps: range
+    ) -> tuple[list, State]:
         (body,), params, variables = step.bodies, step.eqn.params, step.eqn.invars
         first, count = scan_counts(step.eqn)
         last = first + count
         start, restored = _loop_values(body, first, args[first:last], variables[first:last])
-        stacked = {
-            p.name
-            for p in body.products
-            if p not in self.shared and (step.number, params["length"]) in p.scans
-        }
+        stacked = self.stacked(step)
         views: list[Any] = [*body.inputs[last:]]
 
         def indexable(x: Any, view: View) -> bool:
@@ -211,7 +250,7 @@ class Rewriter:
             None if indexable(x, view) else dense(x, var)
             for x, view, var in zip(args[last:], views, variables[last:], strict=True)
         ]
-        indices = jnp.arange(params["length"]) if any(x is None for x in xs) else None
+        indices = jnp.arange(steps.start, steps.stop) if any(x is None for x in xs) else None
 
         def run(carry: tuple, each: tuple) -> tuple[tuple, tuple]:
             (values, shared), (index, slices, own) = carry, each
@@ -229,7 +268,8 @@ class Rewriter:
         shared, own = (
             {n: s for n, s in state.items() if (n in stacked) == kind} for kind in (False, True)
         )
-        options = {key: params[key] for key in ("length", "reverse", "unroll")}
+        options = {key: params[key] for key in ("reverse", "unroll")}
+        options["length"] = len(steps)
         (values, shared), (ys, own) = lax.scan(run, (start, shared), (indices, xs, own), **options)
         return [*restored(values), *ys], shared | own
 
@@ -277,6 +317,13 @@ def dense(value: Any, var: Any) -> Any:
 
 def all_dense(values: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
     return [*map(dense, values, variables)]
+
+
+def _split(tree: Any, ranges: Sequence[range]) -> list[Any]:
+    """Cut each leaf along its first axis. Unlike slices, this has a transpose that sums nothing."""
+    leaves, structure = jax.tree.flatten(tree)
+    pieces = [lax.split(leaf, [*map(len, ranges)]) for leaf in leaves]
+    return [jax.tree.unflatten(structure, [p[i] for p in pieces]) for i in range(len(ranges))]
 
 
 def _arrays(args: list[Any]) -> list[Any]:

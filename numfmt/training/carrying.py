@@ -5,8 +5,9 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from numfmt.training.recipes import DotState, Recipe, Tree, dot_states_by_path, is_dot_state
-from numfmt.training.state import ScalingState, check_types, usable_amax
+from numfmt.training.casts import Delayed
+from numfmt.training.dot_state import FIELD_OF, DotState, Tree, dot_states_by_path, is_dot_state
+from numfmt.training.state import ScalingState, check_types, next_or_same
 
 
 def carry_over(old: object, new: Tree) -> Tree:
@@ -49,24 +50,25 @@ def carry_over(old: object, new: Tree) -> Tree:
             )
         # The old key goes on, so that the run does not repeat its random bits.
         keeps_key = node._key is not None and source._key is not None
-        return dataclasses.replace(
-            node,
-            lhs=_with_history(node.lhs, source.lhs, node.recipe),
-            rhs=_with_history(node.rhs, source.rhs, node.recipe),
-            grad=_with_history(node.grad, source.grad, node.recipe),
-            _key=source._key if keeps_key else node._key,
-        )
+        tensors = {
+            name: _with_history(
+                getattr(node, name), getattr(source, name), node.recipe._delay(role)
+            )
+            for role, name in FIELD_OF.items()
+        }
+        key = source._key if keeps_key else node._key
+        return dataclasses.replace(node, _key=key, **tensors)  # type: ignore[arg-type]
 
     return jax.tree.map_with_path(carried, new, is_leaf=is_dot_state)
 
 
-def _with_history(new: ScalingState, old: ScalingState, recipe: Recipe) -> ScalingState:
-    """Give `old` the window and the format of `new`, and the amax that `recipe` then finds."""
+def _with_history(new: ScalingState, old: ScalingState, delay: Delayed) -> ScalingState:
+    """Give `old` the window and the format of `new`, and the amax that `delay` then finds."""
     check_types(old)
     if new.amax.ndim:
-        return jax.vmap(lambda new, old: _with_history(new, old, recipe))(new, old)
+        return jax.vmap(lambda new, old: _with_history(new, old, delay))(new, old)
     newest = old.history[: len(new.history)]
     history = jnp.pad(newest, (0, len(new.history) - len(newest)))
-    amax = recipe._next_amax(history)
-    amax = jnp.where(amax > 0, usable_amax(amax, new.element), new.amax)
+    amax = delay.next_amax(history)
+    amax = next_or_same(amax, new.amax, new.element)
     return dataclasses.replace(old, history=history, amax=amax, element=new.element)

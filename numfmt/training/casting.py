@@ -1,135 +1,135 @@
-"""Casts of one tensor to low precision, each with the counts of what it did."""
+"""Casting one matrix for the products that take it, with the counts of what each cast did.
 
+One pass over the matrix finds its blocks' amaxes, from which the scales follow. A second pass
+writes the codes. Each pass serves both of the matrix's copies.
+"""
+
+import dataclasses
 import math
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from numfmt.formats import FloatFormat, Format, encode
-from numfmt.formats.bits import INFINITY, MAGNITUDE, from_bits, to_bits
+from numfmt.formats.bits import from_bits, to_bits
+from numfmt.formats.hadamard import hadamard
 from numfmt.formats.packing import pad_axis
-from numfmt.formats.rounding import Rounding
-from numfmt.formats.widening import widen
-from numfmt.native.launch import in_mesh_order, varying
-from numfmt.quant import QArray, Scheme, platforms, qarray
+from numfmt.formats.registry import E4M3
+from numfmt.quant import QArray, Scheme, dequantize, qarray
+from numfmt.quant.blocks import scale_shape, spread
 from numfmt.quant.conversion import quantize_with
 from numfmt.quant.division import divide
-from numfmt.quant.report import error_report, limits
-from numfmt.quant.sharding import is_sharded
-from numfmt.training import counters
-from numfmt.training.state import usable_amax
-from pallas_kernels.block_scaled.hadamard import POINTS, rotated
+from numfmt.quant.report import error_report
+from numfmt.quant.scales import levels
+from numfmt.quant.storage import spare_codes
+from numfmt.training import amaxes, backends, counters, four_over_six, passes, scales
+from numfmt.training.amaxes import Context
+from numfmt.training.backends import XLA, Backends
+from numfmt.training.casts import Cast, follows_from_maxima
+from numfmt.training.passes import Copy
+from numfmt.training.scales import Scales
 
-Result = TypeVar("Result")
-_FRACTION = np.uint32(2**23 - 1)  # of a float32
-
-
-def amax_of(x: jax.Array) -> jax.Array:
-    """Return the largest magnitude in `x`, or NaN if `x` holds one."""
-    bits = to_bits(widen(x)) & MAGNITUDE
-    return from_bits(_by_runs(bits, lax.reduce_max, lambda runs: (runs & MAGNITUDE).max(initial=0)))
-
-
-def shared_amax(amax: jax.Array, state_amax: jax.Array) -> jax.Array:
-    """Return the amax over the `shard_map` devices that share a state; 0 if it is not finite."""
-    amax = jnp.where(jnp.isfinite(amax), amax, 0)
-    axes = in_mesh_order(varying(amax) - varying(state_amax))
-    return lax.pmax(amax, axes) if axes else amax
+Matrix = QArray | jax.Array  # an operand, which is dense if its cast has no scheme
+# Whole rows, not rotated. A pass that only measures them does not read the other fields.
+_PLAIN_ROWS = Copy(axis=1, element=E4M3, block=0, rounding="nearest_even", divides=False)
 
 
-def current_amax(x: jax.Array, state_amax: jax.Array, element: Format) -> jax.Array:
-    """Return the amax of `x` itself, or the one that gives a scale of 1 if `x` has none."""
-    amax = shared_amax(amax_of(x), state_amax)
-    return jnp.where(amax > 0, usable_amax(amax, element), element.max)
+class Use(NamedTuple):
+    """A product takes a matrix under `cast`, and contracts its axis `axis`."""
+
+    cast: Cast
+    axis: int
 
 
-def fitted_at_first(x: jax.Array, state_amax: jax.Array, element: Format) -> jax.Array:
-    """Return the delayed amax, or one that suits `x` while the state has its first scale of 1."""
-    is_first = state_amax == element.max
+class Result(NamedTuple):
+    """One copy of a matrix, in the matrix's own orientation, and the counts of its cast."""
 
-    def branched() -> jax.Array:
-        return lax.cond(is_first, lambda: fitted_amax(x, state_amax, element), lambda: state_amax)
-
-    def selected() -> jax.Array:
-        return jnp.where(is_first, fitted_amax(x, state_amax, element), state_amax)
-
-    if not is_sharded(x) and not varying(x):
-        return branched()
-    # The amax is a collective here. XLA's CPU runtime does not order one in a branch against those
-    # outside it, so the devices could each wait in a different one.
-    return platforms.on_platforms(cpu=selected, default=branched)
+    copy: Matrix
+    counts: jax.Array
 
 
-def fitted_amax(x: jax.Array, state_amax: jax.Array, element: Format) -> jax.Array:
-    """Return an amax that suits `x`, to use in place of a delayed one.
+def cast_matrix(
+    x: jax.Array,
+    uses: Sequence[Use],
+    context: Context,
+    keys: Sequence[jax.Array | None],
+    choice: Backends,
+) -> list[Result]:
+    """Cast `x` for each use. A use that rounds stochastically has a key.
 
-    For a float format it is the delayed amax times a power of two. A value that is in the normal
-    range under both then rounds to the same number, as it does in Transformer Engine.
+    A Hadamard transform pads the contracted axis with zeros, to a multiple of its size.
     """
-    current = shared_amax(amax_of(x), state_amax)
-    fitted = current
-    if isinstance(element, FloatFormat):
-        exponent = to_bits(current) & INFINITY
-        fraction = to_bits(state_amax) & _FRACTION
-        fitted = from_bits(exponent | fraction)
-        fitted = jnp.where(fitted < current, 2 * fitted, fitted)
-    return jnp.where(current > 0, usable_amax(fitted, element), state_amax)
+    in_passes = [i for i, use in enumerate(uses) if x.size and follows_from_maxima(use.cast.scheme)]
+    results = {}
+    if in_passes:
+        chosen_uses = [uses[i] for i in in_passes]
+        chosen_keys = [keys[i] for i in in_passes]
+        copies = _in_two_passes(x, chosen_uses, context, chosen_keys, choice)
+        results = dict(zip(in_passes, copies, strict=True))
+    return [results.get(i) or _by_quantize(x, use, context, keys[i]) for i, use in enumerate(uses)]
 
 
-def multiplier(amax: jax.Array, element: Format) -> jax.Array:
-    """Return Transformer Engine's factor, which rounds unlike a division by the stored scale."""
-    return divide(jnp.float32(element.max), amax)
-
-
-def cast_tensor(x: jax.Array, amax: jax.Array, element: Format) -> tuple[QArray, jax.Array]:
-    """Cast with one scale that maps `amax` to the largest element. Infinity becomes NaN."""
-    if not (isinstance(element, FloatFormat) and element.has_nan):  # so its scale must carry one
-        scale = divide(amax, element.max)
-        q = quantize_with(x, Scheme(element, block="tensor"), -1, "nearest_even", None, None, scale)
-        return q, counted(x, q)
-    values = jnp.atleast_1d(widen(x))
-    magnitude = to_bits(values) & MAGNITUDE
-    scaled = values * multiplier(amax, element)
-    saturated = jnp.abs(scaled) > limits(element)[1]
-    flushed = (jnp.abs(scaled) <= element.smallest / 2) & (magnitude > 0)
-    totals = _count_both(saturated, flushed)
-    codes = encode(jnp.where(magnitude < INFINITY, scaled, jnp.nan), element)
-    q = with_one_scale(codes, amax, element)
-    return qarray.as_scalar(q, x.ndim == 0), counters.of_cast(amax_of(values), x.size, *totals)
-
-
-def _count_both(first: jax.Array, second: jax.Array) -> list[jax.Array]:
-    """Count the true values of two masks in one pass, each in one half of a 32-bit word."""
-
-    def totals(runs: jax.Array) -> list[jax.Array]:
-        return [(half & 0xFFFF).astype(jnp.float32).sum() for half in (runs >> 16, runs)]
-
-    # A run is too short for its sum to carry from the low half into the high.
-    words = first.astype(jnp.uint32) << 16 | second.astype(jnp.uint32)
-    return _by_runs(words, lax.reduce_sum, totals)
-
-
-def with_one_scale(codes: jax.Array, amax: jax.Array, element: Format) -> QArray:
-    """Make a `QArray` of codes that were scaled so that `amax` is the largest element."""
-    scale = divide(amax, element.max).reshape((1,) * codes.ndim)
-    name = "fp8-tensor" if element.bits == 8 else "custom"
-    return qarray.assemble(
-        codes, scale, None, None, Scheme(element, block="tensor", name=name), (-1,)
-    )
-
-
-def cast_blocks(
-    x: jax.Array, scheme: Scheme, axis: int, state_amax: jax.Array, key: jax.Array | None = None
+def cast_tensor(
+    x: jax.Array, cast: Cast, state_amax: jax.Array, key: jax.Array | None
 ) -> tuple[QArray, jax.Array]:
-    """Cast in blocks, with scales from `x` itself. With a key the rounding is stochastic."""
-    amax = shared_amax(amax_of(x), state_amax) if scheme.two_level else None
-    rounding: Rounding = "nearest_even" if key is None else "stochastic"
-    q = quantize_with(x, scheme, axis, rounding, key, amax, implementation="xla")  # so it can fuse
-    return q, counted(x, q)
+    """Cast a tensor of any rank along its last axis. Return it with its counts."""
+    scheme = cast.scheme
+    assert scheme is not None
+    values = jnp.atleast_1d(x)
+    if cast == Cast(scheme, rounding=cast.rounding) and scheme.block != "tensor":
+        amax = amaxes.shared(passes.amax_of(x), Context(state_amax)) if scheme.two_level else None
+        q = quantize_with(x, scheme, -1, cast.rounding, key, amax)
+        return q, counted(x, q)
+    if isinstance(scheme.block, tuple) and x.ndim > 2:
+        raise ValueError(f"{cast} takes one matrix, not an array of {x.shape}; vmap over the rest")
+    *leading, length = values.shape
+    rows = values.reshape(math.prod(leading), length)
+    ((copy, counts),) = cast_matrix(rows, [Use(cast, 1)], Context(state_amax), [key], XLA)
+    assert isinstance(copy, QArray)
+    q = copy
+
+    def unflattened(leaf: jax.Array | None, shape: Sequence[int]) -> jax.Array | None:
+        return None if leaf is None else leaf.reshape(*shape, leaf.shape[-1])
+
+    scale_rows = scale_shape(scheme.block, values.shape)[:-1]
+    second_level = q.tensor_scale
+    if second_level is not None and second_level.ndim:
+        second_level = second_level.reshape(leading)
+    q = dataclasses.replace(
+        q,
+        data=q.data.reshape(*leading, q.data.shape[-1]),
+        _scale=unflattened(q._scale, scale_rows),
+        _zero_point=unflattened(q._zero_point, scale_rows),
+        tensor_scale=second_level,
+    )
+    return qarray.as_scalar(q, x.ndim == 0), counts
+
+
+def restored(copy: Matrix, use: Use, length: int, dtype: jnp.dtype) -> jax.Array:
+    """Return the values that a copy stands for, without its transform and its padding."""
+    transform = use.cast.hadamard
+    values = copy
+    if isinstance(values, QArray):
+        values = dequantize(values, jnp.float32 if transform else dtype)
+    if transform is None:
+        return values
+    assert transform.signs is not None
+    signs = [-1.0 if transform.signs >> i & 1 else 1.0 for i in range(transform.points)]
+    values = hadamard(values, transform.points, use.axis)
+    values = lax.slice_in_dim(values, 0, length, axis=use.axis)
+    repeated = np.resize(np.array(signs, np.float32), length)
+    return (values * np.expand_dims(repeated, 1 - use.axis)).astype(dtype)
+
+
+def amax_of(x: jax.Array, choice: Backends) -> jax.Array:
+    """Return the largest magnitude in the matrix `x`, or NaN if it holds one."""
+    if not x.size:
+        return passes.amax_of(x)
+    (by_row,) = backends.maxima(x, (_PLAIN_ROWS,), choice)
+    return _largest(by_row)
 
 
 def counted(x: jax.Array, q: QArray) -> jax.Array:
@@ -137,41 +137,187 @@ def counted(x: jax.Array, q: QArray) -> jax.Array:
     x = lax.stop_gradient(x)
     report = error_report(x, q)
     size = float(x.size)
-    return counters.of_cast(amax_of(x), x.size, report.clipped * size, report.flushed * size)
+    return counters.of_cast(passes.amax_of(x), x.size, report.clipped * size, report.flushed * size)
 
 
 def counted_unrounded(x: jax.Array) -> jax.Array:
     """Return the counts of a tensor that stays in full precision."""
-    return counters.of_cast(amax_of(lax.stop_gradient(x)), x.size, 0, 0)
+    return counters.of_cast(passes.amax_of(lax.stop_gradient(x)), x.size, 0, 0)
 
 
-def hadamard(x: jax.Array, seed: int) -> jax.Array:
-    """Rotate each 16 rows of `[..., M, N]`, which spreads outliers and keeps `x.mT @ y`."""
-    x = pad_axis(widen(x), POINTS, -2)
-    groups = x.reshape(*x.shape[:-2], x.shape[-2] // POINTS, POINTS, x.shape[-1])
-    return rotated(groups, hadamard_signs(seed)).reshape(x.shape)
+def copy_for(use: Use) -> Copy:
+    """Describe a use to the two passes."""
+    cast = use.cast
+    copy = _PLAIN_ROWS._replace(axis=use.axis)
+    if cast.hadamard:
+        assert cast.hadamard.signs is not None
+        rounds = cast.transformer_engine or cast.four_over_six is not None
+        copy = copy._replace(
+            points=cast.hadamard.points, signs=cast.hadamard.signs, rounds_rotation=rounds
+        )
+    if cast.scheme is None or not follows_from_maxima(cast.scheme):
+        return copy
+    block = cast.scheme.block
+    length = block[1] if isinstance(block, tuple) else block
+    return copy._replace(
+        element=cast.scheme.element,
+        block=0 if isinstance(length, str) else length,
+        rounding=cast.rounding,
+        divides=scales.divides(cast),
+        marks_infinity=scales.marks_infinity(cast),
+    )
 
 
-def hadamard_signs(seed: int) -> int:
-    """Return the transform's random signs, as a bit that is set for each row that is negated."""
-    signs = np.random.default_rng(seed).choice([-1.0, 1.0], POINTS)
-    return sum(1 << row for row in range(POINTS) if signs[row] < 0)
+def assembled(
+    data: jax.Array,
+    scale: jax.Array,
+    second_level: jax.Array | None,
+    use: Use,
+    shape: tuple[int, ...],
+) -> QArray:
+    """Make the copy of a matrix of this shape from its packed codes and its scales."""
+    scheme = use.cast.scheme
+    assert scheme is not None
+    bits = scheme.element.bits
+    spare = spare_codes(padded_length(shape, use), bits) if bits < 8 else 0
+    q = QArray(data, scale, None, second_level, None, scheme, (-1,), (spare, 0))
+    return q if use.axis == 1 else q.T
 
 
-def _by_runs(
-    x: jax.Array, within: Callable[..., jax.Array], across: Callable[[jax.Array], Result]
-) -> Result:
-    """Reduce `x` with `across`.
+def _in_two_passes(
+    x: jax.Array,
+    uses: Sequence[Use],
+    context: Context,
+    keys: Sequence[jax.Array | None],
+    choice: Backends,
+) -> list[Result]:
+    all_scales = scales_for(x, uses, context, choice)
+    factors = [
+        _by_stored_row(each.factors, use, x.shape)
+        for each, use in zip(all_scales, uses, strict=True)
+    ]
+    seeds = [None if key is None else jax.random.bits(key, (2,), jnp.uint32) for key in keys]
+    codes, seen = backends.encoded(x, tuple(map(copy_for, uses)), factors, seeds, choice)
+    results = []
+    for data, chosen, use, row in zip(codes, all_scales, uses, seen, strict=True):
+        copy = assembled(data, chosen.stored, chosen.second_level, use, x.shape)
+        amax, saturated, flushed = row
+        results.append(Result(copy, counters.of_cast(amax, x.size, saturated, flushed)))
+    return results
 
-    On a CPU, XLA fuses a reduction of at most 32 neighbours. So there, `within` first reduces each
-    run of that length.
-    """
 
-    def staged(x: jax.Array) -> Result:
-        run = math.gcd(x.shape[-1], 32)
-        runs = x.reshape(*x.shape[:-1], x.shape[-1] // run, run)
-        return across(lax.optimization_barrier(within(runs, (x.ndim,))))
+def scales_for(
+    x: jax.Array, uses: Sequence[Use], context: Context, choice: Backends
+) -> list[Scales]:
+    """Choose the scales of each use of `x`."""
+    if len(uses) == 2 and uses[0].cast == uses[1].cast and _is_same_transposed(uses[0].cast):
+        by_rows = Use(uses[0].cast, 1)
+        (chosen,) = scales_for(x, [by_rows], context, choice)
+        transposed = Scales(chosen.stored.T, chosen.second_level, chosen.factors.T)
+        return [chosen if use.axis == 1 else transposed for use in uses]
+    copies = tuple(map(copy_for, uses))
+    if all(scales.marks_infinity(use.cast) for use in uses):
+        # A delayed scale seldom needs the maxima, so they are found only where it asks for them.
+        return [_tensor_scales(x, use, context, choice) for use in uses]
+    maxima = backends.maxima(x, copies, choice)
+    return [_block_scales(x, *each, context) for each in zip(maxima, uses, strict=True)]
 
-    if x.ndim == 0 or is_sharded(x):  # reshaping a sharded axis could force a gather
-        return across(x)
-    return platforms.on_platforms(x, cpu=staged, default=across)
+
+def _tensor_scales(x: jax.Array, use: Use, context: Context, choice: Backends) -> Scales:
+    def measure() -> jax.Array:
+        if not use.cast.hadamard:
+            return amax_of(x, choice)
+        return _largest(backends.maxima(x, (copy_for(use),), choice)[0])
+
+    return scales.for_tensor(amaxes.for_cast(measure, use.cast, context), use.cast)
+
+
+def _block_scales(x: jax.Array, by_row: jax.Array, use: Use, context: Context) -> Scales:
+    """Choose one use's scales, given the maxima of the blocks of each of its stored rows."""
+    cast = use.cast
+    scheme = cast.scheme
+    assert scheme is not None
+    maxima = _in_scale_shape(by_row, scheme)
+    is_finite = jnp.isfinite(maxima)
+    finite = jnp.where(is_finite, maxima, 0)
+    # In a group's tiles, the stored rows of this copy are parts of longer ones.
+    over_tiles = context.over_tiles if use.axis == 0 else lambda amaxes: amaxes
+
+    amax = None
+    if scheme.block == "tensor":
+        whole = amaxes.for_cast(lambda: _largest(finite), cast, context)
+        if scales.marks_infinity(cast):
+            return scales.for_tensor(whole, cast)
+        maxima = jnp.where(is_finite, whole, maxima)
+        amax = whole if scheme.two_level else None
+    elif cast.row_scaled:
+        amax = over_tiles(finite.max(-1))
+    elif scheme.two_level:
+        amax = amaxes.for_cast(lambda: _largest(finite), cast, context)
+    if scheme.block == "channel":
+        maxima = over_tiles(maxima)
+
+    if cast.four_over_six:
+        assert amax is not None
+        return four_over_six.chosen(passes.stored_rows(x, copy_for(use)), maxima, cast, amax)
+    return scales.for_blocks(maxima, cast, amax)
+
+
+def _by_quantize(x: jax.Array, use: Use, context: Context, key: jax.Array | None) -> Result:
+    """Cast as `quantize` does, to a scheme whose scales need more than each block's amax."""
+    cast = use.cast
+    scheme = cast.scheme
+    if scheme is None and cast.hadamard is None:
+        return Result(x, counted_unrounded(x))
+    rows = passes.stored_rows(x, copy_for(use))
+    if scheme is None:
+        return Result(rows if use.axis == 1 else rows.T, counted_unrounded(rows))
+    given = None
+    if scheme.two_level or cast.delayed:
+        amax = amaxes.for_cast(lambda: _largest_finite(rows), cast, context)
+        given = divide(amax, levels(scheme))
+        if scheme.two_level:
+            given = scales.second_level_of(amax, scheme)
+    q = quantize_with(rows, scheme, -1, cast.rounding, key, None, given, implementation="xla")
+    return Result(q if use.axis == 1 else q.T, counted(rows, q))
+
+
+def _is_same_transposed(cast: Cast) -> bool:
+    """Say whether a cast gives a matrix the same scales along either axis."""
+    assert cast.scheme is not None
+    return cast.scheme.transposable and cast.hadamard is None
+
+
+def _in_scale_shape(by_row: jax.Array, scheme: Scheme) -> jax.Array:
+    """Combine the maxima of the rows that share their scales."""
+    if scheme.block == "tensor":
+        return _largest(by_row).reshape(1, 1)
+    if not isinstance(scheme.block, tuple):
+        return by_row
+    height = scheme.block[0]
+    bits = pad_axis(to_bits(by_row), height, 0)
+    return from_bits(bits.reshape(-1, height, bits.shape[1]).max(1))
+
+
+def _by_stored_row(factors: jax.Array, use: Use, shape: tuple[int, ...]) -> jax.Array:
+    """Repeat the factors of 2D blocks for each of their rows."""
+    assert use.cast.scheme is not None
+    block = use.cast.scheme.block
+    if not isinstance(block, tuple):
+        return factors
+    return spread(factors, (block[0], 1), (shape[1 - use.axis], factors.shape[1]))
+
+
+def padded_length(shape: tuple[int, ...], use: Use) -> int:
+    """Return the length of a copy's contracted axis, which its transform may pad."""
+    points = use.cast.hadamard.points if use.cast.hadamard else 1
+    return -(-shape[use.axis] // points) * points
+
+
+def _largest(magnitudes: jax.Array) -> jax.Array:
+    """Take the maximum of the bits, among which NaN sorts highest."""
+    return from_bits(to_bits(magnitudes).max())
+
+
+def _largest_finite(x: jax.Array) -> jax.Array:
+    return passes.amax_of(jnp.where(jnp.isfinite(x), x, 0))

@@ -22,6 +22,11 @@ def of_cast(amax: jax.Array, values: int, saturated: ArrayLike, flushed: ArrayLi
     return lax.stop_gradient(jnp.stack([jnp.asarray(field, jnp.float32) for field in fields]))
 
 
+def with_amax(cast: jax.Array, amax: jax.Array) -> jax.Array:
+    """Return the counts of a cast with another amax."""
+    return cast.at[AMAX].set(jnp.where(jnp.isnan(amax), jnp.inf, amax))
+
+
 def of_parts(parts: jax.Array) -> jax.Array:
     """Combine the counts of a tensor's parts, along the first axis, into those of one cast."""
     return _joined(parts.max(0, initial=0), parts.sum(0), first_sum=VALUES)

@@ -4,6 +4,7 @@ A first gradient comes from a backward pass in low precision. Every other deriva
 mode or of that gradient, is the dense function's, so the casts pass it straight through.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -23,42 +24,49 @@ class DerivativeRule(NamedTuple):
     """A rule for differentiating one operation. Its functions may close over no traced array.
 
     Attributes:
-      dense: the operation in full precision, as a function of the operands.
-      backward: `(saved, cotangent, counts) -> (operands' cotangents, counts)`. The counts are the
-        probe's cotangent, or None where the probe is not differentiated.
+      dense: the operation in full precision, as `(constants, *operands) -> result`.
+      backward: `(constants, saved, cotangent, counts) -> (operands' cotangents, counts)`. The
+        counts are the probe's cotangent, or None where the probe is not differentiated.
     """
 
     dense: Callable[..., jax.Array]
-    backward: Callable[[Any, jax.Array, Probe], tuple[tuple[jax.Array, ...], Probe]]
+    backward: Callable[[Any, Any, jax.Array, Probe], tuple[tuple[jax.Array, ...], Probe]]
 
 
 def tangents(
-    rule: DerivativeRule, operands: tuple, saved: Any, operand_tangents: tuple, probe_tangent: Any
+    rule: DerivativeRule,
+    operands: tuple,
+    constants: Any,
+    saved: Any,
+    operand_tangents: tuple,
+    probe_tangent: Any,
 ) -> tuple[jax.Array, Any]:
     """Return the tangents of the result and the probe, for a `custom_jvp` with symbolic zeros.
 
-    `saved` is handed to `rule.backward`.
+    `constants` holds arrays that have no derivative, and `saved` those that only `rule.backward`
+    reads.
     """
     perturbed = [i for i, each in enumerate(operand_tangents) if not isinstance(each, SymbolicZero)]
     is_probed = not isinstance(probe_tangent, SymbolicZero | None)
     # Only a derivative other than the first gradient reads the dense operands. Under `jit`, the
     # compiler drops them from a step that takes no such derivative.
-    residuals, structure = jax.tree.flatten((operands, saved))
+    residuals, structure = jax.tree.flatten((operands, constants, saved))
 
     def forward(residuals: Arrays, inputs: Arrays, carried: Arrays) -> tuple[jax.Array, Arrays]:
-        operands = jax.tree.unflatten(structure, residuals)[0]
+        operands, constants, _ = jax.tree.unflatten(structure, residuals)
         given = dict(zip(perturbed, inputs, strict=True))
         directions = [given.get(i, jnp.zeros_like(each)) for i, each in enumerate(operands)]
-        return jax.jvp(rule.dense, list(operands), directions)[1], carried
+        dense = functools.partial(rule.dense, constants)
+        return jax.jvp(dense, list(operands), directions)[1], carried
 
-    def dense_gradients(operands: tuple, dy: jax.Array) -> tuple:
-        return jax.vjp(rule.dense, *operands)[1](dy)
+    def dense_gradients(operands: tuple, constants: Any, dy: jax.Array) -> tuple:
+        return jax.vjp(functools.partial(rule.dense, constants), *operands)[1](dy)
 
     def transpose(residuals: Arrays, dy: jax.Array, carried: Arrays) -> tuple[Arrays, Arrays]:
-        operands, saved = jax.tree.unflatten(structure, residuals)
+        operands, constants, saved = jax.tree.unflatten(structure, residuals)
         counts = carried[0] if is_probed else None
-        gradients, counts = rule.backward(*lax.stop_gradient((saved, dy, counts)))
-        gradients = differentiated_as(gradients, dense_gradients, operands, dy)
+        gradients, counts = rule.backward(constants, *lax.stop_gradient((saved, dy, counts)))
+        gradients = differentiated_as(gradients, dense_gradients, operands, constants, dy)
         return [gradients[i] for i in perturbed], [] if counts is None else [counts]
 
     inputs = [operand_tangents[i] for i in perturbed]
@@ -83,13 +91,15 @@ def _counted(y: jax.Array, probe: jax.Array) -> tuple[jax.Array, Probe]:
 
 
 def _counted_jvp(primals: tuple, input_tangents: tuple) -> tuple[tuple, tuple]:
-    rule = DerivativeRule(lambda y: y, _count_gradient)
+    rule = DerivativeRule(lambda _, y: y, _count_gradient)
     return _counted(*primals), tangents(
-        rule, primals[:1], (), input_tangents[:1], input_tangents[1]
+        rule, primals[:1], (), (), input_tangents[:1], input_tangents[1]
     )
 
 
-def _count_gradient(_: tuple[()], dy: jax.Array, counts: Probe) -> tuple[tuple[jax.Array], Probe]:
+def _count_gradient(
+    constants: tuple[()], saved: tuple[()], dy: jax.Array, counts: Probe
+) -> tuple[tuple[jax.Array], Probe]:
     if counts is not None:
         counts = with_cast_noted(counts, casting.counted_unrounded(dy))
     return (dy,), counts

@@ -1,9 +1,9 @@
-"""`dot_general` with a state: axes, sharding and bookkeeping around the three products."""
+"""`dot_general` and `ragged_dot` with a state: axes, sharding and bookkeeping."""
 
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +12,12 @@ from jax.typing import ArrayLike, DTypeLike
 
 from numfmt.native.launch import varying, varying_along
 from numfmt.ops.choice import Implementation
-from numfmt.training import counters, derivatives, fake, kernel_choice, keys, products
+from numfmt.quant.sharding import spec_of
+from numfmt.tracing.matrices import in_tiles
+from numfmt.training import arrangements, counters, kernel_choice, keys, products
 from numfmt.training.derivatives import Probe
+from numfmt.training.dot_state import DotState, check_dot_types, check_single
 from numfmt.training.products import ProductOptions
-from numfmt.training.recipes import DotState, FakeQuantization, check_dot_types, check_single
 from numfmt.training.state import ScalingState
 
 Dimensions = tuple[tuple[tuple[int, ...], ...], ...]  # dimension numbers that can be hashed
@@ -73,15 +75,79 @@ def dot_general(
     run = functools.partial(
         _dot, dimensions=dimensions, dtype=dtype, update=update, implementation=implementation
     )
+    spec = None
+    if out_sharding is not None or jax.sharding.get_abstract_mesh().explicit_axes:
+        result = _abstract_result(lhs, rhs, dimension_numbers, dtype, out_sharding)
+        spec = result.sharding and result.sharding.spec
+    return _with_state(run, (lhs, rhs), state, update, spec)
+
+
+def ragged_dot(
+    lhs: ArrayLike,
+    rhs: ArrayLike,
+    group_sizes: ArrayLike,
+    preferred_element_type: DTypeLike | None = None,
+    *,
+    state: DotState,
+    update: bool = True,
+    implementation: Implementation | None = None,
+) -> tuple[jax.Array, DotState]:
+    """Compute `lax.ragged_dot`, and both products of its gradient, in low precision.
+
+    Each group has scales of its own, for its weights, its rows and their gradient. The state is
+    threaded as for `dot_general`.
+
+    Args:
+      lhs: `[rows, inputs]`, sorted by group.
+      rhs: `[groups, inputs, outputs]`.
+      group_sizes: the number of rows in each group. Rows past the last group give zeros.
+      preferred_element_type: the result's dtype; by default that of the operands.
+      state: from `recipe.init_dot()`.
+      update: if false, the scales are used and the state comes back unchanged.
+      implementation: as in `matmul`.
+
+    Returns:
+      The product, `[rows, outputs]`, and the state with this use noted.
+
+    Raises:
+      TypeError: unless the operands are floats and the state is from `init_dot`.
+      ValueError: if the shapes do not fit each other, or the state is a stack.
+
+    Examples:
+      >>> import numfmt as nf
+      >>> experts = jnp.stack([jnp.ones((4, 1)), jnp.full((4, 1), 2.0)])
+      >>> state = nf.MXFP8Scaling().init_dot()
+      >>> y, state = ragged_dot(jnp.ones((3, 4)), experts, jnp.array([1, 2]), state=state)
+      >>> y[:, 0].tolist()
+      [4.0, 8.0, 8.0]
+    """
+    lhs = jnp.asarray(lhs)
+    rhs = jnp.asarray(rhs)
+    sizes = jnp.asarray(group_sizes)
+    _check(lhs, rhs, None, state)
+    ranks = lhs.ndim, rhs.ndim, sizes.ndim
+    if ranks != (2, 3, 1) or rhs.shape[:2] != (len(sizes), lhs.shape[1]) or not len(sizes):
+        raise ValueError(
+            "ragged_dot takes [rows, inputs], [groups, inputs, outputs] and [groups], "
+            f"not {lhs.shape}, {rhs.shape} and {sizes.shape}"
+        )
+    dtype = jnp.dtype(preferred_element_type or jnp.promote_types(lhs.dtype, rhs.dtype))
+    run = functools.partial(_ragged_dot, dtype=dtype, update=update, implementation=implementation)
+    return _with_state(run, (lhs, rhs, sizes), state, update, jax.P(spec_of(lhs)[0]))
+
+
+def _with_state(
+    run: Callable[..., tuple[jax.Array, tuple]],
+    arrays: tuple[jax.Array, ...],
+    state: DotState,
+    update: bool,
+    spec: jax.P | None,
+) -> tuple[jax.Array, DotState]:
+    """Call `run`, and put its updates into the state. On explicit axes, its result has `spec`."""
     explicit_axes = jax.sharding.get_abstract_mesh().explicit_axes
     if explicit_axes:
-        result = _abstract_result(lhs, rhs, dimension_numbers, dtype, out_sharding)
-        specs = result.sharding.spec, jax.P()
-        run = jax.sharding.auto_axes(run, axes=explicit_axes, out_sharding=specs)
-    elif out_sharding is not None:
-        _abstract_result(lhs, rhs, dimension_numbers, dtype, out_sharding)
-
-    y, updates = run(lhs, rhs, _without_unread_leaves(state))
+        run = jax.sharding.auto_axes(run, axes=explicit_axes, out_sharding=(spec, jax.P()))
+    y, updates = run(*arrays, _without_unread_leaves(state))
     if not update:
         return y, state
     lhs_counts, rhs_counts, key, probe = updates
@@ -153,56 +219,83 @@ def _dot(
     columns = [axis for axis in range(rhs.ndim) if axis not in rhs_inner + rhs_batch]
     x = _as_matrices(lhs, lhs_batch, rows, lhs_inner)
     w = _as_matrices(rhs, rhs_batch, rhs_inner, columns)
+    shape = [lhs.shape[axis] for axis in (*lhs_batch, *rows)] + [rhs.shape[a] for a in columns]
+    in_batch = math.prod(x.shape[:-2]) != 1
+    if not in_batch:
+        x = x.reshape(x.shape[-2:])
+        w = w.reshape(w.shape[-2:])
+    options = _options(x, w, state, dtype, update, implementation, in_batch)
+    y, updates = _noted(functools.partial(_each_matrix, options=options), x, w, state, update)
+    return y.reshape(shape), updates
+
+
+@functools.partial(jax.jit, static_argnames=("dtype", "update", "implementation"))
+def _ragged_dot(
+    lhs: jax.Array,
+    rhs: jax.Array,
+    sizes: jax.Array,
+    state: DotState,
+    *,
+    dtype: jnp.dtype,
+    update: bool,
+    implementation: Implementation | None,
+) -> tuple[jax.Array, tuple]:
+    """Return what `_dot` does, for a ragged product."""
+    recipe = state.recipe
+    tiles = in_tiles(lhs, sizes, arrangements.tile_height(len(lhs), len(rhs), recipe))
+    shared_scales = arrangements.has_shared_scales(recipe)
+    experts = arrangements.Experts(tiles.owners, tiles.used, len(lhs), len(rhs), shared_scales)
+    options = _options(tiles.rows, rhs, state, dtype, update, implementation, in_batch=True)
+
+    def multiply(x: jax.Array, w: jax.Array, probe: Probe, scales: DotState) -> tuple:
+        return products.product(x, w, probe, scales, experts, options)
+
+    y, updates = _noted(multiply, tiles.rows, rhs, state, update)
+    return tiles.restored(y), updates
+
+
+def _options(
+    x: jax.Array,
+    w: jax.Array,
+    state: DotState,
+    dtype: jnp.dtype,
+    update: bool,
+    implementation: Implementation | None,
+    in_batch: bool,
+) -> ProductOptions:
+    x_type, w_type = (jax.ShapeDtypeStruct(each.shape[-2:], each.dtype) for each in (x, w))
+    differentiated, forward_only = kernel_choice.choose(implementation, x, w, dtype, state.recipe)
+    return ProductOptions(x_type, w_type, dtype, update, differentiated, forward_only, in_batch)
+
+
+def _noted(
+    multiply: Callable[..., tuple], x: jax.Array, w: jax.Array, state: DotState, update: bool
+) -> tuple[jax.Array, tuple]:
+    """Call `multiply(x, w, probe, state)`. Return its product, and the updates of the state."""
     # Under shard_map, the transpose of this sums the gradient of a replicated operand.
     axes = varying(x) | varying(w) | varying(state.lhs.amax)
     x = varying_along(axes, x)
     w = varying_along(axes, w)
-
-    shape = [lhs.shape[axis] for axis in (*lhs_batch, *rows)] + [rhs.shape[a] for a in columns]
-    probe = state._probe if update else None
-    if isinstance(state.recipe, FakeQuantization):
-        y, probe, x_counts, w_counts = _fake_product(x, w, probe, state.recipe, dtype)
-    else:
-        differentiated, forward_only = kernel_choice.choose(implementation, x, w, dtype, state)
-        options = ProductOptions(
-            dtypes=(x.dtype, w.dtype, dtype),
-            inputs=x.shape[-1],
-            update=update,
-            differentiated=differentiated,
-            forward_only=forward_only,
-            in_batch=math.prod(x.shape[:-2]) > 1,
-        )
-        scales = lax.stop_gradient(dataclasses.replace(state, _probe=None))
-        y, probe, x_counts, w_counts = _each_matrix(x, w, probe, scales, options)
+    scales = lax.stop_gradient(dataclasses.replace(state, _probe=None))
+    y, probe, x_counts, w_counts = multiply(x, w, state._probe if update else None, scales)
     if not update:
-        return y.reshape(shape), ()
+        return y, ()
     lhs_counts = counters.noted(state.lhs._this_step, lax.stop_gradient(x_counts))
     rhs_counts = counters.noted(state.rhs._this_step, lax.stop_gradient(w_counts))
-    return y.reshape(shape), (lhs_counts, rhs_counts, keys.next_key(state._key), probe)
+    return y, (lhs_counts, rhs_counts, keys.next_key(state._key), probe)
 
 
 def _each_matrix(
     x: jax.Array, w: jax.Array, probe: Probe, state: DotState, options: ProductOptions
 ) -> tuple[jax.Array, Probe, jax.Array, jax.Array]:
     """Run `products.product` with separate scales for each matrix of a batch."""
-    if x.ndim == 2 or not options.in_batch:
-        return products.product(x, w, probe, state, options)
+    if x.ndim == 2:
+        return products.product(x, w, probe, state, arrangements.Pair(), options)
     each = jax.vmap(
         lambda x, w: _each_matrix(x, w, probe, state, options), out_axes=(0, None, 0, 0)
     )
     y, threaded, x_counts, w_counts = each(x, w)
     return y, threaded, counters.of_parts(x_counts), counters.of_parts(w_counts)
-
-
-def _fake_product(
-    x: jax.Array, w: jax.Array, probe: Probe, recipe: FakeQuantization, dtype: jnp.dtype
-) -> tuple[jax.Array, Probe, jax.Array, jax.Array]:
-    """Multiply rounded operands, with a backward pass in full precision."""
-    x, x_counts = fake.activations(x, recipe.activations)
-    w, w_counts = fake.weights(w, recipe.scheme)
-    y = jnp.matmul(x, w, preferred_element_type=dtype)
-    y, probe = derivatives.with_counted_gradient(y, probe)
-    return y, probe, x_counts, w_counts
 
 
 def _as_matrices(

@@ -11,8 +11,8 @@ import numpy as np
 from jax.extend.core import Jaxpr
 
 from numfmt.quant.platforms import is_traced
-from numfmt.training import counters, misuse, recipes
-from numfmt.training.recipes import DotState, Tree, dot_states_by_path, is_dot_state
+from numfmt.training import counters, dot_state, misuse
+from numfmt.training.dot_state import DotState, Tree, dot_states_by_path, is_dot_state
 
 
 def value_and_grad(
@@ -55,7 +55,7 @@ def value_and_grad(
         if not before:
             raise ValueError("the second argument holds no state from recipe.init_dot()")
         for each in before:
-            recipes.check_dot_types(each)
+            dot_state.check_dot_types(each)
         if any(each._probe is not None for each in before):
             raise ValueError("a state cannot pass through two nested calls of value_and_grad")
 
@@ -155,4 +155,4 @@ def _finished(state: DotState, counts: jax.Array, broken: jax.Array, advance: bo
     counts = jnp.where(broken, jnp.inf, counts[..., 0])
     grad = dataclasses.replace(state.grad, _this_step=counters.added(state.grad._this_step, counts))
     state = dataclasses.replace(state, grad=grad)
-    return recipes.advance(state) if advance else state
+    return dot_state.advance(state) if advance else state

@@ -1,5 +1,7 @@
 """The keys of stochastic rounding, held as two words of data so that any checkpoint takes them."""
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -8,37 +10,25 @@ from numfmt.formats.bits import to_bits
 from numfmt.native.launch import in_mesh_order, varying
 
 
-def as_key(key_data: jax.Array) -> jax.Array:
-    """Turn two words of data into a JAX key."""
-    return jax.random.wrap_key_data(key_data, impl="threefry2x32")
-
-
 def next_key(key_data: jax.Array | None) -> jax.Array | None:
     """Return the key of a state's next use. A counter is enough, as the rounding hashes it."""
     return None if key_data is None else key_data + jnp.array([0, 1], jnp.uint32)
 
 
-def for_operands(key_data: jax.Array | None, amaxes: list[jax.Array]) -> jax.Array | None:
-    """Derive a key that also depends on the amaxes of a product's operands.
+def for_copies(
+    key_data: jax.Array, role: int, amaxes: Sequence[jax.Array], x: jax.Array
+) -> list[jax.Array]:
+    """Derive a key for each of the two copies of `x`, whose role has the number `role`.
 
-    Layers whose states have one seed then round apart, and so do the steps of a frozen state.
+    The keys differ between the `shard_map` devices and `vmap` lanes that each have a part of `x`.
+    They also depend on `amaxes`. Layers whose states have one seed then round apart, and so do
+    the steps of a frozen state.
     """
-    return None if key_data is None else _folded(key_data, [to_bits(amax) for amax in amaxes])
-
-
-def for_part(key_data: jax.Array | None, x: jax.Array) -> jax.Array | None:
-    """Derive a separate key for each `shard_map` device and `vmap` lane that has part of `x`."""
-    if key_data is None:
-        return None
     devices = [lax.axis_index(axis) for axis in in_mesh_order(varying(x))]
-    return _folded(key_data, [*devices, _lane(x)])
-
-
-def _folded(key_data: jax.Array, words: list[jax.Array]) -> jax.Array:
-    key = as_key(key_data)
-    for word in words:
+    key = jax.random.wrap_key_data(key_data, impl="threefry2x32")
+    for word in *map(to_bits, amaxes), *devices, 4 * _lane(x) + role:
         key = jax.random.fold_in(key, word)
-    return jax.random.key_data(key)
+    return list(jax.random.split(key))
 
 
 @jax.custom_batching.custom_vmap

@@ -7,7 +7,7 @@ from jax import lax
 from jax.extend.core import Jaxpr, jaxprs_in_params, primitives
 
 from numfmt.training import counters
-from numfmt.training.recipes import DotState
+from numfmt.training.dot_state import DotState
 
 _COMBINING = {
     primitives.add_jaxvals_p,

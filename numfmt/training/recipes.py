@@ -1,9 +1,9 @@
-"""Recipes: hashable values that say how each tensor of a product is scaled."""
+"""`Recipe`: a hashable value that says how each operand of the three products is cast."""
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Literal, TypeVar
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
@@ -11,79 +11,127 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from numfmt.formats import Format, get_format
-from numfmt.formats.registry import E4M3, E5M2, FormatLike
+from numfmt.formats.registry import FP32, FormatLike
+from numfmt.formats.rounding import check_rounding
 from numfmt.formats.widening import as_real, to_device
-from numfmt.quant import QArray, Scheme, get_scheme, quantize
-from numfmt.quant.qarray import static
-from numfmt.quant.scheme import SchemeLike
-from numfmt.quant.serialization import serializable
-from numfmt.training import casting
-from numfmt.training.state import ScalingState, advanced, check_types, initial, with_cast
+from numfmt.quant import QArray, Scheme, get_scheme
+from numfmt.training import casting, casts
+from numfmt.training.casts import Cast, Delayed
+from numfmt.training.dot_state import DotState, Role, Tree, advance_each, check_single
+from numfmt.training.state import ScalingState, check_types, initial, with_cast
 
-Tree = TypeVar("Tree")
-Role = Literal["activation", "weight", "gradient"]
-_REDUCTIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
-    "max": jnp.max,
-    "most_recent": lambda history: history[0],
+CastLike = Cast | Scheme | FormatLike | None
+Overrides = Mapping[str, CastLike] | tuple[tuple[str, CastLike], ...]
+Operand = tuple[str, Role]  # a product, and the role of one of its two operands
+
+# The roles of each product's left and right operand.
+PRODUCTS: dict[str, tuple[Role, Role]] = {
+    "output": ("activations", "weights"),
+    "input_gradient": ("gradients", "weights"),
+    "weight_gradient": ("activations", "gradients"),
 }
+# The two products in which each role takes part, and the axis of its matrix that each contracts.
+AXES: dict[Role, dict[str, int]] = {
+    "activations": {"output": 1, "weight_gradient": 0},
+    "weights": {"output": 0, "input_gradient": 1},
+    "gradients": {"input_gradient": 1, "weight_gradient": 0},
+}
+FORWARD: Literal["forward"] = "forward"
+_LAST_STEP = Delayed(1, reduction="most_recent")
 
 
-@serializable
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
-class DotState:
-    """The state of one product, which `recipe.init_dot` makes. It is a pytree.
-
-    Attributes:
-      lhs: the state of the activations.
-      rhs: the state of the weights.
-      grad: the state of the result's gradient.
-      recipe: the recipe that made it.
-
-    Examples:
-      >>> state = DelayedScaling().init_dot()
-      >>> state.lhs.element.name, state.grad.element.name
-      ('e4m3', 'e5m2')
-    """
-
-    lhs: ScalingState
-    rhs: ScalingState
-    grad: ScalingState
-    _key: jax.Array | None
-    # The probe exists only inside `value_and_grad`. It holds zeros, and its cotangent brings back
-    # the gradient's counts. It has a last axis of 1, by which `misuse` knows it in a jaxpr.
-    _probe: jax.Array | None
-    recipe: "Recipe" = static()
-
-    def __repr__(self) -> str:
-        parts = "".join(f"  {name}={getattr(self, name)},\n" for name in ("lhs", "rhs", "grad"))
-        return f"DotState(\n  {self.recipe},\n{parts})"
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Recipe:
-    """A recipe says how the tensors of a product are scaled. Use one of its subclasses.
+    """A recipe says how a product `x @ w`, and the two products of its gradient, are computed.
+
+    A role takes a scheme, a format, a `Cast`, or None for full precision. Its tensor is cast for
+    each of its two products, along the axis that the product contracts. Two recipes are equal if
+    they cast alike, so a preset equals the `Recipe` that spells it out.
 
     Attributes:
-      forward: the format of activations and weights.
-      backward: the format of gradients.
+      activations: the cast of `x`.
+      weights: the cast of `w`.
+      gradients: the cast of the result's gradient, `dy`. With None, the backward pass runs in full
+        precision, on the `x` and `w` that the forward pass saw.
+      output: a dict from role to cast, which overrides the operands of `x @ w`.
+      input_gradient: the same for `dy @ w.T`. Here and in `weight_gradient`, `"forward"` stands
+        for the values that the forward pass saw, with no further rounding.
+      weight_gradient: the same for `x.T @ dy`.
+      seed: picks the signs of Hadamard transforms, and seeds the stochastic rounding if `init_dot`
+        gets no key.
 
     Raises:
-      ValueError: if a format lacks a sign, or has a range that the recipe's scales cannot serve.
+      ValueError: if a cast is not valid, or two do not go together. The message names the role.
+
+    Examples:
+      >>> recipe = Recipe(activations="fp8", weights="fp8", gradients="mxfp4")
+      >>> recipe = recipe.replace(weight_gradient={"gradients": "bf16"})
+      >>> recipe.operands["weight_gradient", "gradients"]
+      Cast(bf16)
     """
 
-    forward: FormatLike = "e4m3"
-    backward: FormatLike = "e4m3"
+    activations: CastLike = None
+    weights: CastLike = None
+    gradients: CastLike = None
+    output: Overrides = ()
+    input_gradient: Overrides = ()
+    weight_gradient: Overrides = ()
+    seed: int = 0
+
+    # Whether `transform` rounds each whole parameter as it would be stored, and can export it.
+    _stores_weights: ClassVar[bool] = False
+    # The role that `init` and `cast` stand for.
+    _role_of_cast: ClassVar[Role] = "activations"
 
     def __post_init__(self) -> None:
-        for name in "forward", "backward":
-            object.__setattr__(self, name, self._checked(getattr(self, name)))
+        for role in AXES:
+            object.__setattr__(self, role, _checked(getattr(self, role), role))
+        for product in PRODUCTS:
+            object.__setattr__(self, product, _checked_overrides(getattr(self, product), product))
+        for role in AXES:
+            self._check_one_window(role)
+
+    @functools.cached_property
+    def operands(self) -> Mapping[Operand, Cast | Literal["forward"]]:
+        """The cast of each of the six operands, by product and role."""
+        return {
+            (product, role): cast
+            for product in PRODUCTS
+            for role, cast in self._operands_of(product).items()
+        }
+
+    def replace(self, **changes: Any) -> "Recipe":
+        """Return a plain `Recipe` with some of its roles, overrides or its seed changed.
+
+        Args:
+          **changes: fields of `Recipe`. A role's new cast holds in both of its products, and
+            `gradients=None` in the whole backward pass. New overrides join those that are left.
+
+        Returns:
+          The new recipe.
+
+        Raises:
+          ValueError: as `Recipe` does.
+
+        Examples:
+          >>> import numfmt as nf
+          >>> nf.MXFP8Scaling().replace(gradients=None) == nf.MXFP8Scaling(backward=None)
+          True
+        """
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(Recipe)}
+        ends_backward = "gradients" in changes and changes["gradients"] is None
+        for product in PRODUCTS:
+            kept = {role: cast for role, cast in fields[product] if role not in changes}
+            if ends_backward and product != "output":
+                kept = {}
+            changes[product] = kept | dict(_checked_overrides(changes.get(product, ()), product))
+        return Recipe(**fields | changes)
 
     def init(self, element: FormatLike | None = None) -> ScalingState:
         """Make the state of one tensor, for `cast`.
 
         Args:
-          element: the format that the tensor is cast to; by default `forward`.
+          element: the format that the tensor is cast to; by default that of the activations.
 
         Returns:
           A state that has seen nothing, and has a scale of 1.
@@ -92,11 +140,18 @@ class Recipe:
           ValueError: if the format does not suit the recipe.
 
         Examples:
-          >>> DelayedScaling(history=4).init("e5m2").history.tolist()
+          >>> import numfmt as nf
+          >>> nf.DelayedScaling(history=4).init("e5m2").history.tolist()
           [0.0, 0.0, 0.0, 0.0]
         """
-        element = self._checked(self.forward if element is None else element)
-        return initial(element, self._window)
+        role = self._role_of_cast
+        if element is None:
+            return self._initial(role)
+        element = get_format(element)
+        if element.min >= 0:
+            raise ValueError(f"{role}: use a format with both signs, not {element.name}")
+        self._lone_cast(element)  # which refuses a range that no scale can serve
+        return initial(element, self._delay(role).history)
 
     def init_dot(self, key: jax.Array | None = None) -> DotState:
         """Make the state of one product, for `dot_general`.
@@ -108,17 +163,26 @@ class Recipe:
           A state that has seen nothing.
 
         Examples:
-          >>> NVFP4Scaling().init_dot(jax.random.key(1)).grad.element.name
+          >>> import numfmt as nf
+          >>> nf.NVFP4Scaling().init_dot(jax.random.key(1)).grad.element.name
           'e2m1'
         """
-        return DotState(self.init(), self.init(), self.init(self.backward), None, None, self)
+        key_data = None
+        if any(map(self._is_stochastic, AXES)):
+            key = jax.random.key(self.seed) if key is None else key
+            key_data = jax.random.bits(key, (2,), jnp.uint32)
+        lhs, rhs, grad = map(self._initial, AXES)
+        return DotState(lhs, rhs, grad, key_data, None, self)
 
-    def cast(self, x: ArrayLike, state: ScalingState) -> tuple[QArray, ScalingState]:
-        """Quantize one tensor along its last axis, as the recipe does activations.
+    def cast(
+        self, x: ArrayLike, state: ScalingState, key: jax.Array | None = None
+    ) -> tuple[QArray, ScalingState]:
+        """Quantize one tensor along its last axis, as the forward pass does activations.
 
         Args:
           x: the tensor.
           state: from `init`.
+          key: a random key, if that cast is stochastic.
 
         Returns:
           The quantized tensor, and the state with this cast noted. Of several casts in one step,
@@ -126,16 +190,21 @@ class Recipe:
 
         Raises:
           TypeError: if the state is not from `init`, or was cast to another dtype.
-          ValueError: if the state is a stack, or has another recipe's window.
+          ValueError: if the state is a stack, or has another recipe's window; or if the forward
+            pass does not quantize activations, or rotates them.
 
         Examples:
-          >>> recipe = CurrentScaling()
+          >>> import numfmt as nf
+          >>> recipe = nf.CurrentScaling()
           >>> q, state = recipe.cast(jnp.array([2.0, -896.0]), recipe.init())
           >>> q.scale.item(), float(state.latest_amax)
           (2.0, 896.0)
         """
-        self._check_state(state)
-        return _cast(self, to_device(as_real(x)), state)
+        self._check_state(state, self._role_of_cast)
+        check_single(state)
+        cast = self._lone_cast(state.element)
+        check_rounding(cast.rounding, key)
+        return _cast(cast, to_device(as_real(x)), state, key)
 
     def advance(self, state: Tree) -> Tree:
         """End a step, so that the amax that each state has noted enters its window.
@@ -150,348 +219,137 @@ class Recipe:
           ValueError: if the tree holds no state, or one of another recipe.
 
         Examples:
-          >>> recipe = DelayedScaling(history=2)
+          >>> import numfmt as nf
+          >>> recipe = nf.DelayedScaling(history=2)
           >>> q, state = recipe.cast(jnp.array([3.0]), recipe.init())
           >>> recipe.advance(state).history.tolist()
           [3.0, 0.0]
         """
-        return _advance_each(state, self)
+        return advance_each(state, self)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Recipe) and self._identity == other._identity
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
 
     def __repr__(self) -> str:
-        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        values |= {name: values.pop(name).name for name in ("forward", "backward")}
-        return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in values.items())})"
+        parts = [f"{role}={_text(getattr(self, role))}" for role in AXES]
+        for product in PRODUCTS:
+            pairs = [f"{role!r}: {_text(cast)}" for role, cast in getattr(self, product)]
+            if pairs:
+                parts.append(f"{product}={{{', '.join(pairs)}}}")
+        if self.seed:
+            parts.append(f"seed={self.seed}")
+        return f"Recipe({', '.join(parts)})"
 
-    @property
-    def _window(self) -> int:
-        """A state of this recipe keeps the amaxes of this many steps."""
-        return 1
+    @functools.cached_property
+    def _identity(self) -> tuple:
+        return *self.operands.values(), self.seed, self._stores_weights
 
-    def _scheme(self, element: Format, role: Role) -> Scheme:
-        """Return the scheme of a tensor that has this element format and this role."""
-        return Scheme(element, block="tensor")
-
-    def _next_amax(self, history: jax.Array) -> jax.Array:
-        """Reduce the window to the amax of the next step."""
-        return history[0]
-
-    def _amax_for(self, x: jax.Array, state: ScalingState, role: Role) -> jax.Array:
-        """Return the value that a cast with one scale maps to the largest element."""
-        return casting.current_amax(x, state.amax, state.element)
-
-    def _checked(self, element: FormatLike) -> Format:
-        fmt = get_format(element)
-        if fmt.min >= 0:
+    def _operands_of(self, product: str) -> dict[Role, Any]:
+        """Apply a product's overrides, and give both of its operands the same transform."""
+        given: dict[Role, Any] = {role: getattr(self, role) for role in PRODUCTS[product]}
+        if product != "output" and self.gradients is None:
+            given |= {role: FORWARD for role in given if role != "gradients"}
+        given |= dict(getattr(self, product))
+        own = {role: _as_cast(each) for role, each in given.items() if each != FORWARD}
+        transforms = {cast.hadamard.with_signs(self.seed) for cast in own.values() if cast.hadamard}
+        if len(transforms) > 1:
             raise ValueError(
-                f"{type(self).__name__} needs a format with both signs, not {fmt.name}"
+                f"{' and '.join(given)} meet in the {product} product, so they need the same "
+                f"Hadamard transform, not {' and '.join(str(c.hadamard) for c in own.values())}"
             )
-        self._scheme(fmt, "activation")  # which refuses a range that no scale can serve
-        return fmt
+        hadamard = next(iter(transforms), None)
+        return given | {r: dataclasses.replace(cast, hadamard=hadamard) for r, cast in own.items()}
 
-    def _check_state(self, state: ScalingState) -> None:
+    def _casts(self, role: Role) -> dict[str, Cast]:
+        """Return the casts of a role by product, without one that reuses the forward pass's."""
+        each = {product: self.operands[product, role] for product in AXES[role]}
+        return {product: cast for product, cast in each.items() if cast != FORWARD}
+
+    def _is_stochastic(self, role: Role) -> bool:
+        return any(cast.rounding == "stochastic" for cast in self._casts(role).values())
+
+    def _delayed_casts(self, role: Role) -> list[Cast]:
+        return [cast for cast in self._casts(role).values() if cast.delayed]
+
+    def _delay(self, role: Role) -> Delayed:
+        """Return the window of a role's state. Under current scaling it only informs."""
+        return next((c.delayed for c in self._casts(role).values() if c.delayed), _LAST_STEP)
+
+    def _initial(self, role: Role) -> ScalingState:
+        ranked = *self._delayed_casts(role), *self._casts(role).values()
+        element = next((cast.scheme.element for cast in ranked if cast.scheme), FP32)
+        return initial(element, self._delay(role).history)
+
+    def _check_one_window(self, role: Role) -> None:
+        kinds = {(c.delayed, c.scheme and c.scheme.element) for c in self._delayed_casts(role)}
+        if len(kinds) > 1:
+            raise ValueError(
+                f"{role} have one window of amaxes, so their two delayed casts need the same "
+                "element format and the same Delayed settings"
+            )
+
+    def _lone_cast(self, element: Format) -> Cast:
+        """Return the cast that the method `cast` applies, for a state of this format."""
+        role = self._role_of_cast
+        cast = self._casts(role)["output"]
+        if cast.scheme is None or cast.hadamard:
+            raise ValueError(f"cast needs {role} that are quantized and not rotated, not {cast}")
+        if element == cast.scheme.element:
+            return cast
+        return dataclasses.replace(cast, scheme=get_scheme(cast.scheme, element=element))
+
+    def _check_state(self, state: ScalingState, role: Role) -> None:
         if not isinstance(state, ScalingState):
             raise TypeError(f"expected a state from recipe.init, not {type(state).__name__}")
         check_types(state)
-        if state.history.shape[-1] != self._window:
+        if state.history.shape[-1] != self._delay(role).history:
             raise ValueError(
                 f"this state keeps {state.history.shape[-1]} amaxes, so it is not from {self}"
             )
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
-class DelayedScaling(Recipe):
-    """Each tensor has one scale, from the amaxes of earlier steps, as in Transformer Engine.
-
-    Until a step has ended there is no such amax. FP8 activations and weights then have a scale of
-    1. Gradients, and tensors in any other format, take their scale from their own values.
-
-    Attributes:
-      history: how many steps the window holds.
-      margin: headroom above the amax, in powers of two.
-      reduction: `"max"`, `"most_recent"`, or a function from the window (newest first, and zero
-        where no step has come yet) to one amax. Where it gives zero the scale stays as it was.
-
-    Raises:
-      ValueError: if `history` is not positive, `margin` is beyond ±64, or `reduction` is unknown.
-
-    Examples:
-      >>> recipe = DelayedScaling(history=16)
-      >>> q, state = recipe.cast(jnp.array([1.0, -896.0]), recipe.init("e4m3"))
-      >>> float(state.saturation), float(recipe.advance(state).scale)
-      (0.5, 2.0)
-    """
-
-    history: int = 1024
-    margin: float = 0
-    reduction: Literal["max", "most_recent"] | Callable[[jax.Array], jax.Array] = "max"
-    backward: FormatLike = dataclasses.field(default="e5m2", kw_only=True)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not hasattr(self.history, "__index__") or self.history < 1:
-            raise ValueError(f"history must be a positive integer, not {self.history!r}")
-        if not -64 <= self.margin <= 64:
-            raise ValueError(f"margin counts powers of two, from -64 to 64, not {self.margin}")
-        if not callable(self.reduction) and self.reduction not in _REDUCTIONS:
-            raise ValueError(
-                f"reduction must be 'max', 'most_recent' or a function, not {self.reduction!r}"
-            )
-
-    @property
-    def _window(self) -> int:
-        return self.history
-
-    def _next_amax(self, history: jax.Array) -> jax.Array:
-        reduce = self.reduction if callable(self.reduction) else _REDUCTIONS[self.reduction]
-        amax = jnp.asarray(reduce(history), jnp.float32)
-        if amax.size != 1:
-            raise ValueError(f"reduction must return one amax, not an array of {amax.shape}")
-        return amax.reshape(()) * 2.0**self.margin
-
-    def _amax_for(self, x: jax.Array, state: ScalingState, role: Role) -> jax.Array:
-        # FP8's range holds activations and weights at the first scale, which is 1. Gradients are
-        # often far below it, and under that scale an integer format flushes all that is below 0.5.
-        if state.element in (E4M3, E5M2) and role != "gradient":
-            return state.amax
-        return casting.fitted_at_first(x, state.amax, state.element)
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class CurrentScaling(Recipe):
-    """Each scale comes from the tensor that is being cast.
-
-    Attributes:
-      per: `"tensor"` for one scale, or `"row"` for one in each row along the contracted axis.
-
-    Raises:
-      ValueError: if `per` is neither.
-
-    Examples:
-      >>> recipe = CurrentScaling(per="row")
-      >>> q, state = recipe.cast(jnp.ones((4, 256)), recipe.init())
-      >>> q.scale.shape
-      (4, 1)
-    """
-
-    per: Literal["tensor", "row"] = "tensor"
-    backward: FormatLike = dataclasses.field(default="e5m2", kw_only=True)
-
-    def __post_init__(self) -> None:
-        if self.per not in ("tensor", "row"):
-            raise ValueError(f"per must be 'tensor' or 'row', not {self.per!r}")
-        super().__post_init__()
-
-    def _scheme(self, element: Format, role: Role) -> Scheme:
-        return get_scheme("fp8" if self.per == "row" else "fp8-tensor", element=element)
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class BlockScaling(Recipe):
-    """Each 1x128 of activations or gradients, and each 128x128 of weights, has a float32 scale.
-
-    Examples:
-      >>> recipe = BlockScaling()
-      >>> q, state = recipe.cast(jnp.ones((4, 256)), recipe.init())
-      >>> q.scale.shape
-      (4, 2)
-    """
-
-    def _scheme(self, element: Format, role: Role) -> Scheme:
-        block = (128, 128) if role == "weight" else 128
-        return get_scheme("fp8-block", element=element, block=block)
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class MXFP8Scaling(Recipe):
-    """Each 32 values have a power of two as their scale, rounded up so that nothing clips.
-
-    Examples:
-      >>> recipe = MXFP8Scaling()
-      >>> q, state = recipe.cast(jnp.ones((4, 256)), recipe.init())
-      >>> q.scale.shape
-      (4, 8)
-    """
-
-    def _scheme(self, element: Format, role: Role) -> Scheme:
-        return get_scheme("mxfp8", element=element, scale="ceil")
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class NVFP4Scaling(Recipe):
-    """Weights are NVFP4 in blocks of 16x16, and activations and gradients in blocks of 1x16.
-
-    Gradients round stochastically, under scales that clip nothing, so they are unbiased. Both
-    operands of the weight-gradient product pass through a 16-point Hadamard transform.
-
-    Attributes:
-      seed: picks the transform's signs, and seeds the rounding if `init_dot` gets no key.
-
-    Examples:
-      >>> recipe = NVFP4Scaling()
-      >>> q, state = recipe.cast(jnp.ones((4, 256)), recipe.init())
-      >>> q.scale.shape
-      (4, 16)
-    """
-
-    seed: int = 0
-    forward: FormatLike = dataclasses.field(default="e2m1", kw_only=True)
-    backward: FormatLike = dataclasses.field(default="e2m1", kw_only=True)
-
-    def init_dot(self, key: jax.Array | None = None) -> DotState:
-        key = jax.random.key(self.seed) if key is None else key
-        return dataclasses.replace(super().init_dot(), _key=jax.random.bits(key, (2,), jnp.uint32))
-
-    def _scheme(self, element: Format, role: Role) -> Scheme:
-        block = (16, 16) if role == "weight" else 16
-        rule = "ceil" if role == "gradient" else "absmax"
-        return get_scheme("nvfp4", element=element, block=block, scale=rule)
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class FakeQuantization(Recipe):
-    """The forward pass sees each weight as `scheme` stores it: quantization-aware training.
-
-    Gradients pass straight through, in full precision. The trained weights, quantized in the same
-    scheme, are exactly those that the forward pass saw.
-
-    Attributes:
-      scheme: for the weights.
-      activations: a scheme for the other operand, or None.
-
-    Raises:
-      ValueError: if `forward` or `backward` is given.
-
-    Examples:
-      >>> FakeQuantization("int4", activations="int8").activations.name
-      'int8'
-    """
-
-    scheme: SchemeLike = "int4"
-    activations: SchemeLike | None = None
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.forward != E4M3 or self.backward != E4M3:
-            raise ValueError("FakeQuantization takes schemes, and no forward or backward format")
-        object.__setattr__(self, "scheme", get_scheme(self.scheme))
-        if self.activations is not None:
-            object.__setattr__(self, "activations", get_scheme(self.activations))
-
-    def cast(self, x: ArrayLike, state: ScalingState) -> tuple[QArray, ScalingState]:
-        self._check_state(state)
-        check_single(state)
-        x = to_device(as_real(x))
-        q = quantize(x, self.scheme)
-        return q, with_cast(state, casting.counted(x, q))
-
-    def __repr__(self) -> str:
-        return f"FakeQuantization({self.scheme}, activations={self.activations})"
-
-
-def advance(state: Tree) -> Tree:
-    """End a step for each `DotState` in a pytree, by its own recipe.
-
-    `value_and_grad` does this itself, unless it is given `advance=False`.
-
-    Args:
-      state: a `DotState`, or any pytree that holds some.
-
-    Returns:
-      The same tree, with each state advanced.
-
-    Raises:
-      ValueError: if the tree holds no state, or one from `recipe.init`.
-
-    Examples:
-      >>> from numfmt.training import dot_general
-      >>> x, state = jnp.full(4, 896.0), DelayedScaling().init_dot()
-      >>> y, state = dot_general(x, x, (([0], [0]), ([], [])), state=state)
-      >>> float(state.lhs.scale), float(advance(state).lhs.scale)
-      (1.0, 2.0)
-    """
-    return _advance_each(state, None)
-
-
-def _advance_each(tree: Tree, recipe: Recipe | None) -> Tree:
-    def is_state(node: object) -> bool:
-        return isinstance(node, DotState | ScalingState)
-
-    def advance_one(node: object) -> object:
-        if isinstance(node, DotState):
-            check_recipe(node, recipe or node.recipe, "the state")
-            lhs, rhs, grad = _advance_each((node.lhs, node.rhs, node.grad), node.recipe)
-            return dataclasses.replace(node, lhs=lhs, rhs=rhs, grad=grad)
-        if not isinstance(node, ScalingState):
-            return node
-        if recipe is None:
-            raise ValueError("a state from recipe.init must be advanced by recipe.advance")
-        recipe._check_state(node)
-        return _advance(recipe, node)
-
-    if not any(map(is_state, jax.tree.leaves(tree, is_leaf=is_state))):
-        raise ValueError(f"there is no scaling state to advance in this {type(tree).__name__}")
-    return jax.tree.map(advance_one, tree, is_leaf=is_state)
-
-
-def init_stack(recipe: Recipe, number: int, stack: tuple[int, ...]) -> DotState:
-    """Make the state of a product in layers that are stacked in the shape `stack`.
-
-    Products with different numbers, and the layers of a stack, round with different random bits.
-    """
-    key = jax.random.fold_in(jax.random.key(getattr(recipe, "seed", 0)), number)
-    if not stack:
-        return recipe.init_dot(key)
-    init = recipe.init_dot
-    for _ in stack:
-        init = jax.vmap(init)
-    return init(jax.random.split(key, stack))
-
-
-def is_dot_state(node: object) -> bool:
-    return isinstance(node, DotState)
-
-
-def dot_states_by_path(tree: object) -> dict[jax.tree_util.KeyPath, DotState]:
-    """Find every `DotState` in a pytree."""
-    nodes = jax.tree.leaves_with_path(tree, is_leaf=is_dot_state)
-    return {path: node for path, node in nodes if is_dot_state(node)}
-
-
-def check_recipe(state: DotState, recipe: Recipe, name: str) -> None:
-    """Refuse a state of another recipe, which would run in place of the one that was named."""
-    if not isinstance(state, DotState):
-        raise TypeError(f"{name} must be a DotState, not a {type(state).__name__}")
-    if state.recipe != recipe:
-        raise ValueError(
-            f"{name} was made for {state.recipe}, but the recipe here is {recipe}; "
-            "nf.training.carry_over(old, new) moves its amaxes into a state of the new recipe"
-        )
-
-
-def check_dot_types(state: DotState) -> None:
-    """Refuse a product's state if any part of it was cast to another dtype."""
-    for tensor in state.lhs, state.rhs, state.grad:
-        check_types(tensor)
-
-
-def check_single(state: ScalingState) -> None:
-    """Refuse a stack of states where one state is needed."""
-    if state.amax.ndim:
-        raise ValueError(f"this is a stack of {state.amax.shape} states; scan or vmap over it")
+def _checked(given: CastLike, place: str) -> Cast | Scheme | None:
+    """Look up a role's scheme and check its cast. An error starts with `place`."""
+    try:
+        cast = _as_cast(given)
+        casts.check(cast)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{place}: {error}") from None
+    return cast.scheme if cast == Cast(cast.scheme) else cast
+
+
+def _checked_overrides(given: Overrides, product: str) -> tuple[tuple[str, Any], ...]:
+    """Check a product's overrides, and turn them into pairs, which can be hashed."""
+    roles = PRODUCTS[product]
+    pairs = tuple(given.items()) if isinstance(given, Mapping) else given
+    if not isinstance(pairs, tuple) or not all(isinstance(pair, tuple) for pair in pairs):
+        raise TypeError(f"{product} takes a dict such as {{{roles[0]!r}: 'bf16'}}, not {given!r}")
+    checked: dict[str, Any] = {}
+    for role, cast in pairs:
+        if role not in roles:
+            raise ValueError(f"the {product} product has {' and '.join(roles)}, and no {role}")
+        place = f"{role} in the {product} product"
+        reuses = isinstance(cast, str) and cast == FORWARD
+        if reuses and (product == "output" or role == "gradients"):
+            raise ValueError(f"{place}: there is no earlier cast for 'forward' to reuse")
+        checked[role] = FORWARD if reuses else _checked(cast, place)
+    return tuple((role, checked[role]) for role in roles if role in checked)
+
+
+def _as_cast(given: CastLike) -> Cast:
+    return given if isinstance(given, Cast) else Cast(given)
+
+
+def _text(given: Cast | Scheme | str | None) -> str:
+    return casts.scheme_text(given) if isinstance(given, Scheme) else repr(given)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _advance(recipe: Recipe, state: ScalingState) -> ScalingState:
-    return advanced(state, recipe._next_amax)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _cast(recipe: Recipe, x: jax.Array, state: ScalingState) -> tuple[QArray, ScalingState]:
-    check_single(state)
-    x = lax.stop_gradient(x)
-    scheme = recipe._scheme(state.element, "activation")
-    if scheme.block == "tensor":
-        q, counts = casting.cast_tensor(x, recipe._amax_for(x, state, "activation"), state.element)
-    else:
-        q, counts = casting.cast_blocks(x, scheme, -1, state.amax)
+def _cast(
+    cast: Cast, x: jax.Array, state: ScalingState, key: jax.Array | None
+) -> tuple[QArray, ScalingState]:
+    q, counts = casting.cast_tensor(lax.stop_gradient(x), cast, state.amax, key)
     return q, with_cast(state, counts)

@@ -13,6 +13,7 @@ from numfmt.quant.division import divide
 from numfmt.quant.qarray import static
 from numfmt.quant.serialization import serializable
 from numfmt.training import counters
+from numfmt.training.casts import needs_no_scale
 
 _PRINTED = {
     "scale": ".4g",
@@ -133,12 +134,19 @@ def advanced(state: ScalingState, reduce: Callable[[jax.Array], jax.Array]) -> S
     amax = reduce(history)
     return ScalingState(
         history=history,
-        amax=jnp.where(enters & (amax > 0), usable_amax(amax, state.element), state.amax),
+        amax=jnp.where(enters, next_or_same(amax, state.amax, state.element), state.amax),
         non_finite=state.non_finite + (was_cast & ~enters).astype(jnp.int32),
         _this_step=jnp.zeros_like(state._this_step),
         _last_step=state._latest,
         element=state.element,
     )
+
+
+def next_or_same(reduced: jax.Array, amax: jax.Array, element: Format) -> jax.Array:
+    """Return the amax that a reduced window gives, or the present one if it gives none."""
+    if needs_no_scale(element):
+        return amax
+    return jnp.where(reduced > 0, usable_amax(reduced, element), amax)
 
 
 def usable_amax(amax: jax.Array, element: Format) -> jax.Array:

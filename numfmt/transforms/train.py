@@ -3,6 +3,7 @@
 import dataclasses
 import fnmatch
 import functools
+import math
 import zlib
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -21,25 +22,59 @@ from numfmt.tracing.program import Program, is_packed, traced
 from numfmt.tracing.rewriting import Rewriter, bound
 from numfmt.tracing.walk import Product
 from numfmt.training import derivatives, fake
-from numfmt.training.dot import dot_general
-from numfmt.training.recipes import (
-    DotState,
-    FakeQuantization,
-    Recipe,
-    check_dot_types,
-    check_recipe,
-    init_stack,
-)
+from numfmt.training.dot import dot_general, ragged_dot
+from numfmt.training.dot_state import DotState, check_dot_types, check_recipe, init_stack
+from numfmt.training.recipes import Recipe
 from numfmt.training.state import with_cast
 
-Rules = Mapping[str, Recipe | None]
+
+@dataclasses.dataclass(frozen=True)
+class Exempt:
+    """A rule that leaves the first and the last layers of a `scan` in full precision.
+
+    Layers count by their place in the stacked weights; under nested scans, in the outermost. The
+    state is still stacked over all layers. A product outside any scan simply gets the recipe.
+
+    Attributes:
+      recipe: for the other layers.
+      first: how many of the first layers are exempt.
+      last: how many of the last layers are exempt.
+
+    Raises:
+      ValueError: if a count is negative, or the recipe is `FakeQuantization`.
+
+    Examples:
+      >>> import numfmt as nf
+      >>> Exempt(nf.NVFP4Scaling(), first=1, last=2).layers(8)
+      range(1, 6)
+    """
+
+    recipe: Recipe
+    _: dataclasses.KW_ONLY
+    first: int = 0
+    last: int = 0
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.recipe, Recipe):
+            raise TypeError(f"Exempt takes a recipe, not a {type(self.recipe).__name__}")
+        if not all(isinstance(count, int) and count >= 0 for count in (self.first, self.last)):
+            raise ValueError(f"first and last count layers, not {self.first!r} and {self.last!r}")
+        if self.recipe._stores_weights:
+            raise ValueError("FakeQuantization stores a stack in one scheme, and exempts no layer")
+
+    def layers(self, length: int) -> range:
+        """Return the layers of a stack of this length that follow the recipe."""
+        return range(self.first, length - self.last)
+
+
+Rules = Mapping[str, Recipe | Exempt | None]
 State = dict[str, DotState]
 Operands = list[jax.Array]
 
 
 def transform(
     loss: Callable[..., Any],
-    recipe: Recipe | Rules,
+    recipe: Recipe | Exempt | Rules,
     *,
     has_aux: bool = False,
     implementation: Implementation | None = None,
@@ -50,7 +85,7 @@ def transform(
       loss: a function that is written for dense arrays. Its first argument is the parameters.
       recipe: one recipe for all products; or rules, which map patterns such as `"head*"` to a
         recipe or None. The first pattern that matches a name from `products` decides. `"*"`
-        leaves out products of two activations.
+        leaves out products of two activations. An `Exempt` may stand for any recipe.
       has_aux: whether `loss` returns `(value, aux)`. The result then gives `(value, state, aux)`.
       implementation: as in `matmul`.
 
@@ -72,7 +107,8 @@ def transform(
       (24.0, 3.0)
     """
     rules = dict(recipe) if isinstance(recipe, Mapping) else {"*": recipe}
-    if not all(isinstance(p, str) and isinstance(r, Recipe | None) for p, r in rules.items()):
+    kinds = Recipe | Exempt | None
+    if not all(isinstance(p, str) and isinstance(r, kinds) for p, r in rules.items()):
         raise TypeError("give a recipe, or a dict from name patterns to a recipe or None")
     return LowPrecision(loss, rules, has_aux, implementation)
 
@@ -114,7 +150,8 @@ class LowPrecision:
         chosen = self._chosen(program)
         _check_state(state, chosen)
         program, state = _with_rounded_weights(program, chosen, state)
-        rewriter = Rewriter([p for p in chosen if p.kind != "gather"], self._product)
+        multiplied = [product for product in chosen if product.kind != "gather"]
+        rewriter = Rewriter(multiplied, self._product, layers=self._layers(chosen))
         result, state = rewriter.run(program, {}, state)
         if self._has_aux:
             return result[0], state, result[1]
@@ -163,8 +200,9 @@ class LowPrecision:
         used_patterns = set()
         for product in program.products:
             matching = [pattern for pattern in self._rules if _matches(pattern, product)]
-            recipe = self._rules[matching[0]] if matching else None
-            if product.kind == "gather" and not isinstance(recipe, FakeQuantization | None):
+            rule = self._rule(product)
+            recipe = rule.recipe if isinstance(rule, Exempt) else rule
+            if product.kind == "gather" and recipe and not recipe._stores_weights:
                 continue  # a lookup multiplies nothing, so only its stored table can be rounded
             used_patterns.update(matching)
             if recipe is not None:
@@ -177,13 +215,35 @@ class LowPrecision:
         if not chosen:
             raise ValueError("the rules give no product a recipe")
         Rewriter(chosen, self._product)  # which refuses what it cannot rewrite
+        self._layers(chosen)  # which refuses an exemption that cannot hold
         return chosen
+
+    def _rule(self, product: Product) -> Recipe | Exempt | None:
+        """Return what the first pattern that matches a product gives it."""
+        return next((r for pattern, r in self._rules.items() if _matches(pattern, product)), None)
+
+    def _layers(self, chosen: dict[Product, Recipe]) -> dict[Product, range]:
+        """Find the layers that follow their recipe, for each product that has exempt ones."""
+        rules = {product: self._rule(product) for product in chosen if product.stack}
+        layers = {}
+        for product, rule in rules.items():
+            if isinstance(rule, Exempt):
+                layers[product] = rule.layers(product.stack[0])
+                if not layers[product]:
+                    raise ValueError(
+                        f"{product.name} has {product.stack[0]} layers, so exempting the first "
+                        f"{rule.first} and the last {rule.last} leaves none to the recipe"
+                    )
+        for pattern, rule in self._rules.items():
+            if isinstance(rule, Exempt) and rule not in rules.values():
+                raise ValueError(f"the pattern {pattern!r} exempts layers, but decides no scan's")
+        return layers
 
     def _product(
         self, product: Product, operands: Operands, state: DotState
     ) -> tuple[jax.Array, DotState]:
         """Compute one product under its state's recipe, and return it with the new state."""
-        if isinstance(state.recipe, FakeQuantization):
+        if state.recipe._stores_weights:
             run = functools.partial(_fake_product, product)
             return without_explicit_sharding(run, product, operands, state)
         if not product.in_rule or state._probe is None:
@@ -196,7 +256,7 @@ class LowPrecision:
     def _dot(
         self, product: Product, operands: Operands, state: DotState
     ) -> tuple[jax.Array, DotState]:
-        """Express a product of any kind as a `dot_general` that has the weight on the right."""
+        """Express a product of any kind as one of ours, which has the weight on the right."""
         dtype = product.eqn.outvars[0].aval.dtype
         dot = functools.partial(
             dot_general, preferred_element_type=dtype, implementation=self._implementation
@@ -220,6 +280,17 @@ class LowPrecision:
             y, state = dot(x, w, (inner[::-1], batch[::-1]), state=state)
             return swapped(y, len(batch[0]), jnp.ndim(x) - len(inner[1])), state
 
+        def by_groups(operands: Operands, state: DotState) -> tuple[jax.Array, DotState]:
+            x, w, sizes = operands
+            numbers = product.eqn.params["ragged_dot_dimension_numbers"]
+            contracted = numbers.dot_dimension_numbers[0][1]
+            w = jnp.moveaxis(w, (*numbers.rhs_group_dimensions, *contracted), (0, 1))
+            stack = w.reshape(*w.shape[:2], math.prod(w.shape[2:]))
+            y, state = ragged_dot(
+                x, stack, sizes, dtype, state=state, implementation=self._implementation
+            )
+            return y.reshape(len(x), *w.shape[2:]), state
+
         def as_matrices(operands: Operands, state: DotState) -> tuple[jax.Array, DotState]:
             form = as_matmul(product, operands)
             # The kernels take no batch axis, so one of length 1 is dropped.
@@ -229,8 +300,8 @@ class LowPrecision:
             y, state = dot(x, w, (contracted, (batch, batch)), state=state)
             return form.finish(y), state
 
-        run = with_the_weight_on_the_right if product.kind == "dot" else as_matrices
-        return without_explicit_sharding(run, product, operands, state)
+        forms = {"dot": with_the_weight_on_the_right, "ragged_dot": by_groups, "conv": as_matrices}
+        return without_explicit_sharding(forms[product.kind], product, operands, state)
 
 
 def _matches(pattern: str, product: Product) -> bool:
@@ -264,9 +335,9 @@ def _fake_quantized_weights(
 ) -> dict[int, tuple[Axes, Scheme]]:
     """Find the axes and the scheme of each weight under `FakeQuantization`, by its leaf's index."""
     scheme_of = {
-        product: get_scheme(recipe.scheme)
+        product: get_scheme(recipe.weights)  # type: ignore[arg-type]
         for product, recipe in chosen.items()
-        if isinstance(recipe, FakeQuantization) and product.weight
+        if recipe._stores_weights and product.weight
     }
     weights = {}
     for index, axes in contracted_axes(program, list(scheme_of)).items():
@@ -297,9 +368,8 @@ def _fake_product(
     product: Product, operands: Operands, state: DotState
 ) -> tuple[jax.Array, DotState]:
     """Compute a product under `FakeQuantization`. A weight arrives already rounded."""
-    recipe = state.recipe
+    recipe: Any = state.recipe
     rhs = state.rhs
-    assert isinstance(recipe, FakeQuantization)
     if product.weight and recipe.activations is None:
         x_counts = fake.activations(jnp.asarray(operands[1 - product.side]), None)[1]
         y = bound(product.eqn, operands)[0]

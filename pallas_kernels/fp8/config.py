@@ -12,9 +12,7 @@ class Config:
     Attributes:
       wide: whether a block of threads covers 256 by 128 outputs rather than 128 by 128.
       band: tiles along M that are launched together, so that they share operands in the L2 cache.
-      fused: whether the caller should cast inside the product, rather than before it.
     """
 
     wide: bool = True
     band: int = 8
-    fused: bool = False

@@ -10,8 +10,9 @@ from flax.linen import fp8_ops
 from jax import lax
 
 import numfmt as nf
-from numfmt.training import casting, dot_general, value_and_grad
+from numfmt.training import dot_general, value_and_grad
 from tests.support import normal, relative_error
+from tests.training import reference
 from tests.training.test_recipes import RECIPES
 
 MATMUL = ((1,), (0,)), ((), ())
@@ -58,17 +59,12 @@ def test_nvfp4_gradients_are_unbiased():
         (y, *grads), state = step(x, w, dy, state)
         samples.append(grads)
     weights = rounded(w, nf.get_scheme("nvfp4", block=(16, 16)), 0)
-    rotated_x, rotated_dy = casting.hadamard(x, 0), casting.hadamard(dy, 0)
+    transform = state.recipe.operands["weight_gradient", "gradients"].hadamard
+    rotated_x, rotated_dy = (reference.rotated(each.T, transform).T for each in (x, dy))
     expected = dy @ weights.T, rounded(rotated_x, "nvfp4", 0).T @ rotated_dy
     assert relative_error(y, rounded(x, "nvfp4", 1) @ weights) < 1e-6
     for each, mean in zip(zip(*samples, strict=True), expected, strict=True):
         assert relative_error(np.mean(each, 0), mean) < 0.012 < relative_error(each[0], mean) / 8
-
-
-def test_the_hadamard_transform_is_orthogonal_and_flat():
-    matrix = np.asarray(casting.hadamard(np.eye(16, dtype=np.float32), seed=3))
-    np.testing.assert_array_equal(matrix.T @ matrix, np.eye(16))
-    assert (abs(matrix) == 0.25).all() and (matrix != casting.hadamard(jnp.eye(16), 4)).any()
 
 
 @pytest.mark.parametrize("name", ["current", "mxfp8"])

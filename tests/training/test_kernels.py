@@ -12,7 +12,8 @@ import numfmt as nf
 from numfmt.autotune import training
 from numfmt.autotune.trials import mismatch
 from numfmt.ops import Choice, blackwell
-from numfmt.training import products
+from numfmt.training import backends, operands
+from numfmt.training.amaxes import Context
 from pallas_kernels.fp8.config import Config
 from tests.support import EVERYWHERE, in_a_new_process, normal
 
@@ -24,6 +25,17 @@ def kernels(interpret, **settings):
     return Choice("interpret" if interpret else "pallas", "", Config(**settings))
 
 
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def cast(x, role, recipe, choice):
+    state = recipe.init_dot()
+    randomness = operands.Randomness(state._key)
+    return operands.cast(x, role, recipe, Context(state.lhs.amax), randomness, choice)
+
+
+def block_kernel(name, interpret):
+    return backends.Backends(family=f"{name}_training", kernels=kernels(interpret), named=True)
+
+
 def hard_values(rows, columns):
     """Blocks of every size, with ties, zeros and values that are not finite."""
     x = normal(rows, columns) ** 3 * 2.0 ** np.linspace(-14, 6, rows)[:, None]
@@ -33,17 +45,12 @@ def hard_values(rows, columns):
 
 
 def assert_same_copy(actual, expected):
-    """Both are `[rows, blocks]`. A block whose scale is NaN has no meaningful codes."""
-    (rows, columns), block = expected.shape, actual.scheme.block
-    scales = np.asarray(expected.scale).repeat(16 if expected.scheme.transposable else 1, 0)[:rows]
-    ours = np.asarray(actual.scale)[:rows, : scales.shape[1]]
-    np.testing.assert_array_equal(ours.view(np.uint8), scales.view(np.uint8))
+    """A block whose scale is NaN has no meaningful codes."""
+    np.testing.assert_array_equal(actual.scale.view(np.uint8), expected.scale.view(np.uint8))
     np.testing.assert_array_equal(actual.tensor_scale, expected.tensor_scale)
-    finite = np.isfinite(scales.astype(np.float32)).repeat(block, 1)[:, :columns]
-    codes = np.asarray(actual.codes)[:rows, :columns]
-    np.testing.assert_array_equal(codes[finite], np.asarray(expected.codes)[finite])
-    values = np.asarray(actual)
-    assert not values[rows:, :].any(where=~np.isnan(values[rows:])) and finite.mean() > 0.9
+    finite = np.isfinite(np.asarray(expected))
+    np.testing.assert_array_equal(actual.codes[finite], expected.codes[finite])
+    assert jax.tree.structure(actual) == jax.tree.structure(expected) and finite.mean() > 0.8
 
 
 @pytest.mark.tma
@@ -51,22 +58,18 @@ def assert_same_copy(actual, expected):
 @pytest.mark.parametrize(
     ("name", "role"),
     [
-        ("mxfp8", "weight"),
-        ("mxfp8", "gradient"),
-        *(("nvfp4", r) for r in ("activation", "weight", "gradient")),
+        ("mxfp8", "weights"),
+        ("mxfp8", "gradients"),
+        *(("nvfp4", r) for r in ("activations", "weights", "gradients")),
     ],
 )
 def test_the_one_pass_cast_is_bit_equal_to_the_recipe(name, role, interpret):
     recipe, x = RECIPES[name], hard_values(*((140, 110) if interpret else (4100, 3000)))
-    x = x.T.copy() if role == "activation" else x
-    state = recipe.init_dot()
-    scales, key = (state.grad, state._key) if role == "gradient" else (state.lhs, None)
-    actual, expected = (
-        jax.jit(products._cast, static_argnums=(1, 3, 4))(x, role, scales, recipe, choice, key)
-        for choice in (kernels(interpret), training.XLA)
-    )
-    assert_same_copy(actual.along_last, expected.along_last)
-    assert_same_copy(actual.along_first.T, expected.along_first.T)
+    x = x.T.copy() if role == "activations" else x
+    actual = cast(x, role, recipe, block_kernel(name, interpret))
+    expected = cast(x, role, recipe, backends.XLA)
+    for product, copy in expected.copies.items():
+        assert_same_copy(actual.copies[product], copy)
     np.testing.assert_allclose(actual.counts, expected.counts, rtol=1e-6)
     assert expected.counts[-1] > 0
 
@@ -79,23 +82,23 @@ def test_mxfp8_scales_for_every_bf16_maximum(interpret):
     x = np.zeros((320, 128), np.uint16)
     x.reshape(-1, 32)[: patterns.size, 0] = patterns.ravel()
     recipe, x = nf.MXFP8Scaling(), x.view(jnp.bfloat16)
-    actual = products._cast(jnp.asarray(x), "weight", recipe.init(), recipe, kernels(interpret))
-    assert_same_copy(actual.along_last, nf.quantize(x, nf.get_scheme("mxfp8", scale="ceil")))
+    actual = cast(x, "activations", recipe, block_kernel("mxfp8", interpret))
+    assert_same_copy(actual.copies["output"], nf.quantize(x, nf.get_scheme("mxfp8", scale="ceil")))
 
 
 @pytest.mark.parametrize("interpret", EVERYWHERE)
 @pytest.mark.parametrize(
-    ("kind", "fused"),
+    "kind",
     [
-        pytest.param("fp8_training", True, marks=pytest.mark.hopper),
-        pytest.param("nvfp4_training", False, marks=pytest.mark.tma),
+        pytest.param("fp8_training", marks=pytest.mark.hopper),
+        pytest.param("nvfp4_training", marks=pytest.mark.tma),
     ],
 )
-def test_a_step_of_ragged_sizes_agrees_with_xla(kind, fused, interpret):
+def test_a_step_of_ragged_sizes_agrees_with_xla(kind, interpret):
     (given,), w = training.operands((120, 72), [100])
     actual, expected = (
         jax.jit(functools.partial(training.step, kind, choice))(given, w)
-        for choice in (kernels(interpret, fused=fused), training.XLA)
+        for choice in (kernels(interpret), training.XLA)
     )
     assert mismatch(actual, expected) < (2**-7 if interpret else training.TOLERANCE)
 
