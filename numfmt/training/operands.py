@@ -103,6 +103,6 @@ def _noted(results: Sequence[Result], uses: Sequence[Use]) -> tuple[list[Matrix]
     counts = results[uses.index(_counted(uses))].counts
     pairs = zip(results, uses, strict=True)
     delayed = [result.counts[counters.AMAX] for result, use in pairs if use.cast.delayed]
-    if delayed and uses[0].cast != uses[-1].cast:
+    if delayed and any(use.cast.hadamard for use in uses):
         counts = counters.with_amax(counts, functools.reduce(jnp.maximum, delayed))
     return [result.copy for result in results], counts

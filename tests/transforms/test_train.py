@@ -123,3 +123,41 @@ def test_formats_of_ones_own(recipe):
         _, grads, state = step(w, state, x)
     assert 1e-3 < relative_error(grads, jax.grad(loss)(w, x)) < 0.1
     assert np.isnan(step(w, state, x * np.inf)[0])
+
+
+@pytest.mark.parametrize("reverse", [False, pytest.param(True, marks=pytest.mark.thorough)])
+def test_the_first_and_last_layers_of_a_scan_can_be_exempt(reverse):
+    def layer(x, w):
+        return jnp.tanh(x @ w), x.sum()
+
+    def scanned(params, x):
+        y, sums = jax.lax.scan(layer, x, params, reverse=reverse)
+        return y.sum() + sums @ jnp.arange(4.0)
+
+    ws, x = normal(4, 16, 16) / 4, normal(8, 16, seed=1)
+    recipe = nf.CurrentScaling(forward="e2m1")
+
+    def by_hand(ws, state):
+        total, h = 0, x
+        for index in range(4)[:: -1 if reverse else 1]:
+            total += index * h.sum()
+            if index == 1:
+                h, state = nf.training.dot_general(h, ws[1], (((1,), (0,)), ((), ())), state=state)
+            else:
+                h = h @ ws[index]
+            h = jnp.tanh(h)
+        return total + h.sum(), state
+
+    low = nf.training.transform(scanned, nf.training.Exempt(recipe, first=1, last=2))
+    run = jax.jit(nf.training.value_and_grad(low))
+    value, grads, state = run(ws, low.init(ws, x), x)
+    expected = jax.jit(nf.training.value_and_grad(by_hand))(ws, recipe.init_dot())
+    assert relative_error(value, expected[0]) < 1e-5 and relative_error(grads, expected[1]) < 1e-5
+    assert state["params"].rhs.latest_amax.tolist() == [0, abs(ws[1]).max(), 0, 0]
+    assert "callback" not in run.lower(ws, state, x).as_text()
+
+    with pytest.raises(ValueError, match="has 4 layers, so exempting the first 2 and the last 2"):
+        nf.training.transform(scanned, nf.training.Exempt(recipe, first=2, last=2)).init(ws, x)
+    unrolled = nf.training.transform(lambda w, x: (x @ w).sum(), nf.training.Exempt(recipe, last=1))
+    with pytest.raises(ValueError, match="exempts layers, but decides no scan's"):
+        unrolled.init(ws[0], x)
