@@ -4,7 +4,11 @@ import jax
 import jax.numpy as jnp
 
 from numfmt.formats.registry import E2M1, E4M3, E8M0, native_dtype
+from numfmt.native.launch import varying_like
+from numfmt.ops import factors
 from numfmt.quant import QArray, Scheme
+from numfmt.quant.blocks import spread
+from numfmt.quant.scheme import Block
 from pallas_kernels import architectures
 
 # Element, block and scale: NVFP4, MXFP4 and MXFP8.
@@ -18,14 +22,13 @@ def is_here() -> bool:
 
 def supports(a: Scheme, b: Scheme, inputs: int) -> bool:
     """Say whether its tensor cores take operands in these schemes, with so many inputs."""
-    kinds = {(scheme.element, scheme.block, scheme.scale_format) for scheme in (a, b)}
+    kinds = {(scheme.element, _block_length(scheme), scheme.scale_format) for scheme in (a, b)}
     return len(kinds) == 1 and kinds <= _NATIVE and inputs % 128 == 0
 
 
 def product(x: QArray, w: QArray) -> jax.Array:
     """Multiply `[..., K]` by `[K, N]`, in float32."""
-    a, a_scale = _operand(x)
-    b, b_scale = _operand(w.T)
+    a, a_scale, b, b_scale = varying_like((x, w), (*_operand(x), *_operand(w.T)))
     if x.scheme.scale_format == E4M3:  # XLA's own scaled dot would widen NVFP4; this reaches cuDNN
         y = jax.nn.scaled_matmul(a[None], b[None], a_scale[None], b_scale[None])[0]
     else:
@@ -37,9 +40,15 @@ def product(x: QArray, w: QArray) -> jax.Array:
             dimension_numbers=(((1,), (1,)), ((), ())),
             preferred_element_type=jnp.float32,
         )
-    for q in x, w:
-        y = y if q.tensor_scale is None else y * q.tensor_scale
-    return y.reshape(*x.shape[:-1], w.shape[1])
+    # Neither call tells `shard_map` that its result differs between devices.
+    y = varying_like((x, w), y).reshape(*x.shape[:-1], w.shape[1])
+    return factors.rescaled(y, factors.tensor_scales(x), factors.tensor_scales(w))
+
+
+def _block_length(scheme: Scheme) -> Block:
+    """Count a square tile as one block for each of its rows."""
+    block = scheme.block
+    return block[0] if isinstance(block, tuple) and scheme.transposable else block
 
 
 def _operand(q: QArray) -> tuple[jax.Array, jax.Array]:
@@ -47,4 +56,7 @@ def _operand(q: QArray) -> tuple[jax.Array, jax.Array]:
     assert q.scale is not None
     codes = q.codes.astype(jnp.uint4) if q.scheme.element.bits == 4 else q.codes
     elements = codes.view(native_dtype(q.scheme.element))
-    return elements.reshape(-1, q.shape[-1]), q.scale.reshape(-1, q.scale.shape[-1])
+    blocks = q.scale.shape[-1]
+    scale = spread(q.scale, q.scheme.block, (*q.shape[:-1], blocks))
+    scale = jnp.broadcast_to(scale, (*q.shape[:-1], blocks))
+    return elements.reshape(-1, q.shape[-1]), scale.reshape(-1, blocks)

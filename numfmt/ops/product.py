@@ -46,9 +46,9 @@ def matmul(
     in float32 if `x` is quantized. Gradients flow to `x`; the weight is a constant.
 
     Args:
-      x: activations, dense or quantized. INT8 ones reach a CPU's integer dot. On a GPU, quantized
-        ones reach the 8-bit tensor cores if both operands are FP8, or both INT8, and `w` is not
-        prepared.
+      x: activations, dense or quantized. INT8 ones reach a CPU's integer dot. On a GPU or TPU,
+        quantized ones reach the 8-bit units if both operands are FP8, or both INT8, and `w` is
+        not prepared.
       w: a lossless weight, or one whose blocks run along the contracted axis; best prepared.
       implementation: `"native"` (CPU kernels), `"pallas"` (GPU kernels), `"interpret"` (those, on
         the CPU interpreter), `"xla"`, or None for the best one on the operands' platform. A named
@@ -189,7 +189,7 @@ def _matmul(
     check_leaves(w)
 
     def decoded(x: QArray, w: Weight | Prepared) -> jax.Array:
-        rest = tuple((p, choice) for p, choice in choices if p not in undecoded)
+        rest = tuple((p, choice) for p, choice in choices if p not in undecoded or p == "default")
         return _stacked(dequantize(x), as_prepared(w), rest)
 
     def as_they_are(choice: Choice, x: QArray, w: Weight | Prepared) -> jax.Array:
@@ -201,7 +201,9 @@ def _matmul(
         return backend.multiply_quantized(x, layout)
 
     branches = {p: functools.partial(as_they_are, dict(choices)[p]) for p in undecoded}
-    others = {"default": decoded} if len(undecoded) < len(choices) else {}
+    rest = [p for p, _ in choices if p not in undecoded]
+    # Platforms share one trace of the decoded product, unless the default takes 8-bit operands.
+    others = dict.fromkeys(["default"] if "default" in rest else rest, decoded)
     return platforms.on_platforms(*lax.stop_gradient((x, w)), **branches, **others)
 
 

@@ -1,24 +1,21 @@
 """Products of two quantized operands, `[..., M, K]` and `[..., K, N]`, with blocks along K."""
 
-import dataclasses
 import functools
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
 
 from numfmt.formats import IntFormat, decode
-from numfmt.formats.registry import E4M3, E5M2, native_dtype
-from numfmt.native.launch import per_device
-from numfmt.ops import blackwell
+from numfmt.formats.registry import native_dtype
+from numfmt.native.launch import per_device, varying_like
+from numfmt.ops import blackwell, factors, narrow
+from numfmt.ops.factors import Operand
 from numfmt.quant import QArray, Scheme, dequantize, platforms
 from numfmt.quant.blocks import spread
 from numfmt.quant.decoding import stored_scale
 from numfmt.quant.storage import from_stored, moves_inputs, stored_codes
 from pallas_kernels import architectures
 from pallas_kernels.fp8.config import Config
-
-Operand = QArray | jax.Array
 
 
 def has_outer_scales(scheme: Scheme) -> bool:
@@ -27,85 +24,73 @@ def has_outer_scales(scheme: Scheme) -> bool:
     return plain and scheme.block in ("tensor", "channel") and not scheme.implied_zero
 
 
-def fit_tensor_cores(a: Scheme, b: Scheme, inputs: int) -> bool:
-    """Say whether a GPU takes operands in these schemes as they are."""
-    formats = {a.element, b.element}
+def fit_tensor_cores(a: Scheme, b: Scheme, inputs: int, platform: str = "cuda") -> bool:
+    """Say whether an accelerator takes operands in these schemes as they are."""
+    on_gpu = platform == "cuda"
     if has_outer_scales(a) and has_outer_scales(b):
         # Before Ada, XLA would widen the whole of an FP8 weight.
-        fp8 = formats <= {E4M3, E5M2} and architectures.target() >= 89
-        return fp8 or formats == {IntFormat(8)}
-    return blackwell.is_here() and blackwell.supports(a, b, inputs)
+        widened = on_gpu and architectures.target() < 89 and a.element != IntFormat(8)
+        return factors.are_8_bit(a, b) and not widened
+    return on_gpu and blackwell.is_here() and blackwell.supports(a, b, inputs)
 
 
 def tensor_core_product(x: QArray, w: QArray) -> jax.Array:
     """Multiply `[..., K]` by `[K, N]` in float32, for operands that `fit_tensor_cores`."""
-    return _product(x, w, True) if has_outer_scales(x.scheme) else blackwell.product(x, w)
+    if has_outer_scales(x.scheme):
+        return narrow.product(x, w, narrow.current_target())
+    return blackwell.product(x, w)
 
 
 def xla_product(a: Operand, b: Operand) -> jax.Array:
-    """Multiply in float32. On a GPU, operands reach the narrowest tensor cores that are exact."""
-    cuda = functools.partial(_product, on_gpu=True)
-    default = functools.partial(_product, on_gpu=False)
-    return platforms.on_platforms(a, b, cuda=cuda, default=default)
+    """Multiply into float32. An accelerator uses the narrowest units that lose no accuracy.
 
-
-def _product(a: Operand, b: Operand, on_gpu: bool) -> jax.Array:
-    if not (isinstance(a, QArray) and isinstance(b, QArray)):
-        left, right = (dequantize(q) if isinstance(q, QArray) else q for q in (a, b))
-        return jnp.matmul(left, right, preferred_element_type=jnp.float32)
-    if not a.size * b.size:  # an empty axis has no scales to broadcast
-        return element_product(a, b, False)
-    if all(has_outer_scales(q.scheme) and not moves_inputs(q) for q in (a, b)):
-        left, right = (from_stored(q, stored_scale(q)) for q in (a, b))
-        right = right.reshape((*[1] * left.ndim, *right.shape)[-left.ndim :])
-        return element_product(a, b, on_gpu) * left * right
-    by_row = any(q.tensor_scale is not None and q.tensor_scale.ndim for q in (a, b))
-    if by_row or not (on_gpu and _fits_bf16(a.scheme) and _fits_bf16(b.scheme)):
-        return jnp.matmul(dequantize(a), dequantize(b), precision="highest")
-    blocks = (dequantize(_without_tensor_scale(q), jnp.bfloat16) for q in (a, b))
-    y = jnp.matmul(*blocks, preferred_element_type=jnp.float32)
-    for q in a, b:
-        y = y if q.tensor_scale is None else y * q.tensor_scale
-    return y
-
-
-def _without_tensor_scale(q: QArray) -> QArray:
-    one_level = dataclasses.replace(q.scheme, two_level=False)
-    return dataclasses.replace(q, tensor_scale=None, scheme=one_level)
-
-
-def element_product(a: QArray, b: QArray, on_gpu: bool) -> jax.Array:
-    """Multiply the elements without their scales.
-
-    With `on_gpu`, XLA gets 8-bit operands as they are.
+    Either operand may be dense. One in float32 follows JAX's default matmul precision.
     """
-    formats = {a.scheme.element, b.scheme.element}
-    if on_gpu and formats <= {E4M3, E5M2}:
-        left, right = (q.codes.view(native_dtype(q.scheme.element)) for q in (a, b))
-        return _dot(left, right, jnp.float32, None)
-    fits_int32 = a.shape[-1] < 2**17
-    if on_gpu and formats == {IntFormat(8)} and fits_int32:
-        return _dot(a.codes.view(jnp.int8), b.codes.view(jnp.int8), jnp.int32, None)
-    left, right = (from_stored(q, decode(stored_codes(q), q.scheme.element)) for q in (a, b))
-    return _dot(left, right, jnp.float32, "highest")
+    if not a.size * b.size:  # An empty axis has no scales to broadcast.
+        return varying_like((a, b), jnp.zeros((*a.shape[:-1], b.shape[-1]), jnp.float32))
+    if is_wide(a) or is_wide(b):
+        return jnp.matmul(_in_float32(a), _in_float32(b))
+    target = narrow.current_target()
+    default = functools.partial(narrow.product, target=target)
+    if target.partitions == 1 and _fit_scaled_dot(a, b):
+        cuda = blackwell.product
+        return platforms.on_platforms(a, b, cpu=_cpu_product, cuda=cuda, default=default)
+    return platforms.on_platforms(a, b, cpu=_cpu_product, default=default)
 
 
-def _dot(a: jax.Array, b: jax.Array, accumulator: DTypeLike, precision: str | None) -> jax.Array:
-    batch = tuple(range(b.ndim - 2))
-    dimensions = ((a.ndim - 1,), (b.ndim - 2,)), (batch, batch)
-    return jax.lax.dot_general(a, b, dimensions, precision, accumulator).astype(jnp.float32)
+def is_wide(q: Operand) -> bool:
+    """Say whether `q` is a dense array of more than 16 bits."""
+    return not isinstance(q, QArray) and q.dtype.itemsize > 2
 
 
-def _fits_bf16(scheme: Scheme) -> bool:
-    """Say whether an element times its block's scale has at most 8 significant bits."""
-    widths = [getattr(fmt, "mantissa_bits", 8) + 1 for fmt in (scheme.element, scheme.scale_format)]
-    return sum(widths) <= 8
+def _fit_scaled_dot(a: Operand, b: Operand) -> bool:
+    if not (isinstance(a, QArray) and isinstance(b, QArray) and b.ndim == 2):
+        return False
+    separable = factors.is_separable(a, -1) and factors.is_separable(b, -2)
+    return separable and blackwell.is_here() and blackwell.supports(a.scheme, b.scheme, len(b))
+
+
+def _in_float32(q: Operand) -> jax.Array:
+    return dequantize(q) if isinstance(q, QArray) else q.astype(jnp.float32)
+
+
+@jax.jit
+def _cpu_product(a: Operand, b: Operand) -> jax.Array:
+    """Multiply in float32, which XLA does faster on a CPU than it does any narrower type."""
+    if not (isinstance(a, QArray) and isinstance(b, QArray)) or not all(
+        has_outer_scales(q.scheme) and not moves_inputs(q) for q in (a, b)
+    ):
+        return jnp.matmul(_in_float32(a), _in_float32(b), precision="highest")
+    elements = (from_stored(q, decode(stored_codes(q), q.scheme.element)) for q in (a, b))
+    y = jnp.matmul(*elements, precision="highest")
+    left, right = (from_stored(q, stored_scale(q)) for q in (a, b))
+    return factors.rescaled(factors.rescaled(y, left, None), None, right)
 
 
 def kernel_product(a: QArray, b: QArray, config: Config, interpret: bool) -> jax.Array:
     """Multiply FP8 matrices on the GPU kernel, into bf16.
 
-    Each has one scale, or one for each 128 of K.
+    Each has one scale, or one for each 128 of K. The kernel pads shapes that need it.
     """
     from pallas_kernels.fp8 import product
 

@@ -72,7 +72,7 @@ def test_the_platform_that_is_lowered_for_decides(operands, monkeypatch):
     for platform in "cpu", "cuda", "tpu":
         text = traced.lower(lowering_platforms=(platform,)).as_text()
         assert ("numfmt_matmul" in text) == ("numfmt_quantize" in text) == (platform == "cpu")
-        assert ("f8E4M3FN>) -> tensor<2x70xf32>" in text) == (platform == "cuda")
+        assert ("f8E4M3FN>) -> tensor<2x70xf32>" in text) == (platform != "cpu")
 
 
 def test_a_back_end_is_one_entry_in_the_table(operands, monkeypatch):

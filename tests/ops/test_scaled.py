@@ -15,6 +15,13 @@ def operands(scheme, *batch):
     return nf.quantize(normal(*batch, 512), scheme), nf.quantize(normal(256, 512, seed=1), scheme).T
 
 
+def traced_shapes(scheme):
+    """Trace `matmul` once, since its CPU branch cannot fill its tables on a compile-only device."""
+    shapes = jax.eval_shape(lambda: operands(scheme, 256))
+    jax.eval_shape(nf.matmul, *shapes)
+    return shapes
+
+
 @pytest.mark.parametrize(
     ("scheme", "batch"),
     [*((name, (2, 3)) for name in ("fp8", "fp8-tensor", "int8", "mxfp4", "mxfp8")), ("fp8", ())],
@@ -57,7 +64,7 @@ def test_w8a8_reaches_the_8_bit_tensor_cores(scheme, call):
     pytest.importorskip("jax_cuda13_plugin")
     from numfmt.bench.offline import compile_for
 
-    shapes = jax.eval_shape(lambda: operands(scheme, 256))
+    shapes = traced_shapes(scheme)
     compiled = compile_for(90, nf.matmul, *shapes, xla_gpu_enable_triton_gemm=False)
     assert re.search(call, compiled.as_text())
 
@@ -68,7 +75,7 @@ def test_block_scaled_products_compile_for_blackwell(scheme, blackwell_here, tmp
     pytest.importorskip("jax_cuda13_plugin")
     from numfmt.bench.offline import compile_for
 
-    shapes = jax.eval_shape(lambda: operands(scheme, 256))
+    shapes = traced_shapes(scheme)
     compile_for(100, nf.matmul, *shapes, xla_dump_to=str(tmp_path), xla_dump_emitter_re=".*")
     # NVFP4 is a call to cuDNN, which XLA expands into plain operations where there is none.
     files, mark = {

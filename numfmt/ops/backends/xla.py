@@ -66,8 +66,9 @@ def _multiply(x: jax.Array, w: Any, cpu: bool) -> jax.Array:
 def _takes_quantized(scheme: Scheme, problem: Problem) -> bool:
     w = problem.w
     inputs = problem.shape[1]
-    on_gpu = problem.platform == "cuda" and isinstance(w, QArray)
-    return on_gpu and scaled.fit_tensor_cores(scheme, w.scheme, inputs)
+    if problem.platform == "cpu" or not isinstance(w, QArray):
+        return False
+    return scaled.fit_tensor_cores(scheme, w.scheme, inputs, problem.platform)
 
 
 XLA = Backend(
