@@ -125,7 +125,7 @@ def test_any_codes_match_float64(pair):
     check_pair(pair)
 
 
-@pytest.mark.parametrize("shape", [(1, 1, 1), (130, 256, 600)], ids=str)
+@pytest.mark.parametrize("shape", [(1, 1, 1), (1070, 300, 1100)], ids=str)
 @pytest.mark.parametrize("pair", [MAIN_PAIRS[0], MAIN_PAIRS[3]], ids=" by ".join)
 def test_one_value_and_many_tasks(pair, shape):
     check_pair(pair, shape)

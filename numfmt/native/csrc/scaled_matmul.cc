@@ -1,9 +1,9 @@
 // The product of two quantized matrices, [M, K] by [N, K], summed over K into float32.
 //
-// It is blocked as in Goto and van de Geijn (2008). A task owns a rectangle of the result. For each
-// span of K it packs its part of the right operand, which stays in the L2 cache, and then a few
-// rows of the left one at a time, which stay in the L1 cache. Each result is summed in the same
-// order whatever the rectangles are, so the number of threads does not change it.
+// It is blocked as in Goto and van de Geijn (2008). A task owns a rectangle of the result, and
+// packs its own operands for one span of K at a time. A few hundred columns of the right operand
+// stay in the L2 cache while the left one passes through the L1 cache. Each result is summed in the
+// same order whatever the rectangles are, so the number of threads does not change it.
 #include <numeric>
 
 #include "runtime/threads.h"
@@ -13,7 +13,9 @@ namespace {
 
 constexpr int kTileRows = kLanes == 16 ? 12 : kLanes == 8 ? 6 : 4;
 constexpr int kTileColumns = 2 * kLanes;
-constexpr int kMostTaskColumns = kLanes == 16 ? 512 : 256;
+constexpr int kCachedColumns = 256;  // of the right operand, in the L2 cache
+constexpr int kMostTaskRows = 1056;  // of the left one, in the L3 cache
+constexpr int kLineFloats = 16;
 constexpr bool kHasIntegerDots = kLanes > 4;  // the portable ones are slower than floats
 constexpr bool kHasWideQuadSums = kQuadSumLimit == INT32_MAX;
 
@@ -76,13 +78,14 @@ __attribute__((noinline)) void MultiplyTile(const LeftPanel& left, const RightPa
     } while (b != end);
 
     const Place target = words <= run_words ? out : Place{partial, kTileColumns};
-    const float* const column_scales = right.scales + run * kTileColumns;
+    const float* const scales = right.scales + run * kTileColumns;
+    const F32 column_scales[2] = {Load<F32>(scales), Load<F32>(scales + kLanes)};
     const float* from = addend.data;
     float* to = target.data;
     UNROLLED for (int r = 0; r < kTileRows; ++r) {
       const float row_scale = left.scales[run * kTileRows + r];
       UNROLLED for (int c = 0; c < 2; ++c) {
-        const F32 scale = Load<F32>(column_scales + c * kLanes) * row_scale;
+        const F32 scale = column_scales[c] * row_scale;
         Store(to + c * kLanes, Load<F32>(from + c * kLanes) + Dot::Value(sums[r][c]) * scale);
       }
       from += addend.stride;
@@ -111,79 +114,146 @@ void Copy(Place from, Place to, int rows, int columns) {
     std::memcpy(to.data + r * to.stride, from.data + r * from.stride, columns * sizeof(float));
 }
 
+// Computes one rectangle of the result, in a worker's own panels.
 template <class Dot>
-void MultiplyRectangle(const Problem& p, const Schedule& schedule, Rectangle area,
-                       RightPanel* right) {
-  constexpr int kSpan = kPanelWords * Dot::kValues;
-  const int panels = Ceil(area.end_column - area.first_column, kTileColumns);
-  const int run_words = schedule.run / Dot::kValues;
-  const int64_t stride = p.out.columns();
-  LeftPanel left;
-  alignas(64) float edge[kTileRows * kTileColumns] = {};
-  for (int64_t first = 0; first < p.a.depth; first += kSpan) {
-    const Span span{first, int(std::min<int64_t>(kSpan, p.a.depth - first))};
-    const int words = Ceil(span.length, 4) * 4 / Dot::kValues;
-    for (int i = 0; i < panels; ++i) {
+class Task {
+ public:
+  Task(const Problem& p, const Schedule& schedule, LeftPanel* left, RightPanel* right)
+      : p_(p), schedule_(schedule), left_(left), right_(right) {}
+
+  void Run(Rectangle area) {
+    constexpr int kSpan = kPanelWords * Dot::kValues;
+    for (int64_t first = 0; first < p_.a.depth; first += kSpan) {
+      span_ = {first, int(std::min<int64_t>(kSpan, p_.a.depth - first))};
+      for (int64_t column = area.first_column; column < area.end_column; column += kCachedColumns) {
+        const int64_t end_column = std::min(area.end_column, column + kCachedColumns);
+        PackRight(column, end_column);
+        Sweep({area.first_row, area.end_row, column, end_column}, column == area.first_column);
+      }
+    }
+  }
+
+ private:
+  int words() const { return Ceil(span_.length, 4) * 4 / Dot::kValues; }
+  int run_words() const { return schedule_.run / Dot::kValues; }
+
+  void PackRight(int64_t first_column, int64_t end_column) {
+    RightPanel* panel = right_;
+    for (int64_t column = first_column; column < end_column; column += kTileColumns, ++panel) {
       for (int lane = 0; lane < kTileColumns; lane += kLanes) {
-        const Packer<Dot> packer(p.b, schedule, area.first_column + i * kTileColumns + lane, span);
-        packer.PackWords(right[i].words + lane, kTileColumns, 0);
-        packer.PackScales(right[i].scales + lane, kTileColumns);
+        const Packer<Dot> packer(p_.b, schedule_, column + lane, span_);
+        packer.PackWords(panel->words + lane, kTileColumns, 0);
+        packer.PackScales(panel->scales + lane, kTileColumns);
       }
-      if (std::is_same_v<Dot, QuadDot>) CancelOffset(right[i], words, run_words, schedule.offset);
+      if (std::is_same_v<Dot, QuadDot>)
+        CancelOffset(*panel, words(), run_words(), schedule_.offset);
     }
-    for (int64_t row = area.first_row; row < area.end_row; row += kTileRows) {
-      const Packer<Dot> packer(p.a, schedule, row, span);
-      packer.PackWords(left.words, kTileRows, schedule.offset);
-      packer.PackScales(left.scales, kTileRows);
-      const int rows = std::min<int64_t>(kTileRows, area.end_row - row);
-      for (int i = 0; i < panels; ++i) {
-        const int64_t column = area.first_column + i * kTileColumns;
+  }
+
+  // Multiplies each left panel by all the right ones. The first sweep of a span packs the left.
+  void Sweep(Rectangle area, bool packs) {
+    LeftPanel* left = left_;
+    for (int64_t row = area.first_row; row < area.end_row; row += kTileRows, ++left) {
+      if (packs) {
+        const Packer<Dot> packer(p_.a, schedule_, row, span_);
+        packer.PackWords(left->words, kTileRows, schedule_.offset);
+        packer.PackScales(left->scales, kTileRows);
+      }
+      const RightPanel* right = right_;
+      for (int64_t column = area.first_column; column < area.end_column; column += kTileColumns) {
+        const int rows = std::min<int64_t>(kTileRows, area.end_row - row);
         const int columns = std::min<int64_t>(kTileColumns, area.end_column - column);
-        const bool is_whole = rows == kTileRows && columns == kTileColumns;
-        const Place out{p.out.as<float>() + row * stride + column, stride};
-        const Place tile = is_whole ? out : Place{edge, kTileColumns};
-        if (!is_whole && first) Copy(out, tile, rows, columns);
-        MultiplyTile<Dot>(left, right[i], words, run_words, first ? tile : Place{zeros, 0}, tile);
-        if (!is_whole) Copy(tile, out, rows, columns);
+        const int64_t stride = p_.out.columns();
+        Accumulate(*left, *right++, {p_.out.as<float>() + row * stride + column, stride}, rows,
+                   columns);
       }
     }
   }
-}
 
-// The part `index` of `parts`, in whole tiles.
-int64_t Boundary(int64_t length, int tile, int64_t index, int64_t parts) {
-  return std::min(length, Ceil(length, tile) * index / parts * tile);
-}
-
-// `longest_run` is a power of two.
-template <class Dot>
-void Multiply(Pool& pool, const Problem& p, Folded folded, int longest_run = 1 << 30) {
-  Schedule schedule{folded, std::min(kPanelWords * Dot::kValues, longest_run), 0, 0};
-  schedule.run = schedule.step;
-  for (const ScaledOperand* each : {&p.a, &p.b}) {
-    if (each->has_blocks()) schedule.step = std::gcd<int64_t>(schedule.step, each->block);
+  // A tile that overhangs the result goes through a copy.
+  void Accumulate(const LeftPanel& left, const RightPanel& right, Place out, int rows,
+                  int columns) {
+    const bool is_full = rows == kTileRows && columns == kTileColumns;
+    const Place tile = is_full ? out : Place{edge_, kTileColumns};
+    if (!is_full && span_.first) Copy(out, tile, rows, columns);
+    for (int r = 0; r < rows; ++r) {  // the next tile to the right
+      for (int c = kTileColumns; c < 2 * kTileColumns; c += kLineFloats)
+        Prefetch(out.data, (r * out.stride + c) * sizeof(float));
+    }
+    MultiplyTile<Dot>(left, right, words(), run_words(), span_.first ? tile : Place{zeros, 0},
+                      tile);
+    if (!is_full) Copy(tile, out, rows, columns);
   }
-  if (folded == Folded::kNone) schedule.run = schedule.step;
-  if (std::is_same_v<Dot, QuadDot>) schedule.offset = p.a.element.largest;
 
-  const int64_t rows = p.a.rows(), columns = p.b.rows();
-  const double cycles = double(rows) * columns * p.a.depth / (2 * kLanes * Dot::kValues);
+  const Problem& p_;
+  const Schedule schedule_;
+  LeftPanel* const left_;
+  RightPanel* const right_;
+  Span span_{};
+  alignas(64) float edge_[kTileRows * kTileColumns] = {};
+};
+
+// The rectangles into which the result is cut, in whole tiles.
+class Grid {
+ public:
+  // Each task packs its own operands, so tasks are few and nearly square. Every worker has the same
+  // number of them, and at least two, so that it can take over from one that is held up.
+  Grid(int64_t rows, int64_t columns, int workers) : rows_(rows), columns_(columns) {
+    const int64_t least_down = Ceil(rows, kMostTaskRows);
+    const int64_t tasks =
+        workers * std::max<int64_t>(std::min(workers, 2), Ceil(least_down, workers));
+    const auto packed = [&](int64_t down) { return rows / down + columns * down / tasks; };
+    int64_t best = tasks;
+    for (int64_t down = least_down; down < tasks; ++down) {
+      if (tasks % down == 0 && packed(down) < packed(best)) best = down;
+    }
+    down_ = std::min(best, Ceil(rows, kTileRows));
+    across_ = std::min(tasks / best, Ceil(columns, kTileColumns));
+  }
+
+  int64_t size() const { return down_ * across_; }
+  int64_t most_tiles_down() const { return Ceil(Ceil(rows_, kTileRows), down_); }
+
+  Rectangle operator[](int64_t index) const {
+    const int64_t i = index % down_, j = index / down_;
+    return {Boundary(rows_, kTileRows, i, down_), Boundary(rows_, kTileRows, i + 1, down_),
+            Boundary(columns_, kTileColumns, j, across_),
+            Boundary(columns_, kTileColumns, j + 1, across_)};
+  }
+
+ private:
+  static int64_t Boundary(int64_t length, int tile, int64_t part, int64_t parts) {
+    return std::min(length, Ceil(length, tile) * part / parts * tile);
+  }
+
+  const int64_t rows_, columns_;
+  int64_t down_, across_;
+};
+
+// A `longest_run` that is shorter than a panel must be a power of two.
+template <class Dot>
+Schedule ScheduleOf(const Problem& p, Folded folded, int longest_run) {
+  const int longest = std::min(kPanelWords * Dot::kValues, longest_run);
+  int step = longest;
+  for (const ScaledOperand* each : {&p.a, &p.b}) {
+    if (each->has_blocks()) step = std::gcd<int64_t>(step, each->block);
+  }
+  const int run = folded == Folded::kNone ? step : longest;
+  return {folded, step, run, std::is_same_v<Dot, QuadDot> ? p.a.element.largest : 0};
+}
+
+template <class Dot>
+void Multiply(Pool& pool, const Problem& p, Folded folded, int longest_run = INT32_MAX) {
+  const Schedule schedule = ScheduleOf<Dot>(p, folded, longest_run);
+  const double cycles = double(p.out.size()) * p.a.depth / (2 * kLanes * Dot::kValues);
   const int workers = Workers(pool, cycles);
-  // Each task packs its own operands, so tasks are as few and as square as the workers allow.
-  int64_t down = 1, across = Ceil(columns, kMostTaskColumns);
-  while (workers > 1 && down * across < 2 * workers)
-    ++(rows / down >= columns / across ? down : across);
-  down = std::min(down, Ceil(rows, kTileRows));
-  across = std::min(across, Ceil(columns, kTileColumns));
-
-  const int64_t panels = Ceil(Ceil(columns, kTileColumns), across);
-  const Scratch<RightPanel> scratch(workers * panels);
-  ForEach(pool, workers, down * across, [&](int64_t task, int worker) {
-    const int64_t i = task % down, j = task / down;
-    const Rectangle area{Boundary(rows, kTileRows, i, down), Boundary(rows, kTileRows, i + 1, down),
-                         Boundary(columns, kTileColumns, j, across),
-                         Boundary(columns, kTileColumns, j + 1, across)};
-    MultiplyRectangle<Dot>(p, schedule, area, scratch + worker * panels);
+  const Grid grid(p.a.rows(), p.b.rows(), workers);
+  const int64_t left_panels = grid.most_tiles_down(), right_panels = kCachedColumns / kTileColumns;
+  const Scratch<LeftPanel> left(workers * left_panels);
+  const Scratch<RightPanel> right(workers * right_panels);
+  ForEach(pool, workers, grid.size(), [&](int64_t index, int worker) {
+    Task<Dot> task(p, schedule, left + worker * left_panels, right + worker * right_panels);
+    task.Run(grid[index]);
   });
 }
 

@@ -43,17 +43,19 @@ class ByteReader {
         depth_(operand.depth),
         table_(Repeated(operand.element.table)) {}
 
-  INLINE U8 Whole(const uint8_t* row, int64_t at) const {
+  int64_t ByteOf(int64_t at) const { return at >> is_nibble_; }
+
+  INLINE U8 Full(const uint8_t* row, int64_t at) const {
     if (!is_nibble_) return Load<U8>(row + at);
-    const U16 pairs = BytesToWords(row + at / 2);
+    const U16 pairs = BytesToWords(row + ByteOf(at));
     return Shuffle(table_, U8((pairs | pairs << 4) & 0x0F0F));
   }
 
   U8 Last(const uint8_t* row, int64_t at) const {
     uint8_t padded[kVectorBytes] = {};
     const int64_t count = depth_ - at;
-    std::memcpy(padded, row + (at >> is_nibble_), (count + is_nibble_) >> is_nibble_);
-    Store(padded, Whole(padded, 0));
+    std::memcpy(padded, row + ByteOf(at), ByteOf(count - 1) + 1);
+    Store(padded, Full(padded, 0));
     std::memset(padded + count, 0, kVectorBytes - count);
     return Load<U8>(padded);
   }

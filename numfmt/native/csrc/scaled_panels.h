@@ -9,6 +9,12 @@
 constexpr int kLeastBlock = 16;   // values, which divides the length of every block
 constexpr int kPanelWords = 256;  // along the summed axis
 
+// Asks for a line to be brought into the L2 cache. It may lie past the end of the array.
+INLINE void Prefetch(const void* array, int64_t byte) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(array) + byte), 0,
+                     2);
+}
+
 // Which scales multiply the values before the dot. The others multiply its sums.
 enum class Folded { kNone, kBlocks, kAll };
 
@@ -89,7 +95,7 @@ class Packer {
     U32 square[kLanes];
     if (first + kVectorBytes <= operand_.depth) {
       UNROLLED for (int lane = 0; lane < kLanes; ++lane) {
-        square[lane] = U32(reader.Whole(operand_.codes.row(rows_[lane]), first));
+        square[lane] = U32(reader.Full(operand_.codes.row(rows_[lane]), first));
       }
     } else {
       for (int lane = 0; lane < kLanes; ++lane)
@@ -114,6 +120,8 @@ class Packer {
   void PackWith(uint32_t* words, int width, uint8_t offset) const {
     const ByteReader reader(operand_);
     const Decoder decode(operand_.element);
+    const void* const codes = operand_.codes.data;
+    const int64_t row_bytes = operand_.codes.row_bytes();
     const auto emit = [&](auto word) {
       Store(words, word);
       words += width;
@@ -121,8 +129,11 @@ class Packer {
     for (int at = 0; at < span_.length; at += kVectorBytes) {
       U32 square[kLanes];
       ReadSquare(reader, at, square);
+      // The rows are too short for the processor to foresee, so the next rows' square is fetched.
+      const int64_t ahead = (rows_[0] + kLanes) * row_bytes + reader.ByteOf(span_.first + at);
       for (int i = 0; i < kLanes && at + 4 * i < span_.length; ++i) {
         const U32 bytes = square[i];
+        Prefetch(codes, ahead + i * row_bytes);
         if constexpr (std::is_same_v<Dot, QuadDot>) {
           emit(U8(bytes) + offset);
         } else if constexpr (std::is_same_v<Dot, PairDot>) {
