@@ -23,6 +23,7 @@ SCHEMES = {
     "nvfp4 tiles": nf.get_scheme("nvfp4", block=(16, 16)),
     "mxfp8 tiles": nf.get_scheme("mxfp8", block=(32, 32)),
     "int4 by 48": nf.Scheme("int4", block=48, scale_format="bf16"),
+    "e2m1": nf.Scheme("e2m1"),
     "fnuz": nf.Scheme("e4m3fnuz"),
     "unscaled": nf.Scheme("e3m4", scale_format=None),
 }
@@ -84,27 +85,22 @@ wrap = jax.jit(
 )
 
 
-def assert_close(found, a, b):
+def assert_close(found, a, b, tolerance=1e-6):
     """Each result is within a few roundings of float32, and NaN where float64 gives NaN."""
     flushed = 2.0**-123  # A partial sum may pass through the subnormals.
     with np.errstate(invalid="ignore"):
-        expected, bound = a @ b.T, 1e-6 * np.abs(a) @ np.abs(b).T + flushed
+        expected, bound = a @ b.T, tolerance * np.abs(a) @ np.abs(b).T + flushed
     finite = np.isfinite(expected)
     assert found.dtype == jnp.float32
     np.testing.assert_array_equal(np.asarray(found)[~finite], expected[~finite])
     assert (np.abs(np.asarray(found)[finite] - expected[finite]) <= bound[finite]).all()
 
 
-def check(left, right):
-    assert_close(product(left[0], right[0].T), left[1], right[1])
-
-
-def check_pair(pair, shape=(29, 1101, 37), left=(), right=()):
+def check_pair(pair, shape=(29, 1101, 37), left=(), right=(), tolerance=1e-6):
     rows, depth, columns = shape
-    check(
-        operand(pair[0], rows, depth, **dict(left)),
-        operand(pair[1], columns, depth, seed=1, **dict(right)),
-    )
+    a, a_values = operand(pair[0], rows, depth, **dict(left))
+    b, b_values = operand(pair[1], columns, depth, seed=1, **dict(right))
+    assert_close(product(a, b.T), a_values, b_values, tolerance)
 
 
 def setting(index, value):
@@ -116,7 +112,7 @@ def run_small():
     for pair in MAIN_PAIRS:
         check_pair(pair)
     test_extreme_integers_do_not_overflow(("int8", "int8"), (0x80, 0x7F))
-    test_extreme_integers_do_not_overflow(("nvfp4", "nvfp4 tiles"), (7, 15))
+    test_extreme_integers_do_not_overflow(("e2m1", "e2m1"), (7, 15))
     test_scales_whose_product_leaves_float32(("1x128", "fp8-block"))
 
 
@@ -145,12 +141,13 @@ def test_depths_around_each_boundary(pair, depth):
         (("int8", "int8"), (0x7F, 0x80)),
         (("int8", "mxfp4"), (0x7F, 7)),
         (("int8", "mxfp4"), (0x80, 7)),
+        (("e2m1", "e2m1"), (7, 15)),
         (("int5", "int3"), (16, 4)),
     ],
 )
 def test_extreme_integers_do_not_overflow(pair, codes):
     left, right = ({"code": setting(..., code)} for code in codes)
-    check_pair(pair, left=left, right=right)
+    check_pair(pair, left=left, right=right, tolerance=2e-5)  # Equal terms all round one way.
 
 
 @pytest.mark.parametrize("pair", MAIN_PAIRS, ids=" by ".join)
@@ -201,7 +198,7 @@ def test_a_tensor_scale_for_each_row():
     factors = np.float32(2 ** np.random.default_rng(2).uniform(-9, 9, (29, 1)))
     q, values = operand("nvfp4", 29, 1101)
     q = dataclasses.replace(q, tensor_scale=q.tensor_scale * factors[:, 0])
-    check((q, values * factors), (q, values * factors))
+    assert_close(product(q, q.T), values * factors, values * factors)
 
 
 def test_a_result_does_not_depend_on_how_the_work_is_split():
