@@ -69,7 +69,8 @@ def encoded(
         rows, length = _stored_shape(x, copy)
         width = packed_length(length, 4 if copy.element.bits == 4 else 8)
         results[copy.axis] = jax.ShapeDtypeStruct((rows, width), jnp.uint8)
-        matrices[copy.axis] = jnp.atleast_2d(jnp.asarray(factor, jnp.float32))
+        matrix = jnp.atleast_2d(jnp.asarray(factor, jnp.float32))
+        matrices[copy.axis] = jnp.abs(matrix) if copy.divides else matrix  # as `divide` does
         roundings[copy.axis] = _rounding(copy)
         if copy.rounding == "stochastic":
             assert seed is not None

@@ -51,9 +51,11 @@ INLINE F32 RoundedToFp16(F32 x) {
 }
 
 template <class Widened>
-INLINE void WidenRow(const uint8_t* from, int bytes, int count, float* to, Widened widened) {
+INLINE void WidenRow(const uint8_t* from, int bytes, int count, int64_t ahead, float* to,
+                     Widened widened) {
   int i = 0;
   for (; i + 16 <= count; i += 16) {
+    __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(from) + (i + ahead) * bytes), 0, 2);
     UNROLLED for (int j = 0; j < 16; j += kLanes)
         Store(to + i + j, widened(from + (i + j) * bytes));
   }
@@ -68,6 +70,7 @@ INLINE void WidenRow(const uint8_t* from, int bytes, int count, float* to, Widen
 void CheckMatrix(const Array& x, const Geometry (&copies)[2]) {
   Require((x.IsFloat32OrBf16() || x.type == Type::kF16) && x.size() && x.rows() == x.shape[2],
           "the matrix to cast");
+  Require(copies[0].wanted + copies[1].wanted > 0, "the copies");
   for (const Geometry& g : copies) {
     Require(g.block == 16 || g.block == 32 || g.block == 64 || (g.block >= 0 && !(g.block % kSpan)),
             "a copy's block");
@@ -75,15 +78,25 @@ void CheckMatrix(const Array& x, const Geometry (&copies)[2]) {
   }
 }
 
-int64_t TileCount(const Array& x) {
-  return Ceil(x.rows(), kTileRows) * Ceil(x.columns(), kTileColumns);
+int64_t TileCount(const Array& x, int width) {
+  return Ceil(x.rows(), kTileRows) * Ceil(x.columns(), width);
 }
 
-Tile TileAt(const Array& x, int64_t index) {
-  const int64_t across = Ceil(x.columns(), kTileColumns);
-  const int64_t row = index / across * kTileRows, column = index % across * kTileColumns;
+Tile TileAt(const Array& x, int width, int64_t index) {
+  const int64_t across = Ceil(x.columns(), width);
+  const int64_t row = index / across * kTileRows, column = index % across * width;
   return {row, column, int(std::min<int64_t>(kTileRows, x.rows() - row)),
-          int(std::min<int64_t>(kTileColumns, x.columns() - column))};
+          int(std::min<int64_t>(width, x.columns() - column))};
+}
+
+Prefetcher::Prefetcher(const Array& x, int64_t index, int values) {
+  if (index >= TileCount(x, kTileColumns)) return;
+  const Tile tile = TileAt(x, kTileColumns, index);
+  row_ = x.row(tile.row) + tile.column * x.item_bytes;
+  pitch_ = x.row_bytes();
+  rows_left_ = tile.rows;
+  width_ = tile.columns * x.item_bytes;
+  step_ = values * x.item_bytes;
 }
 
 void Bands::Widen(const Tile& tile, int first, float* to) const {
@@ -92,11 +105,11 @@ void Bands::Widen(const Tile& tile, int first, float* to) const {
     if (count) {
       const uint8_t* from = x_.row(tile.row + row) + tile.column * x_.item_bytes;
       if (x_.type == Type::kF32) {
-        WidenRow(from, 4, count, to, [](const void* at) { return Load<F32>(at); });
+        WidenRow(from, 4, count, tile.ahead, to, [](const void* at) { return Load<F32>(at); });
       } else if (x_.type == Type::kBf16) {
-        WidenRow(from, 2, count, to, [](const void* at) { return LoadBf16(at); });
+        WidenRow(from, 2, count, tile.ahead, to, [](const void* at) { return LoadBf16(at); });
       } else {
-        WidenRow(from, 2, count, to, [](const void* at) { return LoadFp16(at); });
+        WidenRow(from, 2, count, tile.ahead, to, [](const void* at) { return LoadFp16(at); });
       }
     }
     std::fill(to + count, to + PaddedColumns(tile), 0.f);

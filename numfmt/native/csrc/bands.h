@@ -26,13 +26,36 @@ struct Geometry {
 struct Tile {
   int64_t row, column;
   int rows, columns;  // that lie in the matrix
+  int64_t ahead = 0;  // As each value is read, the one this many places on is fetched.
 };
 
 // Throws unless `x` is a matrix of floats, and the kernels take both geometries.
 void CheckMatrix(const Array& x, const Geometry (&copies)[2]);
 
-int64_t TileCount(const Array& x);
-Tile TileAt(const Array& x, int64_t index);
+// Tiles of `kTileRows` by `width`, in row-major order.
+int64_t TileCount(const Array& x, int width);
+Tile TileAt(const Array& x, int width, int64_t index);
+
+// Fetches a tile into the cache in small steps, between other work. A tile's rows are too short for
+// the processor to see them coming.
+class Prefetcher {
+ public:
+  // Each step fetches this many `values`. An `index` past the last tile fetches nothing.
+  Prefetcher(const Array& x, int64_t index, int values);
+
+  INLINE void Advance() {
+    if (rows_left_ <= 0) return;
+    const int end = std::min(at_ + step_, width_);
+    for (int i = at_; i < end; i += 64) __builtin_prefetch(row_ + i, 0, 2);
+    at_ = end;
+    if (end == width_ && --rows_left_) row_ += pitch_, at_ = 0;
+  }
+
+ private:
+  const uint8_t* row_ = nullptr;
+  int64_t pitch_ = 0;
+  int rows_left_ = 0, width_ = 0, step_ = 0, at_ = 0;  // the last three in bytes
+};
 
 // Widens rows of tiles, and transforms them. Each worker has its own.
 class Bands {

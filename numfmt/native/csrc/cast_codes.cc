@@ -7,6 +7,7 @@
 
 namespace {
 
+constexpr int32_t kQuietNan = 0x7FC00000;
 constexpr int kTransposedPitch = kTileRows + 16;
 constexpr int64_t kScratchFloats = Bands::kFloats + kTileColumns * kTransposedPitch;
 
@@ -28,6 +29,7 @@ struct Counters {
   uint32_t seed[2], first, step;
 };
 
+// Factors that divide are not negative.
 struct Operands {
   Array x, factors[2], counters, codes[2], statistics;
 };
@@ -44,6 +46,10 @@ struct Copy {
   const Array &factors, &codes;
   Counters counters;
   int64_t length;  // of a stored row
+
+  uint8_t* Destination(int64_t row, int64_t column) const {
+    return codes.as<uint8_t>() + row * codes.columns() + (column >> (rounding.element.bits == 4));
+  }
 };
 
 // Up to `kSpan` values of each of some stored rows, with zeros up to a multiple of 64.
@@ -53,103 +59,131 @@ struct Piece {
   int64_t row, column;
 };
 
-// A stored row's factors for one piece.
-struct Factors {
-  const float* first;
-  int shift, last;
+// The factors of a piece.
+class Factors {
+ public:
+  Factors(const Copy& copy, const Piece& piece) {
+    const int64_t blocks = copy.factors.columns();
+    const int64_t block = blocks > 1 ? piece.column / copy.geometry.block : 0;
+    const int shift = __builtin_ctz(copy.geometry.span());
+    pitch_ = copy.factors.rows() > 1 ? blocks : 0;
+    first_ = copy.factors.as<float>() + piece.row * pitch_ + block;
+    for (int run = 0; run < kSpan / 16; ++run)
+      offsets_[run] = std::min<int64_t>(16 * run >> shift, blocks - 1 - block);
+  }
 
-  INLINE float At(int column) const { return first[std::min(column >> shift, last)]; }
+  INLINE float At(int64_t row, uint64_t column) const {
+    return first_[row * pitch_ + offsets_[column / 16]];
+  }
+
+  // That row may lie past the array's end.
+  INLINE void Prefetch(int64_t row) const {
+    __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(first_) + 4 * row * pitch_));
+  }
+
+ private:
+  const float* first_;
+  int64_t pitch_, offsets_[kSpan / 16];
 };
 
-constexpr int32_t kQuietNan = 0x7FC00000;
+typedef uint8_t Codes[kLeastBand][kSpan];  // of a piece, a byte each
 
-INLINE I32 Counted(I32 count, I32 mask) { return count - mask; }
+// The largest magnitudes in a piece, before and after scaling, and the number that flushed.
+struct Seen {
+  int32_t amax, largest_scaled, flushed;
+};
 
-template <bool divides, class T>
-INLINE T Scaled(T value, float factor) {
-  return divides ? value / std::fabs(factor) : value * factor;
-}
-
-// The rare cases, which the vector loop leaves out.
-void Mend(const Rounding& r, const float* values, Factors factors, int count, uint8_t* codes) {
-  for (int i = 0; i < count; ++i) {
-    const float factor = factors.At(i);
-    const float scaled = r.divides ? Scaled<true>(values[i], factor) : values[i] * factor;
-    if (std::isnan(scaled) || (r.marks_infinity && std::isinf(values[i]))) codes[i] = r.nan;
-  }
-}
-
+// Saturation and NaN are left to other loops, which most pieces do not need.
 template <Kind kind, bool stochastic, bool divides>
-void Encode(const Copy& copy, const Piece& piece, Statistics& statistics) {
-  const Rounding r = copy.rounding;
-  const Element e = r.element;
+Seen Encode(const Copy& copy, const Piece& piece, const Factors& factors, int count, Codes& codes,
+            Prefetcher& prefetcher) {
+  const Element e = copy.rounding.element;
   const Counters counters = copy.counters;
-  const int count = std::min<int64_t>(kSpan, copy.length - piece.column);
-  const int per_byte = e.bits == 4 ? 2 : 1;
-  const int64_t codes_pitch = copy.codes.columns();
-  uint8_t* to = copy.codes.row(piece.row) + piece.column / per_byte;
-
-  const int64_t blocks = copy.factors.columns(),
-                factors_pitch = copy.factors.rows() > 1 ? blocks : 0;
-  const int64_t block = blocks > 1 ? piece.column / copy.geometry.block : 0;
-  Factors factors{copy.factors.as<float>() + piece.row * factors_pitch + block,
-                  __builtin_ctz(copy.geometry.span()),
-                  int(std::min<int64_t>(blocks - 1 - block, kSpan))};
-
-  alignas(64) uint8_t codes[kLeastBand][kSpan];
-  I32 amax = {}, largest_scaled = {}, saturated = {}, flushed = {};
+  I32 amax = {}, largest_scaled = {}, flushed = {};
   for (int row = 0; row < piece.rows; ++row) {
+    prefetcher.Advance();
+    factors.Prefetch(row + kLeastBand);
+    const uint8_t* destination = copy.Destination(piece.row + row, piece.column);
+    __builtin_prefetch(destination, 1);
+    if (e.bits != 4) __builtin_prefetch(destination + count - 1 - (count - 1) % 64, 1);
     const float* values = piece.values + row * piece.pitch;
-    Factors own = factors;
-    own.first += row * factors_pitch;
-    RandomWords random(counters.seed,
-                       counters.first + (piece.row + row) * counters.step + piece.column);
-    for (int at = 0; at < count; at += 4 * kLanes) {
+    const uint32_t counter = counters.first + (piece.row + row) * counters.step + piece.column;
+    RandomWords random(counters.seed, counter);
+    for (int64_t at = 0; at < count; at += 4 * kLanes) {
       I32 code[4];
       UNROLLED for (int i = 0; i < 4; ++i) {
         const F32 given = Load<F32>(values + at + i * kLanes);
-        const F32 scaled = Scaled<divides>(given, own.At(at + i * kLanes / 16 * 16));
-        const I32 size = I32(given) & kMagnitude, magnitude = I32(scaled) & kMagnitude;
+        const float factor = factors.At(row, at + i * kLanes / 16 * 16);
+        const I32 scaled = I32(divides ? given / factor : given * factor);
+        const I32 size = I32(given) & kMagnitude, magnitude = scaled & kMagnitude;
         amax = Max(amax, size);
         largest_scaled = Max(largest_scaled, magnitude);
         if constexpr (kind == Kind::kFloat) {
-          const I32 without_sign = FloatCode<stochastic>(e, magnitude, random);
-          saturated = Counted(saturated, F32(magnitude) > r.high);
-          flushed += without_sign == 0 ? Min(size, Splat<I32>(1)) : 0;
-          code[i] = WithSign(e, without_sign, I32(scaled));
+          code[i] = FloatCode<stochastic>(e, magnitude, random);
         } else {
-          code[i] = IntegerCode(e, Whole<stochastic>(I32(scaled), 512, random));
-          saturated = Counted(Counted(saturated, scaled > r.high), scaled < r.low);
-          flushed += code[i] == 0 ? Min(size, Splat<I32>(1)) : 0;
+          code[i] = IntegerCode(e, Whole<stochastic>(scaled, 512, random));
         }
-        amax = Pinned(amax), saturated = Pinned(saturated), flushed = Pinned(flushed);
-        largest_scaled = Pinned(largest_scaled);
+        flushed += code[i] == 0 ? Min(size, Splat<I32>(1)) : 0;
+        if constexpr (kind == Kind::kFloat) code[i] = WithSign(e, code[i], scaled);
       }
-      U8 bytes = Narrowed(code);
-      if (!r.has_negative_zero && kind == Kind::kFloat)
-        bytes = bytes == uint8_t(1 << (e.bits - 1)) ? 0 : bytes;
-      Store(codes[row] + at, bytes);
+      Store(codes[row] + at, Narrowed(code));
     }
   }
-  statistics.amax = std::max(statistics.amax, Largest(amax));
-  statistics.saturated += Sum(saturated);
-  statistics.flushed += Sum(flushed);
+  return {Largest(amax), Largest(largest_scaled), Sum(flushed)};
+}
 
-  const bool finite = Largest(largest_scaled) < kInfinity;
-  for (int row = 0; row < piece.rows; ++row, to += codes_pitch, factors.first += factors_pitch) {
+int CountSaturated(const Rounding& r, const Piece& piece, const Factors& factors, int count) {
+  const float low = r.low, high = r.high;
+  I32 below = {}, above = {};
+  for (int row = 0; row < piece.rows; ++row) {
+    for (int at = 0; at < count; at += kLanes) {
+      const F32 given = Load<F32>(piece.values + row * piece.pitch + at);
+      const F32 scaled = r.divides ? given / factors.At(row, at) : given * factors.At(row, at);
+      below -= scaled < low;
+      above -= scaled > high;
+    }
+  }
+  return Sum(below + above);
+}
+
+void MarkNans(const Rounding& r, const Piece& piece, const Factors& factors, int count,
+              Codes& codes) {
+  for (int row = 0; row < piece.rows; ++row) {
+    for (int at = 0; at < count; ++at) {
+      const float given = piece.values[row * piece.pitch + at];
+      const float scaled = r.divides ? given / factors.At(row, at) : given * factors.At(row, at);
+      if (std::isnan(scaled) || (r.marks_infinity && std::isinf(given))) codes[row][at] = r.nan;
+    }
+  }
+}
+
+void DropSignsOfZeros(const Element& e, int rows, int count, Codes& codes) {
+  const uint8_t negative_zero = 1 << (e.bits - 1);
+  for (int row = 0; row < rows; ++row) {
+    for (int at = 0; at < count; at += kVectorBytes) {
+      const U8 bytes = Load<U8>(codes[row] + at);
+      Store(codes[row] + at, bytes == negative_zero ? U8{} : bytes);
+    }
+  }
+}
+
+void StoreCodes(const Copy& copy, const Piece& piece, int count, Codes& codes) {
+  const bool halves = copy.rounding.element.bits == 4;
+  const int64_t pitch = copy.codes.columns();
+  uint8_t* to = copy.Destination(piece.row, piece.column);
+  for (int row = 0; row < piece.rows; ++row, to += pitch) {
     uint8_t* from = codes[row];
-    if (!finite) Mend(r, piece.values + row * piece.pitch, factors, count, from);
     if (count == kSpan) {
       UNROLLED for (int i = 0; i < kSpan; i += kVectorBytes) {
-        per_byte == 2 ? StoreNibbles(to + i / 2, Load<U8>(from + i))
-                      : Store(to + i, Load<U8>(from + i));
+        const U8 bytes = Load<U8>(from + i);
+        halves ? StoreNibbles(to + i / 2, bytes) : Store(to + i, bytes);
       }
       continue;
     }
-    from[count] = 0;
-    for (int i = 0; per_byte == 2 && i < count; i += kVectorBytes)
+    from[count] = 0;  // which may be the last byte's spare half
+    for (int i = 0; halves && i < count; i += kVectorBytes)
       StoreNibbles(from + i / 2, Load<U8>(from + i));
-    std::memcpy(to, from, Ceil(count, per_byte));
+    std::memcpy(to, from, halves ? Ceil(count, 2) : count);
   }
 }
 
@@ -159,10 +193,22 @@ auto EncoderOf(const Rounding& r) {
   return r.divides ? Encode<kind, false, true> : Encode<kind, false, false>;
 }
 
-void EncodePiece(const Copy& copy, const Piece& piece, Statistics& statistics) {
+void EncodePiece(const Copy& copy, const Piece& piece, Prefetcher& prefetcher,
+                 Statistics& statistics) {
   const Rounding& r = copy.rounding;
   const bool is_float = r.element.kind == Kind::kFloat;
-  (is_float ? EncoderOf<Kind::kFloat>(r) : EncoderOf<Kind::kInteger>(r))(copy, piece, statistics);
+  const auto encode = is_float ? EncoderOf<Kind::kFloat>(r) : EncoderOf<Kind::kInteger>(r);
+  const int count = std::min<int64_t>(kSpan, copy.length - piece.column);
+  const Factors factors(copy, piece);
+  alignas(64) Codes codes;
+  const Seen seen = encode(copy, piece, factors, count, codes, prefetcher);
+  statistics.amax = std::max(statistics.amax, seen.amax);
+  statistics.flushed += seen.flushed;
+  if (seen.largest_scaled > Load<int32_t>(&r.high))  // which is no further from zero than `low`
+    statistics.saturated += CountSaturated(r, piece, factors, count);
+  if (is_float && !r.has_negative_zero) DropSignsOfZeros(r.element, piece.rows, count, codes);
+  if (seen.largest_scaled >= kInfinity) MarkNans(r, piece, factors, count, codes);
+  StoreCodes(copy, piece, count, codes);
 }
 
 void TransposeBand(const float* band, int columns, float* to) {
@@ -178,8 +224,11 @@ void TransposeBand(const float* band, int columns, float* to) {
   }
 }
 
-void EncodeTile(const Array& x, const Settings& s, const Copy (&copies)[2], const Tile& tile,
+void EncodeTile(const Array& x, const Settings& s, const Copy (&copies)[2], int64_t index,
                 float* scratch, Statistics* statistics) {
+  const Tile tile = TileAt(x, kTileColumns, index);
+  // Each row of a piece fetches its share of the next tile.
+  Prefetcher prefetcher(x, index + 1, kSpan / (s.copies[0].wanted + s.copies[1].wanted));
   float* transposed = scratch + Bands::kFloats;
   const int rows = s.copies[0].wanted ? Ceil(tile.rows, 64) * 64 : tile.rows;
   Bands(x, s.copies, scratch).ForEach(tile, rows, [&](int axis, int first, const float* values) {
@@ -188,14 +237,14 @@ void EncodeTile(const Array& x, const Settings& s, const Copy (&copies)[2], cons
     for (int column = 0; column < tile.columns; column += kSpan) {
       const Piece piece{values + column, kBandPitch, height, tile.row + first,
                         tile.column + column};
-      EncodePiece(copies[1], piece, statistics[1]);
+      EncodePiece(copies[1], piece, prefetcher, statistics[1]);
     }
   });
   for (int first = 0; s.copies[0].wanted && first < tile.columns; first += kLeastBand) {
     const int height = std::min(kLeastBand, tile.columns - first);
     const float* values = transposed + first * kTransposedPitch;
     EncodePiece(copies[0], {values, kTransposedPitch, height, tile.column + first, tile.row},
-                statistics[0]);
+                prefetcher, statistics[0]);
   }
 }
 
@@ -236,9 +285,8 @@ void kernels::cast_codes(const Call& call) {
   const Scratch<float> scratch(workers * kScratchFloats);
   const Scratch<Statistics> found(2 * workers);
   std::fill_n(&found[0], 2 * workers, Statistics{});
-  ForEach(call.pool, workers, TileCount(a.x), [&](int64_t index, int worker) {
-    const Tile tile = TileAt(a.x, index);
-    EncodeTile(a.x, s, copies, tile, scratch + worker * kScratchFloats, found + 2 * worker);
+  ForEach(call.pool, workers, TileCount(a.x, kTileColumns), [&](int64_t index, int worker) {
+    EncodeTile(a.x, s, copies, index, scratch + worker * kScratchFloats, found + 2 * worker);
   });
 
   for (int axis = 0; axis < 2; ++axis) {

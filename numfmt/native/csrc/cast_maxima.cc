@@ -4,6 +4,8 @@
 
 namespace {
 
+constexpr int kTaskColumns = 16 * kTileColumns;
+
 struct Operands {
   Array x, along[2];
 };
@@ -41,27 +43,46 @@ void AlongRows(const float* values, int columns, int span, int32_t* maxima) {
   }
 }
 
-void TileMaxima(const Operands& a, const Geometry (&copies)[2], const Tile& tile, float* scratch) {
-  alignas(64) int32_t of_columns[kTileColumns], of_rows[kLeastBand * kTileColumns / 16];
-  const int rows = copies[0].Padded(tile.rows);
-  Bands(a.x, copies, scratch).ForEach(tile, rows, [&](int axis, int first, const float* values) {
-    const int span = copies[axis].span();
-    const Array& out = a.along[axis];
-    if (axis == 0) {
-      AlongColumns(values, tile.columns, first % span == 0, of_columns);
-      const int next = first + kLeastBand;
-      if (next % span == 0 || next >= rows)
-        std::memcpy(out.row((tile.row + first) / span) + 4 * tile.column, of_columns,
-                    4 * tile.columns);
-      return;
+// `of_columns` carries the maxima of the tile's columns from the tile above it, within a span.
+void TileMaxima(const Operands& a, const Geometry (&copies)[2], const Tile& tile, float* scratch,
+                int32_t* of_columns) {
+  const int64_t all_rows = copies[0].Padded(a.x.rows());
+  Bands(a.x, copies, scratch)
+      .ForEach(tile, tile.rows, [&](int axis, int first, const float* values) {
+        const int span = copies[axis].span();
+        const int64_t top = tile.row + first, next = top + kLeastBand;
+        const Array& out = a.along[axis];
+        if (axis == 0) {
+          AlongColumns(values, tile.columns, !(top & (span - 1)), of_columns);
+          if (!(next & (span - 1)) || next >= all_rows)
+            std::memcpy(out.row(top / span) + 4 * tile.column, of_columns, 4 * tile.columns);
+          return;
+        }
+        alignas(64) int32_t of_rows[kLeastBand * kTileColumns / 16];
+        const int columns = copies[1].Padded(tile.columns), spans = Ceil(columns, span);
+        const int across = kTileColumns / span, rows = std::min(kLeastBand, tile.rows - first);
+        AlongRows(values, columns, span, of_rows);
+        const int64_t pitch = out.columns();
+        int32_t* to = out.as<int32_t>() + top * pitch + tile.column / span;
+        for (int row = 0; row < rows; ++row) {
+          for (int i = 0; i < spans; ++i) to[row * pitch + i] = of_rows[row * across + i];
+        }
+      });
+}
+
+// A task is wide, and its tiles are one band high, so that memory is read along its rows.
+void TaskMaxima(const Operands& a, const Geometry (&copies)[2], const Tile& task, float* scratch) {
+  alignas(64) int32_t of_columns[kTaskColumns];
+  const int height = std::max(kLeastBand, copies[0].points);
+  for (int row = 0; row < task.rows; row += height) {
+    for (int column = 0; column < task.columns; column += kTileColumns) {
+      const bool is_last = column + kTileColumns >= task.columns;
+      const int64_t ahead = is_last ? height * a.x.columns() - column : kTileColumns;
+      const Tile tile{task.row + row, task.column + column, std::min(height, task.rows - row),
+                      std::min(kTileColumns, task.columns - column), ahead};
+      TileMaxima(a, copies, tile, scratch, of_columns + column);
     }
-    const int columns = copies[1].Padded(tile.columns), spans = Ceil(columns, span);
-    AlongRows(values, columns, span, of_rows);
-    uint8_t* to = out.row(tile.row + first) + tile.column / span * 4;
-    const int across = kTileColumns / span;
-    for (int row = 0; row < std::min(kLeastBand, tile.rows - first); ++row)
-      std::memcpy(to + row * out.row_bytes(), of_rows + row * across, 4 * spans);
-  });
+  }
 }
 
 }  // namespace
@@ -81,7 +102,7 @@ void kernels::cast_maxima(const Call& call) {
   }
   const int workers = Workers(call.pool, a.x.size() / 4);
   const Scratch<float> scratch(workers * Bands::kFloats);
-  ForEach(call.pool, workers, TileCount(a.x), [&](int64_t index, int worker) {
-    TileMaxima(a, s.copies, TileAt(a.x, index), scratch + worker * Bands::kFloats);
+  ForEach(call.pool, workers, TileCount(a.x, kTaskColumns), [&](int64_t index, int worker) {
+    TaskMaxima(a, s.copies, TileAt(a.x, kTaskColumns, index), scratch + worker * Bands::kFloats);
   });
 }
