@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 from numfmt.quant import QArray, Scheme
 
 Implementation = str  # a name in `backends.BACKENDS`
+Shape = tuple[int, int, int]  # rows, inputs and outputs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,16 +35,14 @@ class Problem(NamedTuple):
       dtype: of the activations.
       shape: rows, inputs and outputs.
       platform: one of `PLATFORMS`.
-      sharded: whether XLA may have spread an operand over devices.
       preparing: whether `w` is about to be laid out once, rather than at each product.
       likely: whether the product is expected to run on this platform.
     """
 
     w: Any
     dtype: DTypeLike
-    shape: tuple[int, int, int]
+    shape: Shape
     platform: str
-    sharded: bool
     preparing: bool
     likely: bool
 
@@ -59,6 +58,9 @@ class Backend(NamedTuple):
       lay_out: one matrix in its layout, from an `Unpacked` or a `Compressed`, and the settings.
       multiply: `[rows, K]` by its layout, in the activations' dtype.
       layouts: the types that `multiply` reads. Others go through `lay_out` at each product.
+      partial_sums: for a kernel, which runs for each shard, the dtype to give the activations
+        where shards' results are to be added. It is None if XLA can partition `multiply` itself.
+      for_shard: the settings for a shard, given the whole's, the weight, and the shapes of both.
       shrink: what `prepare` does last, outside `jit`, given the stack of layouts and the weight.
       takes_quantized: whether activations in a scheme can meet this weight without being decoded.
       multiply_quantized: `[..., K]` of such activations by one matrix, in float32.
@@ -71,6 +73,8 @@ class Backend(NamedTuple):
     lay_out: Callable[[Any, Any], Any]
     multiply: Callable[[jax.Array, Any, Any], jax.Array]
     layouts: tuple[type, ...]
+    partial_sums: DTypeLike | None = None
+    for_shard: Callable[[Any, Any, Shape, Shape], Any] = lambda config, *_: config
     shrink: Callable[[Any, Any], Any] = lambda layout, _: layout
     takes_quantized: Callable[[Scheme, Problem], bool] = lambda *_: False
     multiply_quantized: Callable[[QArray, Any], jax.Array] | None = None

@@ -12,7 +12,7 @@ import numpy as np
 from numfmt.formats.hadamard import hadamard
 from numfmt.lossless import Compressed
 from numfmt.lossless import decoding as lossless_decoding
-from numfmt.ops import backends
+from numfmt.ops import backends, shards
 from numfmt.ops.choice import Choice, Implementation, Problem
 from numfmt.ops.layouts import unpacked
 from numfmt.ops.layouts.unpacked import LOSSLESS, interchanged
@@ -21,7 +21,7 @@ from numfmt.quant.operators import Operand
 from numfmt.quant.qarray import leaf_bytes, static
 from numfmt.quant.scheme import difference, without_rule
 from numfmt.quant.serialization import serializable
-from numfmt.quant.sharding import is_sharded, partitioned, spec_of
+from numfmt.quant.sharding import partitioned, spec_of, ways
 from numfmt.quant.storage import check_one_axis, moves_inputs
 
 Weight = QArray | Compressed
@@ -117,16 +117,49 @@ def prepare(
     check_weight(w)
     assert isinstance(w, Weight)
     choice = _choice(implementation, w, matrix_shape(w))
-    spec = []
-    if isinstance(w, QArray) and choice.implementation == "xla" and not has_offsets(w):
-        # The leaves of XLA's layout end in K and N, so they can be sharded as the weight is.
-        spec = [spec_of(w.data)[axis] for axis in w._axes][-2:]
-        if w.ndim == 1:
-            spec.append(None)
-    prepared = partitioned(lambda w: _prepare(w, choice), spec, w)
+    if implementation is None and not _stays_split(w, choice):
+        choice = _choice("xla", w, matrix_shape(w))
+    prepared = partitioned(lambda w: _prepare(w, choice), functools.partial(_specs, w), w)
     layout = backends.named(choice.implementation).shrink(prepared._layout, w)
     scheme = without_rule(w.scheme) if isinstance(w, QArray) else prepared.scheme
     return dataclasses.replace(with_layout(prepared, layout), scheme=scheme)
+
+
+def _stays_split(w: Weight, choice: Choice) -> bool:
+    """Say whether a back end's layout can be cut where `w` is known to be, to keep it spread."""
+    if isinstance(w, Compressed):
+        return all(max(_shard_counts(leaf), default=1) == 1 for leaf in jax.tree.leaves(w))
+    counts = [_shard_counts(w.data)[axis] for axis in w._axes]
+    inputs, outputs = (*counts, 1) if w.ndim == 1 else counts[-2:]
+    if inputs == outputs == 1:
+        return True
+    layout = jax.eval_shape(lambda w: partitioned(lambda w: _prepare(w, choice), [], w), w)._layout
+    units = shards.dimensions(layout).units
+    return units["k"] % inputs == 0 and units["n"] % outputs == 0
+
+
+def _shard_counts(x: Any) -> list[int]:
+    """Count the shards along each axis. A traced array shows only those on explicit mesh axes."""
+    sharding = x.sharding if not platforms.is_traced(x) and isinstance(x, jax.Array) else None
+    own = (sharding or jax.typeof(x).sharding).shard_shape(x.shape)
+    return [whole // max(part, 1) or 1 for whole, part in zip(x.shape, own, strict=True)]
+
+
+def _specs(w: Weight, prepared: Prepared) -> Prepared:
+    """Split a layout's inputs and outputs over the explicit mesh axes that split the weight's."""
+    specs = jax.tree.map(lambda _: jax.P(), prepared)
+    if isinstance(w, Compressed):
+        return specs
+    spec = [spec_of(w.data)[axis] for axis in w._axes]
+    split = dict(zip("kn", spec[-2:], strict=False))
+    names, units = shards.dimensions(prepared._layout)
+    split = {name: axes for name, axes in split.items() if units[name] % ways(axes) == 0}
+    leaves, structure = jax.tree.flatten(prepared._layout)
+    by_leaf = [
+        jax.P(*(split.get(name) if length > 1 else None for name, length in pairs))
+        for pairs in map(zip, map(str.split, names), (leaf.shape for leaf in leaves))
+    ]
+    return dataclasses.replace(specs, _layout=jax.tree.unflatten(structure, by_leaf))
 
 
 def with_layout(w: Prepared, layout: Any, stack_axes: int | None = None) -> Prepared:
@@ -299,7 +332,6 @@ def _choice(wanted: Implementation | None, w: Weight | Prepared, shape: tuple[in
         dtype,
         shape=(1, *shape),
         platform=platforms.likely_platform(w),
-        sharded=is_sharded(w),
         preparing=True,
         likely=True,
     )

@@ -14,7 +14,8 @@ from jax.typing import ArrayLike, DTypeLike
 from numfmt.formats.hadamard import hadamard
 from numfmt.formats.packing import pad_axis
 from numfmt.native.launch import vmapped_by_rows
-from numfmt.ops import backends
+from numfmt.native.partitioning import WHOLE, Shard
+from numfmt.ops import backends, shards
 from numfmt.ops.backends import xla
 from numfmt.ops.choice import Choice, Implementation, Problem
 from numfmt.ops.layouts.tiles import Routed
@@ -30,7 +31,7 @@ from numfmt.ops.prepared import (
 )
 from numfmt.quant import QArray, Scheme, dequantize, platforms
 from numfmt.quant.scheme import is_fitted
-from numfmt.quant.sharding import is_sharded, partitioned, spec_of
+from numfmt.quant.sharding import partitioned, spec_of
 from numfmt.quant.storage import check_one_axis, moves_inputs
 from numfmt.tracing.differentiating import differentiated_as
 
@@ -143,7 +144,6 @@ def _problem(x: Any, w: Weight | Prepared) -> Problem:
         dtype=jnp.float32 if has_offsets(w) else dtype,
         shape=(rows, inputs, outputs),
         platform=platforms.likely_platform((x, w)),
-        sharded=is_sharded((x, w)),
         preparing=False,
         likely=True,
     )
@@ -176,7 +176,11 @@ def _split(a: jax.Array | Weight | Prepared) -> tuple[Any, ...]:
     """Return the mesh axes that each axis is explicitly split over, as far as its layout tells."""
     if isinstance(a, QArray):
         return tuple(spec_of(a.data)[axis] for axis in a._axes)
-    return spec_of(a) if isinstance(a, jax.Array) else (xla.columns_spec(stored(a)),)
+    if isinstance(a, jax.Array):
+        return spec_of(a)
+    names = shards.dimensions(stored(a)).names[0].split()
+    first = jax.tree.leaves(stored(a))[0]
+    return (spec_of(first)[names.index("n")] if "n" in names else None,)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
@@ -194,11 +198,21 @@ def _matmul(
 
     def as_they_are(choice: Choice, x: QArray, w: Weight | Prepared) -> jax.Array:
         backend = backends.named(choice.implementation)
-        layout = stored(w)
-        assert backend.multiply_quantized is not None
-        if not isinstance(layout, backend.layouts):
-            layout = backends.laid_out(as_prepared(w)._layout, choice, w.shape[1])
-        return backend.multiply_quantized(x, layout)
+        multiply = backend.multiply_quantized
+        assert multiply is not None
+        if backend.partial_sums is None:
+            return multiply(x, stored(w))
+        outputs = w.shape[1]
+
+        def on_shard(shard: Shard, x: QArray, layout: Any) -> jax.Array:
+            return multiply(x, backends.laid_out(layout, choice, outputs // shard.count("n")))
+
+        def in_jax(x: QArray, layout: Any) -> jax.Array:
+            y = xla.linear(dequantize(x).reshape(-1, x.shape[-1]), layout, outputs)
+            return y.reshape(*x.shape[:-1], outputs)
+
+        portable = in_jax if "default" in dict(choices) else None
+        return shards.product(on_shard, x, as_prepared(w)._layout, portable)
 
     branches = {p: functools.partial(as_they_are, dict(choices)[p]) for p in undecoded}
     rest = [p for p, _ in choices if p not in undecoded]
@@ -263,18 +277,40 @@ def _stacked(x: jax.Array, w: Prepared, choices: Choices) -> jax.Array:
 def _product(x: jax.Array, w: object, choices: Choices, outputs: int) -> jax.Array:
     """Multiply `[rows, K]` by one layout. Derivatives go through the XLA form."""
 
+    default = dict(choices).get("default")  # XLA's, unless a back end was named
+
+    def on_shard(choice: Choice, shard: Shard, x: jax.Array, w: object) -> jax.Array:
+        backend = backends.named(choice.implementation)
+        own = len(x), x.shape[1], outputs // shard.count("n")
+        whole = own[0] * shard.count("m0"), own[1] * shard.count("k"), outputs
+        layout = backends.laid_out(w, choice, own[2])
+        config = choice._config
+        if own != whole:
+            config = backend.for_shard(config, layout, whole, own)
+        if own[1] != whole[1]:
+            x = x.astype(backend.partial_sums)
+        return backend.multiply(x, layout, config)
+
     def run(choice: Choice, x: jax.Array, w: object) -> jax.Array:
-        multiply = backends.named(choice.implementation).multiply
-        return multiply(x, backends.laid_out(w, choice, outputs), choice._config)
+        if backends.named(choice.implementation).partial_sums is None:
+            return on_shard(choice, WHOLE, x, w)
+        portable = None if default is None else functools.partial(on_shard, default, WHOLE)
+        return shards.product(functools.partial(on_shard, choice), x, w, portable)
 
     def run_grouped(choice: Choice, routed: tuple[jax.Array, jax.Array], stack: Any) -> jax.Array:
         multiply = backends.named(choice.implementation).multiply_grouped
-        if multiply is not None:
-            return multiply(*routed, stack, choice._config)
-        return lax.map(lambda each: run(choice, each[0], Routed(each[1], stack)), routed)
+        if multiply is None:
+            return lax.map(lambda each: run(choice, each[0], Routed(each[1], stack)), routed)
+
+        def on_tiles(_: Shard, routed: tuple[jax.Array, jax.Array], stack: Any) -> jax.Array:
+            return multiply(routed[0], routed[1], stack, choice._config)
+
+        portable = None
+        if default is not None and default != choice:
+            portable = functools.partial(run_grouped, default)
+        return shards.product(on_tiles, routed, stack, portable)
 
     def on_each(form: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
-        default = dict(choices).get("default")
         branches = {
             platform: functools.partial(form, choice)
             for platform, choice in choices

@@ -1,8 +1,10 @@
-"""Sharded weights on four virtual devices. `test_matmul.py` runs this."""
+"""Sharded weights on four virtual devices. `test_sharding.py` runs this."""
 
 import itertools
+import sys
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import P
 from jax.sharding import AxisType
@@ -10,21 +12,103 @@ from jax.sharding import AxisType
 import numfmt as nf
 from numfmt.native import library
 from numfmt.ops import xla
+from tests.collectives import collectives, moved_bits
 from tests.support import normal, relative_error
 
+# How the activations `[rows, K]` and the weight `[N, K]` lie, and whether the weight must move.
+SPLITS = {
+    "data": (P(("a", "b")), P(), False),
+    "column": (P(), P(("a", "b")), False),
+    "row": (P(None, ("a", "b")), P(None, ("a", "b")), False),
+    "fsdp by outputs": (P(("b", "a")), P(("b", "a")), True),
+    "fsdp by inputs": (P(("a", "b")), P(None, ("a", "b")), True),
+    "fsdp and column": (P("a"), P("b", "a"), True),
+    "fsdp and row": (P("a", "b"), P("a", "b"), True),
+}
+KINDS = AxisType.Auto, AxisType.Explicit
 
-def check(kind, spec, scheme, rows):
-    w, x = normal(128, 512), normal(rows, 512, seed=1)
-    expected = nf.dequantize(nf.quantize(w, scheme))
-    with jax.set_mesh(jax.make_mesh((4,), ("a",), (kind,))):
-        q = nf.quantize(jax.device_put(w, spec), scheme)
-        prepared, local_x = nf.prepare(q.T), jax.device_put(x, P(None, spec[1]))
-        assert relative_error(nf.dequantize(q), expected) == 0
-        assert relative_error(nf.matmul(local_x, prepared), x @ jax.device_get(expected).T) < 1e-6
-        assert "all-gather" not in jax.jit(nf.matmul).lower(local_x, prepared).compile().as_text()
-    held = sum(leaf.addressable_data(0).nbytes for leaf in jax.tree.leaves(prepared))
-    assert held < 0.28 * prepared.nbytes
-    print("agrees:", kind, spec, scheme)
+
+def mesh_of(kind):
+    return jax.make_mesh((2, 2), ("a", "b"), (kind, kind))
+
+
+def has_kernel(text, name="matmul"):
+    return f"numfmt_{name}" in text
+
+
+def check(kind, split, scheme, rows, implementation=None, prepared=True, activations=None):
+    """Multiply under a mesh, or if `kind` is None, with nothing but `in_shardings`."""
+    x_spec, w_spec, gathers = SPLITS[split]
+    w, x = np.array(normal(128, 512)), normal(rows, 512, seed=1)
+    w[5, 300] = np.nan
+    dense = np.float64(nf.dequantize(nf.quantize(w, scheme))).T
+    expected = (x if activations is None else nf.fake_quantize(x, activations)) @ dense
+    mesh = mesh_of(kind or AxisType.Auto)
+
+    def product(x, w):
+        x = x if activations is None else nf.quantize(x, activations)
+        return nf.matmul(x, w, implementation)
+
+    with jax.set_mesh(kind and mesh):
+        x, w = jax.device_put([x, w], [jax.NamedSharding(mesh, s) for s in (x_spec, w_spec)])
+        w = nf.quantize(w, scheme).T
+        w = nf.prepare(w, implementation) if prepared else w
+        shardings = jax.tree.map(lambda leaf: leaf.sharding, (x, w))
+        shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), (x, w))
+        jitted = jax.jit(product) if kind else jax.jit(product, in_shardings=shardings)
+        compiled = jitted.lower(*((x, w) if kind else shapes)).compile()
+        y = np.asarray(compiled(x, w))
+    finite = ~np.isnan(expected)
+    np.testing.assert_array_equal(~np.isnan(y), finite)
+    assert relative_error(y[finite], np.asarray(expected)[finite]) < 1e-4
+    text = compiled.as_text()
+    assert has_kernel(text) == (implementation is None and library.why_not() is None)
+    assert moved_bits(text) <= gathers * 8.2 * w.nbytes, collectives(text)
+    if w_spec != P():
+        assert sum(leaf.addressable_data(0).nbytes for leaf in jax.tree.leaves(w)) < 0.28 * w.nbytes
+    print("agrees:", kind, split, scheme, implementation, prepared, activations)
+
+
+def check_awkward_sizes():
+    """A weight that the kernel's layout cannot split stays spread, and ragged blocks are right."""
+    mesh = mesh_of(AxisType.Auto)
+    x = normal(8, 100, seed=1)
+    q = nf.quantize(jax.device_put(normal(24, 100), jax.NamedSharding(mesh, P("a"))), "int4").T
+    prepared = nf.prepare(q)
+    assert nf.choose_implementation(x, prepared).implementation == "xla"
+    rows = jax.device_put(x, jax.NamedSharding(mesh, P(None, "b")))
+    for w in q, prepared:
+        assert relative_error(nf.matmul(rows, w), x @ np.float64(nf.dequantize(q))) < 1e-4
+    print("agrees: awkward sizes")
+
+
+def check_transformations():
+    """Scanned layers under FSDP, their gradient, a partly manual `shard_map`, and an export."""
+    mesh = mesh_of(AxisType.Auto)
+    x, w = normal(8, 128, seed=1), normal(2, 128, 128) / 11
+    stack = jax.vmap(lambda w: nf.quantize(w, "mxfp4", axis=0))
+    first, second = np.float64(nf.dequantize(stack(w)))
+    rows = jax.device_put(x, jax.NamedSharding(mesh, P("a")))
+    w = nf.prepare(stack(jax.device_put(w, jax.NamedSharding(mesh, P(None, None, "a")))))
+
+    def layers(x, w):
+        layer = jax.checkpoint(lambda x, w: (jax.vmap(lambda row: nf.matmul(row, w))(x), None))
+        return jax.lax.scan(layer, x, w)[0]
+
+    text = jax.jit(layers).lower(rows, w).compile().as_text()
+    assert has_kernel(text) == (library.why_not() is None) and moved_bits(text) <= 8 * w.nbytes / 2
+    specs = {"in_specs": (P("b"), P()), "out_specs": P("b"), "axis_names": {"b"}}
+    leaves, structure = jax.tree.flatten(w)
+    exported = jax.export.export(jax.jit(lambda x, w: layers(x, structure.unflatten(w))))
+    for y in (
+        layers(rows, w),
+        jax.jit(jax.shard_map(layers, mesh=mesh, **specs))(rows, w),
+        exported(rows, leaves).call(rows, leaves),
+    ):
+        assert relative_error(y, x @ first @ second) < 1e-4
+    gradient = jax.jit(jax.grad(lambda x, w: jnp.sum(layers(x, w))))(rows, w)
+    assert relative_error(gradient, np.ones_like(x) @ second.T @ first.T) < 1e-4
+    print("agrees: transformations")
 
 
 def check_shard_map(implementation):
@@ -51,14 +135,31 @@ def check_shard_map(implementation):
     print("agrees:", implementation)
 
 
+def check_some():
+    check(AxisType.Auto, "column", "nvfp4", 1)
+    check(AxisType.Explicit, "row", "int8", 16, activations="int8")
+    check(None, "fsdp by outputs", "int4", 16, prepared=False)
+    check(AxisType.Explicit, "fsdp and row", "nvfp4", 16)
+    check(AxisType.Auto, "row", "nvfp4", 1, "xla")
+    check_shard_map(None)
+    xla._TILE_WEIGHTS = 1  # so that this is decoded in tiles
+    check(AxisType.Explicit, "column", "mxfp4", 9, "xla")
+
+
+def check_all():
+    schemes = itertools.cycle(["nvfp4", "int8", "int4", "fp8", "mxfp6", "nf4", "bf16", "mxfp4"])
+    for kind, split, prepared in itertools.product((*KINDS, None), SPLITS, (True, False)):
+        check(kind, split, next(schemes), 16, prepared=prepared)
+    for kind, split in zip(itertools.cycle((*KINDS, None)), SPLITS):
+        check(kind, split, "int4", 16, prepared=kind is not None, activations="int8")
+    for kind, split in itertools.product(KINDS, ("column", "row")):
+        check(kind, split, "int8", 16, "xla")
+    check_awkward_sizes()
+    check_transformations()
+    check_shard_map("xla")
+
+
 if __name__ == "__main__":
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 4)
-    kinds, specs = (AxisType.Auto, AxisType.Explicit), (P("a", None), P(None, "a"))
-    for kind, spec, case in itertools.product(kinds, specs, [("nvfp4", 1), ("int8", 16)]):
-        check(kind, spec, *case)
-    check_shard_map(None)
-    check_shard_map("xla")
-    xla._TILE_WEIGHTS = 1  # so that these are decoded in tiles
-    for kind, spec in zip(kinds, specs[::-1], strict=True):
-        check(kind, spec, "mxfp4", 9)
+    {"some": check_some, "all": check_all}[sys.argv[1]]()

@@ -1,6 +1,4 @@
 import functools
-import subprocess
-import sys
 
 import chex
 import jax
@@ -194,10 +192,3 @@ def test_weights_side_by_side():
     assert relative_error(nf.matmul(x, nf.prepare([*map(nf.prepare, parts)])), expected) < 1e-4
     with pytest.raises(ValueError, match="share a scheme"):
         nf.prepare([parts[0], nf.quantize(normal(5, 70), "int8").T])
-
-
-@pytest.mark.compiler
-@pytest.mark.slow
-def test_weights_sharded_by_column_or_by_row(pytestconfig):
-    command = [sys.executable, "-m", "tests.ops.on_devices"]
-    assert subprocess.check_output(command, cwd=pytestconfig.rootpath).count(b"agrees") == 12

@@ -28,8 +28,6 @@ _LAYOUTS = Panels, LosslessPanels
 
 def _choose(problem: Problem, asked: bool) -> Choice | str:
     w = problem.w
-    if problem.sharded and not asked:
-        return "a kernel would gather sharded operands; call it inside shard_map"
     obstacle = library.why_not(warn=problem.likely and not asked)
     if obstacle:
         return obstacle
@@ -101,6 +99,7 @@ NATIVE = Backend(
     lay_out=_lay_out,
     multiply=_multiply,
     layouts=_LAYOUTS,
+    partial_sums=jnp.float32,
     shrink=_shrink,
     takes_quantized=_takes_quantized,
     multiply_quantized=_multiply_quantized,

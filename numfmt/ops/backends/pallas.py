@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from numfmt.lossless import Compressed
 from numfmt.ops import first_use, tuning_record
-from numfmt.ops.choice import Backend, Choice, Problem
+from numfmt.ops.choice import Backend, Choice, Problem, Shape
 from numfmt.ops.layouts import lossless_tiles, tiles
 from numfmt.ops.layouts.lossless_tiles import LosslessTiles
 from numfmt.ops.layouts.tiles import Routed, Tiles
@@ -72,11 +72,23 @@ def untuned_config(rows: int, inputs: int, outputs: int, mma: bool) -> Config:
     return Config(stages=3 if mma else 4, split=split, mma=mma)
 
 
+def _kind_of(w: Any) -> str | None:
+    return lossless_tiles.kind_of(w) or tiles.kind_of(getattr(w, "scheme", LOSSLESS))
+
+
+def _for_shard(config: Config, w: Any, whole: Shape, own: Shape) -> Config:
+    """Choose settings for a shard's shape in the way that those of the whole were chosen."""
+    if config == untuned_config(*whole, config.mma):
+        return untuned_config(*own, config.mma)
+    case = tuning_record.nearest_case(tuning_record.load() or {}, str(_kind_of(w)), *own)
+    return Config(**case["config"]) if case and case["config"] else config
+
+
 def _choose(name: str, problem: Problem, asked: bool) -> Choice | str:
     w = problem.w
     shape = problem.shape
     mma = architectures.needs_mma(name == "interpret")
-    kernel = lossless_tiles.kind_of(w) or tiles.kind_of(getattr(w, "scheme", LOSSLESS))
+    kernel = _kind_of(w)
     if kernel is None:
         return f"the kernels take {tiles.SUPPORTED}; or a lossless matrix compressed as [out, in]"
     if jnp.dtype(problem.dtype) != jnp.bfloat16:
@@ -91,7 +103,7 @@ def _choose(name: str, problem: Problem, asked: bool) -> Choice | str:
 
     def at(rows: int) -> Choice | str:
         sizes = rows, *shape[1:]
-        return consult(name, asked, kernel, sizes, problem.sharded, untuned_config(*sizes, mma))
+        return consult(name, asked, kernel, sizes, False, untuned_config(*sizes, mma))
 
     answer = at(shape[0])
     if asked or problem.preparing:
@@ -129,6 +141,8 @@ def _backend(name: str, platforms: tuple[str, ...]) -> Backend:
         lay_out=_lay_out,
         multiply=functools.partial(_multiply, name == "interpret"),
         layouts=_LAYOUTS,
+        partial_sums=jnp.bfloat16,
+        for_shard=_for_shard,
         multiply_grouped=functools.partial(_multiply_grouped, name == "interpret"),
     )
 

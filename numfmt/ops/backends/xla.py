@@ -16,7 +16,7 @@ from numfmt.ops.layouts import words
 from numfmt.ops.layouts.unpacked import Stored, Unpacked, interchanged
 from numfmt.ops.layouts.words import Words
 from numfmt.quant import QArray, Scheme, platforms
-from numfmt.quant.sharding import is_sharded, spec_of
+from numfmt.quant.sharding import is_sharded
 
 
 def linear(x: jax.Array, w: Any, outputs: int) -> jax.Array:
@@ -24,11 +24,6 @@ def linear(x: jax.Array, w: Any, outputs: int) -> jax.Array:
     on_cpu = functools.partial(_tiled, outputs=outputs, cpu=True)
     elsewhere = functools.partial(_tiled, outputs=outputs, cpu=False)
     return platforms.on_platforms(x, w, cpu=on_cpu, default=elsewhere)
-
-
-def columns_spec(layout: Any) -> Any:
-    """Return the mesh axes that split a layout's columns. Only this back end's can be split."""
-    return spec_of(layout.column_scale)[-1] if isinstance(layout, Words) else None
 
 
 def _tiled(x: jax.Array, w: Any, outputs: int, cpu: bool) -> jax.Array:

@@ -15,7 +15,8 @@ from numfmt.formats.packing import pad_axis
 from numfmt.formats.registry import BF16, E4M3, E8M0, FP16, FP32
 from numfmt.native import panels as packing
 from numfmt.native.panels import RUN, STEP, DecoderKind, ScaleType, Settings, Weight
-from numfmt.ops.layouts.unpacked import Unpacked
+from numfmt.native.partitioning import Dimensions, Shard, per_shard, whole_units
+from numfmt.ops.layouts.unpacked import Unpacked, input_units
 from numfmt.ops.layouts.words import fits_half, plane_widths
 from numfmt.quant import Scheme, platforms
 from numfmt.quant.qarray import static
@@ -95,6 +96,24 @@ class Panels:
         )
         return x, self.weight._replace(table=table), settings
 
+    def dimensions(self) -> Dimensions:
+        w = self.weight
+        terms = "n k" if self.block < self.inputs else "n _"
+        names = (
+            ["_ n k" for _ in w.planes],
+            [terms for each in (w.scale, w.zero) if each is not None],
+            ["n _" for each in (w.column_scale, w.norms) if each is not None],
+        )
+        inputs = 1 if _spare(self.block, self.inputs) else input_units(self.inputs, self.block, RUN)
+        return Dimensions(names, {"k": inputs, "n": whole_units(self.outputs, self.granule)})
+
+    def share(self, inputs: int, outputs: int) -> "Panels":
+        """Keep the norms of whole columns, which can only make the kernel more careful."""
+        own = self.inputs // inputs
+        return dataclasses.replace(
+            self, inputs=own, outputs=self.outputs // outputs, block=min(self.block, own)
+        )
+
 
 def of(w: Unpacked, lanes: int) -> Panels:
     """Pack a matrix into panels, for vectors of so many `lanes`."""
@@ -150,14 +169,26 @@ def _panel_norms(w: Panels) -> jax.Array:
     Infinity makes it always use more bits. A sparse column needs that, since its output may
     depend on one small input, while the outputs beside it are large.
     """
-    operands = lax.stop_gradient(w).operands(jnp.ones((1, w.inputs), jnp.float32))
-    squares, sums, nonzero = packing.column_sums(*operands, w.outputs)
+    names, units = w.dimensions()
+    squares, sums, nonzero = per_shard(
+        _column_sums, [lax.stop_gradient(w)], names, "_ n", units, _unknown_sums
+    )
     underflowed = squares == 0
     always = (nonzero > 0) & ((nonzero < _SPARSE * w.inputs) | underflowed)
     # Errors of random signs add as squares, but those of equal inputs add as they are.
     by_column = jnp.where(always, jnp.inf, squares), jnp.square(sums)
     random, equal = (packing.by_panel(each[:, None], w.lanes).sum(1) for each in by_column)
     return jnp.sqrt(jnp.maximum(random, equal))[:, None]
+
+
+def _column_sums(shard: Shard, w: Panels) -> jax.Array:
+    w = w.share(shard.count("k"), shard.count("n"))
+    operands = w.operands(jnp.ones((1, w.inputs), jnp.float32))
+    return shard.sum(packing.column_sums(*operands, w.outputs), "k")
+
+
+def _unknown_sums(w: Panels) -> jax.Array:
+    return jnp.full((3, w.outputs), jnp.inf, jnp.float32)
 
 
 def _unknown_norms(w: Panels) -> jax.Array:

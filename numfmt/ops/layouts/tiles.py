@@ -11,11 +11,12 @@ from numfmt.formats import IntFormat
 from numfmt.formats.packing import pad_axis
 from numfmt.formats.registry import BF16, E2M1, E4M3, E8M0, FP16
 from numfmt.native.launch import per_device
+from numfmt.native.partitioning import Dimensions, whole_units
 from numfmt.ops.layouts.unpacked import Unpacked
 from numfmt.ops.scaled import has_outer_scales
 from numfmt.quant import Scheme, get_scheme
 from numfmt.quant.qarray import static
-from pallas_kernels.weight_only.config import TILE_OUTPUTS, Config
+from pallas_kernels.weight_only.config import TILE_INPUTS, TILE_OUTPUTS, Config
 from pallas_kernels.weight_only.layout import Kind, Layout, pack, unpack
 
 SUPPORTED = (
@@ -59,6 +60,17 @@ class Tiles:
             scale = scale.astype(jnp.uint16)
         column_scale = lax.dynamic_slice_in_dim(self.column_scale, start, width)
         return Unpacked(codes, scale, zero, column_scale, self.scheme, layout.group or self.inputs)
+
+    def dimensions(self) -> Dimensions:
+        inputs = whole_units(self.inputs, TILE_INPUTS)
+        return Dimensions(
+            ("k n _", "n"), {"k": inputs, "n": whole_units(self.outputs, TILE_OUTPUTS)}
+        )
+
+    def share(self, inputs: int, outputs: int) -> "Tiles":
+        return dataclasses.replace(
+            self, inputs=self.inputs // inputs, outputs=self.outputs // outputs
+        )
 
 
 @jax.tree_util.register_dataclass

@@ -1,6 +1,7 @@
 """A matrix with one code to an element: every layout is made from this, and can return to it."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -11,6 +12,7 @@ from jax import lax
 from numfmt.formats import Format, decode, unpack
 from numfmt.formats.decoding import codes_of
 from numfmt.lossless import Compressed, decompress
+from numfmt.native.partitioning import Dimensions, whole_units
 from numfmt.quant import QArray, Scheme, get_scheme
 from numfmt.quant.blocks import block_shape
 from numfmt.quant.decoding import stored_scale
@@ -23,7 +25,11 @@ LOSSLESS = get_scheme("bf16", name="lossless")
 
 
 class MatrixLayout(Protocol):
-    """What every layout of one `[K, N]` matrix offers. Each layout is a pytree."""
+    """What every layout of one `[K, N]` matrix offers. Each layout is a pytree.
+
+    One that can be split over devices also has `dimensions()`, which names its axes `k` and `n`,
+    and `share(inputs, outputs)`, which divides its static sizes by the numbers of shards.
+    """
 
     @property
     def granule(self) -> int:
@@ -105,6 +111,22 @@ class Stored:
             data = lax.dynamic_slice_in_dim(self.data, start, width)
             codes = data if bits == 8 else unpack(data, bits, length=self.inputs)
         return dataclasses.replace(self.rest.unpacked(start, width), codes=codes)
+
+    def dimensions(self) -> Dimensions:
+        terms = ["n k" for each in (self.rest.scale, self.rest.zero) if each is not None]
+        names = "k n" if self.transposed else "n k", "n _", terms, "n"
+        inputs = input_units(self.inputs, self.rest.block, 1 if self.transposed else 8)
+        return Dimensions(names, {"k": inputs, "n": whole_units(self.outputs, self.granule)})
+
+    def share(self, inputs: int, outputs: int) -> "Stored":
+        own = self.inputs // inputs
+        rest = dataclasses.replace(self.rest, block=min(self.rest.block, own))
+        return dataclasses.replace(self, rest=rest, inputs=own)
+
+
+def input_units(inputs: int, block: int, run: int) -> int:
+    """Count the pieces of K that hold whole runs, and whole blocks unless there is only one."""
+    return whole_units(inputs, run if block >= inputs else math.lcm(block, run))
 
 
 def from_qarray(q: QArray) -> Stored:

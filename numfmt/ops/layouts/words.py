@@ -16,7 +16,8 @@ from numfmt.formats.bits import from_bits
 from numfmt.formats.packing import pad_axis
 from numfmt.formats.registry import BF16
 from numfmt.formats.types import code_dtype
-from numfmt.ops.layouts.unpacked import Unpacked
+from numfmt.native.partitioning import Dimensions
+from numfmt.ops.layouts.unpacked import Unpacked, input_units
 from numfmt.quant import Scheme
 from numfmt.quant.qarray import static
 
@@ -56,6 +57,15 @@ class Words:
         codes = (all_codes(w)[: w.inputs] >> (32 - bits)).astype(code_dtype(bits))
         codes, scale, zero = jax.tree.map(jnp.transpose, (codes, w.scale, w.zero))
         return Unpacked(codes, scale, zero, w.column_scale, w.scheme, w.block)
+
+    def dimensions(self) -> Dimensions:
+        names = ["k n" for _ in jax.tree.leaves((self.planes, self.scale, self.zero))], "n"
+        inputs = input_units(self.inputs, self.block, RUN)
+        return Dimensions(names, {"k": inputs, "n": self.column_scale.shape[-1]})
+
+    def share(self, inputs: int, outputs: int) -> "Words":
+        own = self.inputs // inputs
+        return dataclasses.replace(self, inputs=own, block=min(self.block, own))
 
 
 def plane_widths(bits: int) -> list[int]:
