@@ -10,6 +10,7 @@ import numfmt as nf
 from numfmt.llm.layers import attention, kernels
 from numfmt.lossless import archive
 from numfmt.native import library
+from numfmt.ops import scaled_native
 from tests.lossless.samples import weights
 from tests.support import forget_traces, normal
 
@@ -22,6 +23,11 @@ def product(storage, x=None):
     prepared = nf.prepare((stored or nf.quantize(w, storage)).T, "native")
     x = jnp.ones((1, 256)) if x is None else x
     return lambda: nf.matmul(x, prepared, "native")
+
+
+def scaled_product():
+    q = nf.quantize(normal(16, 256), "nvfp4")
+    return lambda: scaled_native.product(q, q.T)
 
 
 def attend():
@@ -44,6 +50,7 @@ CALLS = {
     "fixed": lambda: product("fixed"),
     "tiered": lambda: product("tiered"),
     "quantize": lambda: lambda: nf.quantize(normal(4, 64), "nvfp4", implementation="native"),
+    "scaled_matmul": scaled_product,
     "attention": attend,
     "rms_norm": normalize,
 }

@@ -50,9 +50,10 @@ struct Place {
   int64_t stride;
 };
 
-alignas(64) float zeros[kTileColumns];
+alignas(64) float zeros[kTileColumns];  // Each row of a tile starts from these in the first span.
 
-// Writes `addend` plus the product of two panels to `out`.
+// Writes `addend` plus the product of two panels to `out`. It is a function of its own so that its
+// sums get the registers. They are not `Pinned`, which would make GCC spill them.
 template <class Dot>
 __attribute__((noinline)) void MultiplyTile(const LeftPanel& left, const RightPanel& right,
                                             int words, int run_words, Place addend, Place out) {
@@ -71,7 +72,7 @@ __attribute__((noinline)) void MultiplyTile(const LeftPanel& left, const RightPa
       const U32 columns[2] = {Pinned(Load<U32>(b)), Pinned(Load<U32>(b + kLanes))};
       UNROLLED for (int r = 0; r < kTileRows; ++r) {
         const U32 row = Splat<U32>(a[r]);
-        UNROLLED for (int c = 0; c < 2; ++c) { sums[r][c] = Dot::Add(sums[r][c], row, columns[c]); }
+        UNROLLED for (int c = 0; c < 2; ++c) sums[r][c] = Dot::Add(sums[r][c], row, columns[c]);
       }
       a += kTileRows;
       b += kTileColumns;
