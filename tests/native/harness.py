@@ -53,7 +53,8 @@ def running(command):
             shapes, structure = jax.tree.flatten(results)
 
             def on_host(*arrays):
-                outputs = [np.full(each.shape, 77, each.dtype) for each in shapes]
+                batch = arrays[0].shape[: arrays[0].ndim - given[0].ndim]  # that vmap added
+                outputs = [np.full((*batch, *each.shape), 77, each.dtype) for each in shapes]
                 for operand, result in (aliases or {}).items():
                     outputs[result] = arrays[operand]
                 return run(kernel, settings, [*map(np.asarray, (*arrays, *outputs))], len(shapes))

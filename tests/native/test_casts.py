@@ -112,6 +112,14 @@ def test_random_copies_give_the_bits_of_xla(seed):
     assert_bit_identical(run(native_passes, copies, *operands), run(passes, copies, *operands))
 
 
+@pytest.mark.thorough
+def test_a_matrix_wider_than_a_task_gives_the_bits_of_xla():
+    copies = CASES["bfloat16"]
+    x = matrix((150, 4400), "bfloat16")
+    operands = x, [factors_for(x, copy) for copy in copies]
+    assert_bit_identical(run(native_passes, copies, *operands), run(passes, copies, *operands))
+
+
 def test_each_matrix_of_a_stack_and_each_shard_is_cast_alone():
     copies = CASES["bfloat16"]
     stack = normal(2, 32, 48)
