@@ -16,6 +16,14 @@ SMALL = {
     "any_function": {"SCHEMES": ["int4"], "SIZE": 16, "BATCHES": 2, "BATCH": 8},
     "range_and_precision": {"ROWS": 2, "COLUMNS": 1024},
     "quality_per_bit": {"RECORD": DOCS.parent / "research/frontier.json"},
+    "six_operands": {
+        "STEPS": 30,
+        "SEEDS": 1,
+        "WIDTH": 32,
+        "BATCH": 32,
+        "ROUNDINGS": ["nearest_even"],
+        "OPERANDS": [("output", "activations"), ("input_gradient", "weights")],
+    },
     "delayed_scaling": {"STEPS": 80, "VALUES": 1024},
     "exponent_entropy": {"SCHEMES": ["fp8"], "LENGTH": 8},
     "finding_a_layout": {"ROWS": 32, "COLUMNS": 256, "NOISES": [0, 1]},
@@ -25,6 +33,9 @@ EXPECTED = {
     "any_function": lambda v: v["errors"][1] < 0.7 * v["errors"][0],
     "range_and_precision": lambda v: v["by_outlier"]["int8"][12] < 3 < v["by_outlier"]["fp8"][12],
     "quality_per_bit": lambda v: min(v["gains"].values()) > 3,
+    "six_operands": lambda v: (
+        v["baseline"] < 4 and all(0 < abs(c) < 9 for c in v["least"].values())
+    ),
     "delayed_scaling": lambda v: "a history of 16 spoils 17 steps" in v["conclusion"],
     "exponent_entropy": lambda v: v["entropies"]["Gaussian"] == pytest.approx(2.545, abs=0.02),
     "finding_a_layout": lambda v: "7, 5, 3, 1, 6, 4, 2, 0" in v["conclusion"],

@@ -1,4 +1,4 @@
-"""Train a small Llama under each recipe, with the same seed and order of data."""
+"""Train a small Llama under each recipe, with the same seeds and orders of data."""
 
 import dataclasses
 import functools
@@ -11,25 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
-from flax.linen import fp8_ops
 
 from numfmt import nn, training
 from numfmt.bench.timing import interleaved, matmul_share
+from numfmt.bench.training_peers import FlaxDot, qwix_dot
 from numfmt.llm import Config, Decoder
 from numfmt.llm.text.corpus import Corpus, at_least
 from numfmt.nn.swap import replace_layers
 from numfmt.pipeline.in_memory import in_a_block
 from numfmt.training.gradients import dot_states
 
-RECIPES: dict[str, training.Recipe] = {
-    "delayed": training.DelayedScaling(),
-    "current": training.CurrentScaling(),
-    "row": training.CurrentScaling("row"),
-    "block": training.BlockScaling(),
-    "mxfp8": training.MXFP8Scaling(),
-    "nvfp4": training.NVFP4Scaling(),
-}
-BASELINE, FLAX = "bf16", "flax-fp8"
+FLOAT32, BASELINE, FLAX, QWIX = "float32", "bf16", "flax-fp8", "qwix-int8"
 _VOCABULARY = 256  # bytes, so that no tokenizer is needed
 _MOST_BYTES = 2**26
 _HELD_OUT_BATCHES = 32
@@ -82,15 +74,22 @@ def corpus(text: Corpus | None) -> np.ndarray:
 
 
 class Trainer:
-    """One variant's compiled step. The blocks' linear layers follow it; the rest is bf16."""
+    """One variant's compiled step. The blocks' linear layers follow it; the rest is bf16.
 
-    def __init__(self, name: str, setup: Setup, data: np.ndarray) -> None:
+    A variant with no recipe is one of the baselines or the peers, by its name.
+    """
+
+    def __init__(
+        self, name: str, setup: Setup, data: np.ndarray, recipe: training.Recipe | None = None
+    ) -> None:
         if len(data) < 20 * (setup.length + 1):
             raise ValueError(
                 f"the text is too short: it has {len(data)} bytes, and windows of {setup.length} "
                 f"need {20 * (setup.length + 1)}"
             )
-        self.name, self.setup = name, setup
+        self.name = name
+        self.setup = setup
+        self.recipe = recipe
         self.train_data, self.held_out = np.split(data, [len(data) * 9 // 10])
         warm_up = setup.steps // 10
         rate = optax.warmup_cosine_decay_schedule(0, 0.4 / setup.width, warm_up, setup.steps + 1)
@@ -114,7 +113,7 @@ class Trainer:
         for tokens in self.batches(self.train_data, self.setup.steps, seed):
             before, (loss, carry) = carry, self.step(carry, tokens)
             losses.append(float(loss))
-            if isinstance(RECIPES.get(self.name), training.DelayedScaling):
+            if self.recipe and self.recipe._delayed_casts("gradients"):
                 ranges.append(float(self._watched(before).amax))
                 amaxes.append(float(self._watched(carry).latest_amax))
             on_step()
@@ -130,12 +129,13 @@ class Trainer:
         sizes = {"vocab_size": _VOCABULARY, "hidden_size": width, "intermediate_size": 3 * width}
         counts = {"num_hidden_layers": self.setup.layers, "num_attention_heads": width // 32}
         config = Config.from_dict({"model_type": "llama", **sizes, **counts})
-        model = Decoder(config, dtype=jnp.bfloat16, rngs=nnx.Rngs(seed))
-        if self.name == FLAX:
-            return replace_layers(model, (nnx.Linear,), _with_flax_fp8, in_a_block)
-        if self.name == BASELINE:
-            return model
-        return nn.convert_for_training(model, RECIPES[self.name], where=in_a_block)
+        dtype = jnp.float32 if self.name == FLOAT32 else jnp.bfloat16
+        model = Decoder(config, dtype=dtype, rngs=nnx.Rngs(seed))
+        if self.recipe:
+            return nn.convert_for_training(model, self.recipe, where=in_a_block)
+        if self.name in _PEERS:
+            return replace_layers(model, (nnx.Linear,), _PEERS[self.name], in_a_block)
+        return model
 
     def _loss(self, params: Any, rest: Any, tokens: jax.Array) -> tuple[jax.Array, Any]:
         model = nnx.merge(self.graph, params, rest, copy=True)
@@ -146,7 +146,7 @@ class Trainer:
 
     def _step(self, carry: tuple, tokens: jax.Array) -> tuple[jax.Array, tuple]:
         params, rest, moments = carry
-        if self.name in RECIPES:
+        if self.recipe:
             loss, grads, rest = training.value_and_grad(self._loss)(params, rest, tokens)
         else:  # Flax returns its new state as the state's gradient
             differentiated = jax.value_and_grad(self._loss, (0, 1), has_aux=True)
@@ -155,22 +155,17 @@ class Trainer:
         return loss, (optax.apply_updates(params, updates), rest, moments)
 
 
-class _FlaxDot(nnx.Module):
-    """`flax.linen.fp8_ops` in an NNX layer, as the peer."""
-
-    def __init__(self) -> None:
-        sizes = {"scale": jnp.ones(1), "amax_history": jnp.zeros(1024)}
-        tensors = "lhs", "rhs", "grad"
-        self.state = nnx.Variable({f"{t}_{k}": v for t in tensors for k, v in sizes.items()})
-
-    def __call__(self, x: jax.Array, w: jax.Array, dimensions: Any, **_: Any) -> jax.Array:
-        state = self.state.get_value()
-        return fp8_ops.fp8_scaled_dot_general(x, w, dimensions, None, x.dtype, **state)
-
-
 def _with_flax_fp8(_: str, layer: Any) -> Any:
-    layer.dot_general = nnx.data(_FlaxDot())
+    layer.dot_general = nnx.data(FlaxDot())
     return layer
+
+
+def _with_qwix(_: str, layer: Any) -> Any:
+    layer.dot_general = qwix_dot
+    return layer
+
+
+_PEERS = {FLAX: _with_flax_fp8, QWIX: _with_qwix}
 
 
 def step_times(trainers: list[Trainer], rounds: int) -> dict[str, dict[str, float]]:

@@ -59,11 +59,20 @@ def listed(meaning: str, metavar: str, heading: str) -> Any:
     """Gives an option that may be repeated, or given a list with commas."""
 
     def split(values: list[str] | None) -> list[str] | None:
-        return values and [
-            part.strip() for value in values for part in value.strip(", ").split(",")
-        ]
+        return values and [part.strip() for value in values for part in _items(value.strip(", "))]
 
     return typer.Option(metavar=metavar, callback=split, help=meaning, rich_help_panel=heading)
+
+
+def _items(text: str) -> list[str]:
+    """Split at the commas that are outside parentheses."""
+    items = [""]
+    for character in text:
+        if character == "," and items[-1].count("(") == items[-1].count(")"):
+            items.append("")
+        else:
+            items[-1] += character
+    return items
 
 
 Model = Annotated[

@@ -154,11 +154,14 @@ def test_bench_train(run, tmp_path):
     printed, result = run(
         "bench", "train", "--recipe", "delayed", *small, "--plot", tmp_path / "a.svg"
     )
-    assert [row["name"] for row in result["rows"]] == ["bf16", "delayed", "flax-fp8"]
+    names = ["bf16", "float32", "delayed", "flax-fp8", "qwix-int8"]
+    assert [row["name"] for row in result["rows"]] == names
+    assert {*result["blocks"][0]["step_ms"]} == {*names} - {"flax-fp8"}
     for row in result["rows"]:
         assert row["held_out_loss"] < row["losses"][0] - 1 and abs(row["over_bf16"]) < 0.05
         assert 0 < row["matmul_share"] < 1
-    delayed = result["rows"][1]
+        assert 0 < row["spread"] == max(row["losses_by_seed"]) - min(row["losses_by_seed"])
+    delayed = result["rows"][2]
     assert delayed["range"][5] == max(delayed["amax"][:5])
     harm = {(row["shock"], row["scaling"]): row["harmed_steps"] for row in result["shocks"]}
     assert (harm["shift up 4x", "history 16"], harm["shift up 4x", "history 16, margin 2"]) == (

@@ -26,12 +26,15 @@ def train(
     recipe: Annotated[
         list[str] | None,
         listed(
-            "One or several. Default: delayed, current, row, block, mxfp8, nvfp4.", "RECIPE", _RUNS
+            "One or several, by name or spelled as in Python. Default: delayed, current, row, "
+            "block, mxfp8, int8, nvfp4, mxfp4.",
+            "RECIPE",
+            _RUNS,
         ),
     ] = None,
     steps: Annotated[int, ranged("steps", "Steps in each run.", "COUNT", _RUNS)] = 500,
     seeds: Annotated[
-        int, ranged("seeds", "bf16 runs, which show the spread between seeds.", "COUNT", _RUNS)
+        int, ranged("seeds", "Runs of each recipe, which show the spread.", "COUNT", _RUNS)
     ] = 3,
     width: Annotated[
         int, ranged("width", "The model's width; a multiple of 32.", "SIZE", WORKLOAD)
@@ -41,6 +44,10 @@ def train(
     length: Annotated[
         int, ranged("length", "Bytes in a window.", "BYTES", WORKLOAD, TRAINING_RANGES)
     ] = 64,
+    block_width: Annotated[
+        list[int] | None,
+        option("Where an MLP block is timed; may repeat. Default: 8 x --width.", "SIZE", WORKLOAD),
+    ] = None,
     text: Annotated[
         Path | None, option("As for nfmt eval. Default: synthetic data.", "FILE", TEXT)
     ] = None,
@@ -48,7 +55,7 @@ def train(
     json_file: JsonFile = None,
     plot: PlotFile = None,
 ) -> None:
-    """Train a small byte-level Llama in bf16 and under each recipe, and compare.
+    """Train a small byte-level Llama under each recipe, and compare losses and step times.
 
     Example: nfmt bench train --text book.txt --recipe delayed --plot loss.png
     """
@@ -64,6 +71,7 @@ def train(
             layers=layers,
             batch=batch,
             length=length,
+            block_widths=block_width,
             progress=report,
         )
     show(result, json_file)
