@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from numfmt import lazy
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 # Names load on first use, so that `nfmt --help` does not wait for JAX.
 if TYPE_CHECKING:

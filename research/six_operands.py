@@ -6,7 +6,7 @@
 
 # %% tags=["parameters"]
 STEPS, SEEDS, WIDTH, BATCH = 1000, 3, 128, 256
-ROUNDINGS = ["nearest_even", "stochastic"]
+ROUNDINGS: list = ["nearest_even", "stochastic"]
 OPERANDS = [
     ("output", "activations"),
     ("output", "weights"),
@@ -123,7 +123,7 @@ noise = max(np.ptp(each) for each in costs.values())
 conclusion = (
     f"With the better rounding for each operand, MXFP4 costs most for the {worst}: "
     f"{least[worst]:+.1f}% of loss after {STEPS:,} steps. Next come the {second}, at "
-    f"{least[second]:+.1f}%. No other costs over {max(map(least.get, others), default=0):+.1f}%. "
+    f"{least[second]:+.1f}%. No other costs over {max((least[o] for o in others), default=0):+.1f}%. "
     f"These are means over {SEEDS} seeds, whose results differ by up to {noise:.1f} points."
 )
 print(conclusion)

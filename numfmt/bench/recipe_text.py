@@ -15,23 +15,21 @@ NAMED: dict[str, training.Recipe] = {
     "nvfp4": training.NVFP4Scaling(),
     "mxfp4": training.MXFP4Scaling(),
 }
-_CONSTRUCTORS = {
-    each.__name__: each
-    for each in (
-        *(type(recipe) for recipe in NAMED.values()),
-        training.FakeQuantization,
-        training.Recipe,
-        training.Cast,
-        training.Delayed,
-        training.FourOverSix,
-        training.Hadamard,
-        quant.Scheme,
-        quant.get_scheme,
-        formats.FloatFormat,
-        formats.IntFormat,
-        formats.TableFormat,
-    )
-}
+_CALLABLES: tuple[Any, ...] = (
+    *(type(recipe) for recipe in NAMED.values()),
+    training.FakeQuantization,
+    training.Recipe,
+    training.Cast,
+    training.Delayed,
+    training.FourOverSix,
+    training.Hadamard,
+    quant.Scheme,
+    quant.get_scheme,
+    formats.FloatFormat,
+    formats.IntFormat,
+    formats.TableFormat,
+)
+_CONSTRUCTORS = {each.__name__: each for each in _CALLABLES}
 
 
 def parsed(text: str) -> training.Recipe:

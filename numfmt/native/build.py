@@ -39,6 +39,8 @@ def built(instruction_set: str | None) -> Path:
     host = "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native"
     flags = [*FLAGS, host, "-fPIC", "-fvisibility=hidden"]
     flags += [f"-DNUMFMT_{instruction_set.upper()}"] if instruction_set else []
+    # Or the compiler would still use AVX-512's registers and instructions where the host has them.
+    flags += ["-mno-avx512f"] if instruction_set == "avx2" else []
     sources = [path.read_bytes() for path in sorted(SOURCE.rglob("*.*"))]
     key = _digest(repr((sources, flags, _processor(), jaxlib.__version__)).encode())
     folder = cache_folder() / "native"

@@ -26,11 +26,7 @@ def _derived(default: Any) -> Any:
 
 def _option(default: Any) -> Any:
     """Declare a keyword that a preset prints only when it differs from its default."""
-    return dataclasses.field(default=default, kw_only=True, repr=False)
-
-
-def _format(default: str) -> Any:
-    return dataclasses.field(default=default, kw_only=True)
+    return dataclasses.field(default=default, repr=False)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -42,8 +38,8 @@ class _Preset(Recipe):
     input_gradient: Overrides = _derived(())
     weight_gradient: Overrides = _derived(())
     seed: int = _derived(0)
-    forward: FormatLike = _format("e4m3")
-    backward: FormatLike | None = _format("e4m3")
+    forward: FormatLike = "e4m3"
+    backward: FormatLike | None = "e4m3"
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "forward", _signed(self.forward, "forward"))
@@ -113,7 +109,8 @@ class DelayedScaling(_Preset):
     history: int = 1024
     margin: float = 0
     reduction: Reduction = "max"
-    backward: FormatLike | None = _format("e5m2")
+    _: dataclasses.KW_ONLY
+    backward: FormatLike | None = "e5m2"
 
     def _cast(self, element: Format, role: Role) -> Cast:
         delay = Delayed(self.history, self.margin, self.reduction)
@@ -139,8 +136,9 @@ class CurrentScaling(_Preset):
     """
 
     per: Literal["tensor", "row"] = "tensor"
+    _: dataclasses.KW_ONLY
     power_of_two: bool = _option(False)
-    backward: FormatLike | None = _format("e5m2")
+    backward: FormatLike | None = "e5m2"
 
     def _cast(self, element: Format, role: Role) -> Cast:
         if self.per not in ("tensor", "row"):
@@ -166,6 +164,7 @@ class BlockScaling(_Preset):
       (128, 128)
     """
 
+    _: dataclasses.KW_ONLY
     power_of_two: bool = _option(False)
     transformer_engine: bool = _option(False)
 
@@ -192,6 +191,7 @@ class MXFP8Scaling(_Preset):
       (32, 32)
     """
 
+    _: dataclasses.KW_ONLY
     square_weights: bool = _option(False)
 
     def _cast(self, element: Format, role: Role) -> Cast:
@@ -227,14 +227,15 @@ class NVFP4Scaling(_Preset):
     """
 
     seed: int = 0
+    _: dataclasses.KW_ONLY
     hadamard: Hadamard | int | None = _option(16)
     stochastic: bool = _option(True)
     square_weights: bool = _option(True)
     gradient_scale: Literal["ceil", "absmax"] = _option("ceil")
     four_over_six: Literal["weights", "activations", "all"] | None = _option(None)
     transformer_engine: bool = _option(False)
-    forward: FormatLike = _format("e2m1")
-    backward: FormatLike | None = _format("e2m1")
+    forward: FormatLike = "e2m1"
+    backward: FormatLike | None = "e2m1"
 
     def __post_init__(self) -> None:
         if self.gradient_scale not in ("ceil", "absmax"):
@@ -286,9 +287,10 @@ class MXFP4Scaling(_Preset):
     """
 
     seed: int = 0
+    _: dataclasses.KW_ONLY
     hadamard: Hadamard | int | None = _option(32)
-    forward: FormatLike = _format("e2m1")
-    backward: FormatLike | None = _format("e2m1")
+    forward: FormatLike = "e2m1"
+    backward: FormatLike | None = "e2m1"
 
     def _cast(self, element: Format, role: Role) -> Cast:
         scheme = get_scheme("mxfp4", element=element, scale="ceil")
@@ -322,8 +324,9 @@ class INT8Scaling(_Preset):
     """
 
     seed: int = 0
-    forward: FormatLike = _format("int8")
-    backward: FormatLike | None = _format("int8")
+    _: dataclasses.KW_ONLY
+    forward: FormatLike = "int8"
+    backward: FormatLike | None = "int8"
 
     def _cast(self, element: Format, role: Role) -> Cast:
         scheme = get_scheme("int8", element=element)

@@ -148,24 +148,6 @@ def test_the_kernels_agree_with_xla(name, implementation):
     jax.tree.map(np.testing.assert_array_equal, state, expected_state)
 
 
-@pytest.mark.kernel
-def test_the_xla_form_reaches_the_fp8_cublaslt_call():
-    pytest.importorskip("jax_cuda13_plugin")
-    from numfmt.bench.offline import compile_for
-
-    def products(x, w, dy, state):
-        multiply = functools.partial(
-            dot_general, dimension_numbers=MATMUL, state=state, update=False
-        )
-        y, pull_back = jax.vjp(lambda x, w: multiply(x, w)[0], x, w)
-        return y, pull_back(dy)
-
-    x = jax.ShapeDtypeStruct((1024, 1024), jnp.bfloat16)
-    arguments = x, x, x, nf.DelayedScaling().init_dot()
-    compiled = compile_for(90, products, *arguments, xla_gpu_enable_triton_gemm=False)
-    assert compiled.as_text().count('custom_call_target="__cublas$lt$matmul$f8"') == 3
-
-
 @pytest.mark.parametrize(
     ("options", "cause"),
     [

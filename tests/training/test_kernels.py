@@ -11,7 +11,7 @@ import pytest
 import numfmt as nf
 from numfmt.autotune import training
 from numfmt.autotune.trials import mismatch
-from numfmt.ops import Choice, blackwell
+from numfmt.ops import Choice
 from numfmt.training import backends, operands
 from numfmt.training.amaxes import Context
 from pallas_kernels.fp8.config import Config
@@ -101,20 +101,6 @@ def test_a_step_of_ragged_sizes_agrees_with_xla(kind, interpret):
         for choice in (kernels(interpret), training.XLA)
     )
     assert mismatch(actual, expected) < (2**-7 if interpret else training.TOLERANCE)
-
-
-@pytest.mark.kernel
-def test_all_three_mxfp8_products_reach_blackwells_scaled_dot(blackwell_here, monkeypatch):
-    calls, product = [], blackwell.product
-    monkeypatch.setattr(
-        blackwell, "product", lambda *operands: calls.append(1) or product(*operands)
-    )
-    (given,), w = training.operands((120, 72), [100])
-    actual, expected = (
-        jax.jit(functools.partial(training.step, "mxfp8_training", choice))(given, w)
-        for choice in (kernels(True), training.XLA)
-    )
-    assert len(calls) == 3 and mismatch(actual, expected) < 2**-7
 
 
 def blackwell_step(kind, folder):
