@@ -34,7 +34,10 @@ def collectives(text):
     return found
 
 
+def moved(text):
+    """List the results of all collectives but sums."""
+    return [each for each in collectives(text) if each.kind not in ("all-reduce", "reduce-scatter")]
+
+
 def moved_bits(text):
-    """Count the bits in the results of all collectives but sums."""
-    sums = "all-reduce", "reduce-scatter"
-    return sum(each.size * each.bits for each in collectives(text) if each.kind not in sums)
+    return sum(each.size * each.bits for each in moved(text))

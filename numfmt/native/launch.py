@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from numfmt.native.meshes import may_be_sharded
+
 
 def varying(x: Any) -> frozenset[Any]:
     """The `shard_map` axes along which `x` differs between devices."""
@@ -48,3 +50,20 @@ def vmapped_by_rows(product: Callable[[Any, Any], jax.Array]) -> Callable[[Any, 
         return lax.map(at, jnp.arange(size)), True
 
     return multiply
+
+
+def in_one_piece(function: Callable[..., Any], *operands: Any) -> Any:
+    """Call a function that chooses by platform, so that XLA sees which branch it takes.
+
+    The derivative of a `scan` would move the choice out of the loop. XLA then keeps the branch, and
+    on a CPU a collective in it can deadlock. JAX never takes a `custom_vmap` apart.
+    """
+    whole = jax.custom_batching.custom_vmap(function)
+
+    @whole.def_vmap
+    def _(size: int, batched: list, *operands: Any) -> tuple[Any, Any]:
+        axes = jax.tree.map(lambda is_batched: 0 if is_batched else None, tuple(batched))
+        results = in_one_piece(jax.vmap(function, axes, axis_size=size), *operands)
+        return results, jax.tree.map(lambda _: True, results)
+
+    return whole(*operands) if may_be_sharded(operands) else function(*operands)

@@ -18,7 +18,9 @@ def may_be_sharded(operands: object) -> bool:
     """Say whether XLA might spread the work over devices. `jit(in_shardings=...)` shows no mesh."""
     context = jax.sharding.get_abstract_mesh()
     if not context.empty:
-        return not context.are_all_axes_manual
+        return any(
+            size > 1 for axis, size in context.shape.items() if axis not in context.manual_axes
+        )
     leaves = jax.tree.leaves(operands)
     if any(jax.typeof(leaf).sharding.mesh.size > 1 for leaf in leaves):
         return True
@@ -47,13 +49,15 @@ def automatic_devices(module: Any) -> int:
 def partitioned_over(module: Any) -> tuple[Any, ...]:
     """Return as many devices as a module runs on, or none if XLA cannot ask for a shard's program.
 
-    Any devices will do, since a sharding refers to them by position. Inside a `shard_map`, XLA
-    numbers only the devices of one group, so a collective could not name its peers.
+    Any devices will do, since a sharding refers to them by position.
     """
     context = module.axis_context
-    is_portable = module.lowering_parameters.for_export or module.backend is None
-    if is_portable or hasattr(context, "manual_axes") or not jax.config.jax_use_shardy_partitioner:
+    if module.lowering_parameters.for_export or not jax.config.jax_use_shardy_partitioner:
         return ()
+    if hasattr(context, "manual_axes") or module.backend is None:
+        return ()
+    if (module.backend.platform == "cpu") != (tuple(module.platforms) == ("cpu",)):
+        return ()  # It is lowered for a platform that is not here.
     devices = tuple(module.backend.devices()[: context.num_devices])
     return devices if len(devices) == context.num_devices else ()
 

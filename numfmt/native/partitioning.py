@@ -103,6 +103,9 @@ def per_shard(
     """
     if not meshes.may_be_sharded(operands):
         return function(WHOLE, *operands)
+    # In a `shard_map`, XLA numbers only the devices of one group, so a collective would miss peers.
+    if jax.sharding.get_abstract_mesh().manual_axes:
+        return function(WHOLE, *operands) if portable is None else portable(*operands)
     leaves, structure = jax.tree.flatten(tuple(operands))
 
     def on_shard(shard: Shard, *leaves: jax.Array) -> Any:
@@ -241,7 +244,7 @@ def _lower(context: Any, *values: Any, operation: _Operation, jaxpr: Any) -> Any
     if not devices:
         portable = mlir.lower_fun(lambda *leaves: jax.tree.leaves(operation.portable(*leaves)))
         return portable(context, *values)
-    split = _custom_partitioned(operation, jaxpr.out_avals, devices)
+    split = _custom_partitioned(operation, jaxpr, devices)
     told = meshes.with_devices(module, devices)
     results = mlir.lower_fun(split)(context.replace(module_context=told), *values)
     description = len(devices), operation.owners, operation.names, operation.result_names
@@ -249,8 +252,9 @@ def _lower(context: Any, *values: Any, operation: _Operation, jaxpr: Any) -> Any
     return results
 
 
-def _custom_partitioned(operation: _Operation, results: list[Any], devices: Sequence[Any]) -> Any:
+def _custom_partitioned(operation: _Operation, jaxpr: Any, devices: Sequence[Any]) -> Any:
     """Make the call that XLA replaces with a shard's program, once it knows the shardings."""
+    results = jaxpr.out_avals
     names = (*operation.names[0], None), *operation.names
     result_names = operation.names_of(results)
 
@@ -260,7 +264,9 @@ def _custom_partitioned(operation: _Operation, results: list[Any], devices: Sequ
 
         def on_shard(_: jax.Array, *leaves: jax.Array) -> list[jax.Array]:
             with jax.sharding.use_abstract_mesh(meshes.manual(mesh)):
-                return jax.tree.leaves(operation.function(shard, *leaves))
+                pairs = zip(leaves, jaxpr.in_avals, strict=True)
+                typed = (leaf.view(own.dtype) for leaf, own in pairs)
+                return jax.tree.leaves(operation.function(shard, *typed))
 
         def shardings(arrays: Sequence[Names]) -> list[jax.NamedSharding]:
             return [jax.NamedSharding(mesh, _spec(shard, each)) for each in arrays]
@@ -271,7 +277,13 @@ def _custom_partitioned(operation: _Operation, results: list[Any], devices: Sequ
     call = custom_partitioning(lambda *_: [jnp.zeros(each.shape, each.dtype) for each in results])
     rule = _sharding_rule(names, result_names)
     call.def_partition(partition, decode_shardings=False, sharding_rule=rule)
-    return lambda *leaves: call(_enlarged(operation, leaves), *leaves)
+    return lambda *leaves: call(_enlarged(operation, leaves), *map(_as_moved, leaves))
+
+
+def _as_moved(x: jax.Array) -> jax.Array:
+    """View 8-bit floats as bytes, since XLA would widen them to gather them."""
+    is_narrow = jnp.issubdtype(x.dtype, jnp.floating) and jax.dtypes.itemsize_bits(x.dtype) == 8
+    return x.view(jnp.uint8) if is_narrow else x
 
 
 def _enlarged(operation: _Operation, leaves: Sequence[jax.Array]) -> jax.Array:

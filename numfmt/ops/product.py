@@ -13,7 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from numfmt.formats.hadamard import hadamard
 from numfmt.formats.packing import pad_axis
-from numfmt.native.launch import vmapped_by_rows
+from numfmt.native.launch import in_one_piece, vmapped_by_rows
 from numfmt.native.partitioning import WHOLE, Shard
 from numfmt.ops import backends, shards
 from numfmt.ops.backends import xla
@@ -218,7 +218,8 @@ def _matmul(
     rest = [p for p, _ in choices if p not in undecoded]
     # Platforms share one trace of the decoded product, unless the default takes 8-bit operands.
     others = dict.fromkeys(["default"] if "default" in rest else rest, decoded)
-    return platforms.on_platforms(*lax.stop_gradient((x, w)), **branches, **others)
+    multiply = functools.partial(platforms.on_platforms, **branches, **others)
+    return in_one_piece(multiply, *lax.stop_gradient((x, w)))
 
 
 def in_basis_of_codes(x: jax.Array, w: Any) -> tuple[jax.Array, Any]:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +20,8 @@ from numfmt.formats.registry import native_dtype
 from numfmt.formats.rounding import Rounding, check_rounding
 from numfmt.formats.widening import as_real, to_device, widen
 from numfmt.native import library
+from numfmt.native.launch import in_one_piece
+from numfmt.native.partitioning import Shard, per_shard
 from numfmt.quant import fitting, native, platforms, qarray
 from numfmt.quant.blocks import from_blocks, to_blocks
 from numfmt.quant.decoding import decoded
@@ -26,7 +29,7 @@ from numfmt.quant.elements import encode_elements
 from numfmt.quant.qarray import QArray
 from numfmt.quant.scales import Scales, choose_scales
 from numfmt.quant.scheme import Scheme, SchemeLike, get_scheme, is_fitted
-from numfmt.quant.sharding import is_sharded, partitioned, spec_of
+from numfmt.quant.sharding import partitioned, spec_of
 from numfmt.quant.storage import merged, to_stored
 from pallas_kernels.block_scaled.random import positions, random_bits, seed_of
 
@@ -194,7 +197,7 @@ def quantize_with(
     if implementation not in (None, "native", "xla"):
         raise ValueError(f"unknown implementation {implementation!r}; use None, native or xla")
     possible = platforms.possible_platforms(w)
-    if implementation == "xla" or (implementation is None and is_sharded(w)):
+    if implementation == "xla":
         obstacle: str | None = "XLA is to run it"
     elif "cpu" not in possible:
         obstacle = "the array is not on a cpu device"
@@ -229,7 +232,7 @@ def _quantize(
     x, order = to_stored(lax.stop_gradient(w), axis)
     seed = None if key is None else seed_of(key)
 
-    def in_jax(x: jax.Array) -> QArray:
+    def in_jax(x: jax.Array, amax: Any, given: Any, seed: Any) -> QArray:
         x = widen(x)
         random = None if seed is None else random_bits(seed, positions(x.shape))
         if scheme.scale_format is None:  # no scale can mark infinity, so it must not saturate
@@ -245,11 +248,24 @@ def _quantize(
         codes = lax.optimization_barrier(encode_elements(blocks, grid, scheme, rounding, random))
         return with_scales(from_blocks(codes, scheme.block, x.shape), scales, scheme, order)
 
-    natively = functools.partial(
-        native.quantized, scheme=scheme, order=order, amax=amax, given=given, seed=seed
-    )
-    forms: dict[str, Callable[[jax.Array], QArray]] = {"cpu": natively, "default": in_jax}
-    q = platforms.on_platforms(x, **{platform: forms[platform] for platform in branches})
+    def on_shard(shard: Shard, x: jax.Array, amax: Any, given: Any, seed: Any) -> QArray:
+        return native.quantized(x, scheme, order, amax, given, seed, shard)
+
+    def natively(x: jax.Array, *shared: Any) -> QArray:
+        axes = " ".join(native.axis_names(x))
+        names = axes, ["_ " * jnp.ndim(leaf) for leaf in jax.tree.leaves(shared)]
+
+        def result_names(q: QArray) -> list[str]:
+            return [axes if leaf.ndim else "" for leaf in jax.tree.leaves(q)]
+
+        portable = in_jax if "default" in branches else None
+        units = native.units(x, scheme)
+        return per_shard(on_shard, (x, *shared), names, result_names, units, portable)
+
+    forms: dict[str, Callable[..., QArray]] = {"cpu": natively, "default": in_jax}
+    chosen = {platform: forms[platform] for platform in branches}
+    on_platform = functools.partial(platforms.on_platforms, **chosen)
+    q = in_one_piece(on_platform, x, *lax.stop_gradient((amax, given)), seed)
     return qarray.as_scalar(q, w.ndim == 0)
 
 

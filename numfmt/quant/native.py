@@ -16,6 +16,7 @@ from numfmt.formats.registry import BF16, E4M3, E8M0, FP16, FP32, native_dtype
 from numfmt.formats.rounding import Rounding
 from numfmt.formats.widening import widen
 from numfmt.native import library
+from numfmt.native.partitioning import WHOLE, Shard, whole_units
 from numfmt.quant import scales
 from numfmt.quant.blocks import block_shape
 from numfmt.quant.qarray import QArray
@@ -60,13 +61,19 @@ def quantized(
     amax: jax.Array | None,
     given: jax.Array | None,
     seed: jax.Array | None,
+    shard: Shard = WHOLE,
 ) -> QArray:
     """Quantize along the last axis. `amax` and `given` are as `choose_scales` takes them.
 
-    With a `seed` for `random_bits`, the rounding is stochastic.
+    With a `seed` for `random_bits`, the rounding is stochastic. If `x` is a `shard`, whose
+    dimensions are `axis_names`, it gets its part of the whole's codes and scales.
     """
     assert scheme.scale_format is not None
     x = x if x.dtype == jnp.bfloat16 else widen(x)
+    names = axis_names(x)
+    own_shape = x.shape
+    if scheme.block == "channel" and shard.count(names[-1]) > 1:
+        x = _with_extremes(x, shard)
     *rows, length = x.shape
     block = block_shape(scheme.block, x.shape)[-1]
     bits = scheme.element.bits
@@ -74,6 +81,7 @@ def quantized(
     tensor = given if scheme.two_level else None
     if scheme.two_level and given is None:
         found = call("amax", jax.ShapeDtypeStruct((), jnp.float32), [x], [block])
+        found = shard.max(found, *names)
         tensor = _tensor_scale(found if amax is None else jnp.maximum(found, amax), scheme)
 
     blocks = -(-length // block)
@@ -84,15 +92,60 @@ def quantized(
     )
     bounds = _fixed_bounds(scheme) if tensor is None else _bounds(lax.stop_gradient(tensor), scheme)
     words = bounds if seed is None else jnp.concatenate([bounds[:-2], seed])
+    if seed is not None and shard.axes:
+        # Each row gets a seed of its own, whose first word shifts its counters.
+        words = jnp.broadcast_to(words, (*rows, len(words)))
+        words = words.at[..., -2].add(_first_positions(own_shape, shard, names))
     encoding = _encoding(scheme, block, seed is not None)
     data, scale, zero = call("quantize", results, [x, words], encoding)
     data = data if bits in (4, 8) else pack(data, bits)
+    length = own_shape[-1]
+    data = data[..., : packed_length(length, bits)]
     if scheme.symmetric:
         zero = None
     elif bits < 8:
         zero = pack(zero, bits)
     spare = spare_codes(length, bits), 0 if scheme.symmetric else spare_codes(blocks, bits)
     return QArray(data, scale, zero, tensor, None, scheme, order, spare)
+
+
+def axis_names(x: jax.Array) -> list[str]:
+    """Name the dimensions of a tensor for `per_shard`."""
+    return [f"axis{axis}" for axis in range(x.ndim)]
+
+
+def units(x: jax.Array, scheme: Scheme) -> dict[str, int]:
+    """Count the pieces of the last axis that hold whole blocks, and whole bytes of each leaf."""
+    in_bytes = 8 // math.gcd(scheme.element.bits, 8)
+    unit = in_bytes
+    if isinstance(scheme.block, int):
+        unit = scheme.block * (1 if scheme.symmetric else in_bytes)
+    return {axis_names(x)[-1]: whole_units(x.shape[-1], unit)}
+
+
+def _with_extremes(x: jax.Array, shard: Shard) -> jax.Array:
+    """Append to a shard of each row the values that decide the whole row's scale."""
+
+    def reordered(bits: jax.Array) -> jax.Array:
+        """Map the bits of floats to integers in the same order, with NaN at the ends; or back."""
+        return bits ^ ((bits >> 31) & 0x7FFF_FFFF)
+
+    ranks = reordered(widen(x).view(jnp.int32))
+    own = jnp.stack([ranks.max(-1), ~ranks.min(-1)], -1)
+    whole = shard.max(own, axis_names(x)[-1])
+    extremes = reordered(jnp.stack([whole[..., 0], ~whole[..., 1]], -1))
+    return jnp.concatenate([widen(x), extremes.view(jnp.float32)], -1)
+
+
+def _first_positions(shape: tuple[int, ...], shard: Shard, names: list[str]) -> jax.Array:
+    """Find the `positions`, in the whole tensor, of the first value in each of a shard's rows."""
+    firsts = (*shape[:-1], 1)
+    position = jnp.zeros(firsts, jnp.uint32)
+    for axis, (name, length) in enumerate(zip(names, shape, strict=True)):
+        start = jnp.uint32(shard.index(name)) * np.uint32(length)
+        position = position * np.uint32(length * shard.count(name) % 2**32)
+        position += start + lax.broadcasted_iota(jnp.uint32, firsts, axis)
+    return position[..., 0]
 
 
 @functools.partial(jax.jit, static_argnums=1)

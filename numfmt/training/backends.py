@@ -1,6 +1,7 @@
 """Where the casts and the products of a training step run: in XLA, or in CPU or GPU kernels.
 
 Every back end gives the same types, so the platform that a step is lowered for picks among them.
+That choice is made within each shard, since a collective in a branch can deadlock on a CPU.
 """
 
 import functools
@@ -8,10 +9,11 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 
 from numfmt.ops import Choice, scaled, scaled_native
 from numfmt.quant import QArray, platforms
-from numfmt.training import fp8_kernels, native_passes, passes
+from numfmt.training import fp8_kernels, native_passes, passes, shards
 from numfmt.training.passes import Copy
 
 Result = TypeVar("Result")
@@ -40,10 +42,9 @@ SMALL_SCALES = "mxfp8_training", "nvfp4_training"  # those whose cast also choos
 
 def maxima(x: jax.Array, copies: tuple[Copy, ...], choice: Backends) -> tuple[jax.Array, ...]:
     """Run `passes.maxima`."""
-    in_xla = functools.partial(passes.maxima, x, copies)
     if not choice.native or native_passes.why_not(copies):
-        return in_xla()
-    return _on("cpu", choice, functools.partial(native_passes.maxima, x, copies), in_xla)
+        return passes.maxima(x, copies)
+    return shards.maxima(_either("cpu", choice, native_passes.maxima, passes.maxima), x, copies)
 
 
 def encoded(
@@ -54,43 +55,48 @@ def encoded(
     choice: Backends,
 ) -> tuple[tuple[jax.Array, ...], jax.Array]:
     """Run `passes.encoded`."""
-    in_xla = functools.partial(passes.encoded, x, copies, factors, seeds)
     if choice.family in PER_TENSOR:
-        kernel = functools.partial(fp8_kernels.encoded, x, copies, factors[0], choice.kernels)
-        return on_gpu(choice, kernel, in_xla)
-    if not choice.native or native_passes.why_not(copies):
-        return in_xla()
-    natively = functools.partial(native_passes.encoded, x, copies, factors, seeds)
-    return _on("cpu", choice, natively, in_xla)
+        kernel = functools.partial(fp8_kernels.encoded, choice=choice.kernels)
+        encode = _either("cuda", choice, kernel, passes.encoded)
+    elif choice.native and not native_passes.why_not(copies):
+        encode = _either("cpu", choice, native_passes.encoded, passes.encoded)
+    else:
+        return passes.encoded(x, copies, factors, seeds)
+    return shards.encoded(encode, x, copies, factors, seeds)
 
 
 def multiply(
     a: scaled.Operand, b: scaled.Operand, dtype: jax.typing.DTypeLike, choice: Backends
 ) -> jax.Array:
     """Multiply `[M, K]` by `[K, N]` with float32 sums, and convert the result to `dtype`."""
+    return shards.product(functools.partial(_multiply, choice=choice), a, b).astype(dtype)
 
-    def in_xla() -> jax.Array:
-        return scaled.xla_product(a, b).astype(dtype)
 
+def _multiply(a: scaled.Operand, b: scaled.Operand, choice: Backends) -> jax.Array:
+    in_xla = functools.partial(scaled.xla_product, a, b)
     if not (isinstance(a, QArray) and isinstance(b, QArray) and a.size and b.size):
         return in_xla()
     if choice.family and choice.family not in SMALL_SCALES:
         interpret = choice.kernels.implementation == "interpret"
         kernel = functools.partial(scaled.kernel_product, a, b, choice.kernels._config, interpret)
-        return on_gpu(choice, kernel, in_xla)
+        return on_gpu(choice, lambda: kernel().astype(jnp.float32), in_xla)
     if not choice.native or scaled_native.why_not(a.scheme, b.scheme):
         return in_xla()
-    return _on("cpu", choice, lambda: scaled_native.product(a, b).astype(dtype), in_xla)
+    return _either("cpu", choice, scaled_native.product, scaled.xla_product)(a, b)
 
 
 def on_gpu(choice: Backends, kernel: Callable[[], Result], in_xla: Callable[[], Result]) -> Result:
     """Run a GPU kernel, or its XLA form if the program is lowered for some other platform."""
-    return _on("cuda", choice, kernel, in_xla)
+    return _either("cuda", choice, kernel, in_xla)()
 
 
-def _on(
-    platform: str, choice: Backends, kernel: Callable[[], Result], in_xla: Callable[[], Result]
-) -> Result:
-    if choice.named:
-        return kernel()
-    return platforms.on_platforms(**{platform: kernel, "default": in_xla})
+def _either(
+    platform: str, choice: Backends, kernel: Callable[..., Result], in_xla: Callable[..., Result]
+) -> Callable[..., Result]:
+    """Make a function that runs `kernel` on one platform, and `in_xla` on the others."""
+
+    def run(*arguments: object) -> Result:
+        forms = {platform: lambda: kernel(*arguments), "default": lambda: in_xla(*arguments)}
+        return platforms.on_platforms(**forms)
+
+    return kernel if choice.named else run

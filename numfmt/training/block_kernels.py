@@ -1,6 +1,8 @@
 """Casts through the MXFP8 and NVFP4 kernel, which pads its copies to whole tiles."""
 
 import dataclasses
+import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,12 +13,15 @@ from numfmt.formats.bits import to_bits
 from numfmt.formats.packing import packed_length
 from numfmt.formats.registry import native_dtype
 from numfmt.native.launch import per_device
+from numfmt.native.partitioning import Shard, per_shard, whole_units
 from numfmt.ops import Choice
 from numfmt.quant import QArray, Scheme, get_scheme
 from numfmt.quant.blocks import scale_shape
 from numfmt.quant.scales import storable_codes, tensor_scale
-from numfmt.training import amaxes, casting, counters
+from numfmt.quant.sharding import stored_dimensions
+from numfmt.training import amaxes, casting, counters, passes, shards
 from numfmt.training.amaxes import Context
+from numfmt.training.backends import XLA
 from numfmt.training.casting import Result, Use
 from numfmt.training.casts import Cast
 
@@ -45,6 +50,36 @@ def cast(
     choice: Choice,
 ) -> list[Result]:
     """Cast as `casting.cast_matrix` does, but give every copy the counts of the first."""
+
+    def unwrapped(amax: jax.Array, key_data: list) -> tuple[Context, list]:
+        wrap = functools.partial(jax.random.wrap_key_data, impl="threefry2x32")
+        return context._replace(amax=amax), jax.tree.map(wrap, key_data)
+
+    def on_shard(shard: Shard, x: jax.Array, *rest: Any) -> list[Result]:
+        return _cast_shard(shard, x, uses, *unwrapped(*rest), choice)
+
+    def in_xla(x: jax.Array, *rest: Any) -> list[Result]:
+        return casting.cast_matrix(x, uses, *unwrapped(*rest), XLA)
+
+    def result_names(results: list[Result]) -> list:
+        return [(stored_dimensions(each.copy, shards.AXES).names, "_") for each in results]
+
+    key_data = jax.tree.map(jax.random.key_data, list(keys))
+    names = " ".join(shards.AXES), "", ["_" for key in keys if key is not None]
+    # The kernel finds its own scales, so a shard must hold whole blocks along both axes.
+    block = casting.copy_for(uses[0]).block
+    units = {name: whole_units(x.shape[axis], block) for axis, name in enumerate(shards.AXES)}
+    return per_shard(on_shard, (x, context.amax, key_data), names, result_names, units, in_xla)
+
+
+def _cast_shard(
+    shard: Shard,
+    x: jax.Array,
+    uses: Sequence[Use],
+    context: Context,
+    keys: Sequence[jax.Array | None],
+    choice: Choice,
+) -> list[Result]:
     from pallas_kernels.block_scaled import blocks
     from pallas_kernels.block_scaled import cast as kernels
 
@@ -64,11 +99,21 @@ def cast(
     settings = jnp.zeros((2, 5), jnp.uint32)
     if scheme.two_level:
         finite_maxima = per_device(kernels.maxima, x, **options)[:, 1]
+        finite_maxima = shards.largest(shard, finite_maxima, *shards.AXES)
         tensor_scales = [tensor_scale(amaxes.shared(a, context), scheme) for a in finite_maxima]
         key_at = dict(zip(places, keys, strict=True))
         settings = jnp.stack([_settings(tensor_scales[i], key_at.get(i), scheme) for i in (0, 1)])
-    *copies, seen = per_device(kernels.cast, x, settings, **options)
-    counts = counters.of_cast(seen.amax, x.size, seen.saturated, seen.flushed)
+    origin = shards.origin(shard, x)
+    whole = shards.whole_shape(shard, x)
+    if origin is not None and recipe.stochastic:
+        # A seed's first word shifts its counters.
+        for place, use in zip(places, uses, strict=True):
+            first, _ = passes.first_counter(whole, casting.copy_for(use), origin)
+            settings = settings.at[place, 3].add(first)
+    *copies, seen = per_device(kernels.cast, x, settings, whole=whole, **options)
+    amax = shards.largest(shard, seen.amax, *shards.AXES)
+    lost = shard.sum((seen.saturated, seen.flushed), *shards.AXES)
+    counts = counters.of_cast(amax, math.prod(whole), *lost)
     return [
         Result(_unpadded(copies[place], tensor_scales[place], use, x.shape), counts)
         for place, use in zip(places, uses, strict=True)

@@ -1,5 +1,7 @@
 """Casts through the FP8 kernel, which pads its copies to whole tiles."""
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 
@@ -10,15 +12,15 @@ from numfmt.training.passes import Copy
 
 
 def encoded(
-    x: jax.Array, copies: tuple[Copy, ...], factor: jax.Array, choice: Choice
+    x: jax.Array, copies: tuple[Copy, ...], factors: Sequence[jax.Array], *_: object, choice: Choice
 ) -> tuple[tuple[jax.Array, ...], jax.Array]:
-    """Run `passes.encoded`, for copies that share one factor and one FP8 format."""
+    """Run `passes.encoded`, for copies that share one factor and round to the nearest FP8."""
     from pallas_kernels.fp8 import cast
 
     plain, transposed, seen = per_device(
         cast.cast_transpose,
         x,
-        factor.reshape(()),
+        factors[0].reshape(()),
         dtype=native_dtype(copies[0].element),
         interpret=choice.implementation == "interpret",
     )

@@ -10,7 +10,6 @@ from numfmt.ops import scaled_native
 from numfmt.ops.backends import pallas
 from numfmt.ops.choice import Implementation
 from numfmt.quant.platforms import is_traced, likely_platform
-from numfmt.quant.sharding import is_sharded
 from numfmt.training import block_kernels, casting, native_passes, scales
 from numfmt.training.backends import XLA, Backends
 from numfmt.training.casting import Use
@@ -57,7 +56,7 @@ def _gpu_kernels(
         obstacle = "the kernels take and return bfloat16"
     elif x.ndim > 2 or not all(shape) or max(x.size, w.size, shape[0] * shape[2]) > 2**31:
         obstacle = f"the kernels take unbatched matrices of 1 to 2^31 values, not {shape}"
-    problem = str(family), shape, is_sharded((x, w)), Config()
+    problem = str(family), shape, Config()
     answer = obstacle or pallas.consult(wanted or "pallas", wanted is not None, *problem)
     if not isinstance(answer, str):
         return Backends(family=family, kernels=answer, named=wanted is not None)

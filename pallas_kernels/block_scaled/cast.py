@@ -51,14 +51,19 @@ def maxima(x: jax.Array, recipe: Recipe, interpret: bool = False) -> jax.Array:
     return found.max((0, 1, 3)).view(jnp.float32).reshape(2, 2)
 
 
-@functools.partial(jax.jit, static_argnames=("recipe", "interpret"))
+@functools.partial(jax.jit, static_argnames=("recipe", "interpret", "whole"))
 def cast(
-    x: jax.Array, settings: jax.Array, recipe: Recipe, interpret: bool = False
+    x: jax.Array,
+    settings: jax.Array,
+    recipe: Recipe,
+    interpret: bool = False,
+    whole: tuple[int, int] | None = None,
 ) -> tuple[Copy, Copy, Seen]:
     """The copy of `x`, that of its transpose, and what the cast saw.
 
     For each copy, `settings` has five uint32: the tensor scale, the least and greatest code of a
-    scale, and the seed of `random_bits`. MXFP8 reads none.
+    scale, and the seed of `random_bits`. MXFP8 reads none. If `x` is part of a matrix of the shape
+    `whole`, the counters of its random words step from row to row as that matrix's do.
     """
     block, bands = recipe.block, TILE // recipe.block
     dtype, per_byte = (jnp.uint8, 2) if recipe.fp8 is None else (recipe.fp8, 1)
@@ -74,7 +79,7 @@ def cast(
                 plain.at[pl.ds(index * block, block)],
                 transposed.at[:, pl.ds(index * (block // per_byte), block // per_byte)],
             )
-            places = _places(x.shape, recipe, i * TILE + index * block, j * TILE)
+            places = _places(whole or x.shape, recipe, i * TILE + index * block, j * TILE)
             for copy, (bits, extent) in enumerate(
                 _blocks(x_smem, index, shared, recipe, interpret)
             ):

@@ -12,7 +12,7 @@ from jax.sharding import AxisType
 import numfmt as nf
 from numfmt.native import library
 from numfmt.ops import xla
-from tests.collectives import collectives, moved_bits
+from tests.collectives import moved, moved_bits
 from tests.support import normal, relative_error
 
 # How the activations `[rows, K]` and the weight `[N, K]` lie, and whether the weight must move.
@@ -63,10 +63,32 @@ def check(kind, split, scheme, rows, implementation=None, prepared=True, activat
     assert relative_error(y[finite], np.asarray(expected)[finite]) < 1e-4
     text = compiled.as_text()
     assert has_kernel(text) == (implementation is None and library.why_not() is None)
-    assert moved_bits(text) <= gathers * 8.2 * w.nbytes, collectives(text)
+    assert moved_bits(text) <= gathers * 8.2 * w.nbytes, moved(text)
     if w_spec != P():
         assert sum(leaf.addressable_data(0).nbytes for leaf in jax.tree.leaves(w)) < 0.28 * w.nbytes
     print("agrees:", kind, split, scheme, implementation, prepared, activations)
+
+
+def check_quantize(kind, spec, scheme, rounding="nearest_even"):
+    """Each shard gets its part of one device's codes, and no values move."""
+    w = np.array(normal(4, 6, 1024))
+    w[1, 2, 300], w[2, 3, 7], w[3, 0] = np.nan, np.inf, abs(w[3, 0])
+    key = jax.random.key(0) if rounding == "stochastic" else None
+    expected = nf.quantize(w, scheme, rounding=rounding, key=key, implementation="xla")
+    mesh = mesh_of(kind or AxisType.Auto)
+    sharding = jax.NamedSharding(mesh, spec)
+    with jax.set_mesh(kind and mesh):
+        placed = jax.device_put(w, sharding) if kind else w
+        jitted = jax.jit(
+            lambda w: nf.quantize(w, scheme, rounding=rounding, key=key), in_shardings=sharding
+        )
+        compiled = jitted.lower(placed).compile()
+        q = compiled(placed)
+    for actual, wanted in zip(jax.tree.leaves(q), jax.tree.leaves(expected), strict=True):
+        assert np.asarray(actual).tobytes() == np.asarray(wanted).tobytes()
+    text = compiled.as_text()
+    assert has_kernel(text, "quantize") == (library.why_not() is None) and not moved_bits(text)
+    print("agrees:", kind, spec, scheme, rounding)
 
 
 def check_awkward_sizes():
@@ -108,6 +130,16 @@ def check_transformations():
         assert relative_error(y, x @ first @ second) < 1e-4
     gradient = jax.jit(jax.grad(lambda x, w: jnp.sum(layers(x, w))))(rows, w)
     assert relative_error(gradient, np.ones_like(x) @ second.T @ first.T) < 1e-4
+
+    def rounded_layers(x, w):
+        def layer(x, w):
+            return x + nf.matmul(nf.quantize(x, "int8"), w), None
+
+        return jax.lax.scan(layer, x, w)[0].sum()
+
+    columns = jax.device_put(x, jax.NamedSharding(mesh, P(None, "b")))
+    text = jax.jit(jax.value_and_grad(rounded_layers)).lower(columns, w).compile().as_text()
+    assert " conditional(" not in text, "a collective in a branch can deadlock on a CPU"
     print("agrees: transformations")
 
 
@@ -141,9 +173,21 @@ def check_some():
     check(None, "fsdp by outputs", "int4", 16, prepared=False)
     check(AxisType.Explicit, "fsdp and row", "nvfp4", 16)
     check(AxisType.Auto, "row", "nvfp4", 1, "xla")
+    check_quantize(None, P("a", None, "b"), "int8", "stochastic")
     check_shard_map(None)
     xla._TILE_WEIGHTS = 1  # so that this is decoded in tiles
     check(AxisType.Explicit, "column", "mxfp4", 9, "xla")
+
+
+def check_quantizing():
+    by_channel = [nf.get_scheme(name, block="channel") for name in ("int4", "mxfp6")]
+    specs = itertools.cycle([P(None, None, ("b", "a")), P("b", "a"), P(None, "a", "b")])
+    for scheme, rounding in itertools.product(
+        ["nvfp4", "int4", "int8", *by_channel], ["nearest_even", "stochastic"]
+    ):
+        check_quantize(None, next(specs), scheme, rounding)
+    for kind in KINDS:
+        check_quantize(kind, next(specs), "nvfp4")
 
 
 def check_all():
@@ -154,6 +198,7 @@ def check_all():
         check(kind, split, "int4", 16, prepared=kind is not None, activations="int8")
     for kind, split in itertools.product(KINDS, ("column", "row")):
         check(kind, split, "int8", 16, "xla")
+    check_quantizing()
     check_awkward_sizes()
     check_transformations()
     check_shard_map("xla")
@@ -162,4 +207,4 @@ def check_all():
 if __name__ == "__main__":
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 4)
-    {"some": check_some, "all": check_all}[sys.argv[1]]()
+    globals()[f"check_{sys.argv[1]}"]()

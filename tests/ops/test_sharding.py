@@ -12,7 +12,7 @@ import pytest
 import numfmt as nf
 from numfmt.ops import first_use, shards, tuning_record
 from numfmt.quant import platforms
-from tests.collectives import collectives, moved_bits
+from tests.collectives import moved, moved_bits
 from tests.support import normal
 
 COMMAND = [sys.executable, "-m", "tests.ops.on_devices"]
@@ -21,7 +21,7 @@ COMMAND = [sys.executable, "-m", "tests.ops.on_devices"]
 @pytest.mark.compiler
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("cases", "count"), [("some", 7), pytest.param("all", 56, marks=pytest.mark.thorough)]
+    ("cases", "count"), [("some", 8), pytest.param("all", 68, marks=pytest.mark.thorough)]
 )
 def test_four_devices(pytestconfig, cases, count):
     output = subprocess.check_output([*COMMAND, cases], cwd=pytestconfig.rootpath)
@@ -81,4 +81,4 @@ def test_gpu_kernels_run_for_each_shard_and_gather_only_codes(monkeypatch, spec)
         text = jitted.lower(x, w).compile().as_text()
     assert "mosaic_gpu" in text
     bits_a_weight = 4.6 if spec == jax.P("a") else 0
-    assert moved_bits(text) <= bits_a_weight * w.size, collectives(text)
+    assert moved_bits(text) <= bits_a_weight * w.size, moved(text)

@@ -1,10 +1,10 @@
 """Sharded training steps against the single-device run. `test_sharding.py` runs this.
 
-Arguments: none for four devices in one process, or a port and this process's index out of two.
+The arguments are `some` or `all`, and for two processes also a port and this one's index.
 """
 
 import functools
-import re
+import itertools
 import sys
 
 import jax
@@ -14,16 +14,32 @@ from jax import P, lax
 from jax.sharding import AxisType
 
 import numfmt as nf
+from numfmt.native import library
 from numfmt.training import dot_general, value_and_grad
+from tests.collectives import moved, moved_bits
 from tests.support import normal, relative_error
 
 MATMUL = ((1,), (0,)), ((), ())
-X, WS = normal(256, 64) ** 3, (normal(64, 512, seed=1), normal(512, 64, seed=2))
+# Each share holds whole blocks of 128.
+X = normal(512, 512) ** 3
+WS = normal(512, 512, seed=1) / 23, normal(512, 512, seed=2) / 23
+BOTH = "a", "b"
 # The specs of the batch and of the two weights.
 LAYOUTS = {
-    "data": (P(("a", "b")), (P(), P())),
-    "fully sharded": (P(("a", "b")), (P(("a", "b")), P(("a", "b")))),
+    "data": (P(BOTH), (P(), P())),
+    "fully sharded": (P(BOTH), (P(BOTH), P(None, BOTH))),
     "tensor": (P("a"), (P(None, "b"), P("b"))),
+    "fully sharded and tensor": (P("a"), (P("a", "b"), P("b", "a"))),
+}
+# The bits that a gathered copy of a weight may take for each value, with its scales.
+RECIPES = {
+    nf.DelayedScaling(history=2): 8,
+    nf.CurrentScaling(): 8,
+    nf.BlockScaling(): 8.01,
+    nf.MXFP8Scaling(): 8.25,
+    nf.INT8Scaling(): 8.25,
+    nf.NVFP4Scaling(): 4.04,
+    nf.MXFP4Scaling(): 4.25,
 }
 
 
@@ -40,55 +56,94 @@ def loss(ws, states, x, forward=forward):
 
 def by_hand(layout, ws, states, x):
     if layout == "fully sharded":
-        ws = [lax.all_gather(w, ("a", "b"), tiled=True) for w in ws]
+        ws = [lax.all_gather(w, BOTH, axis=axis, tiled=True) for axis, w in enumerate(ws)]
     y, states = forward(ws, states, x)
     return lax.psum(y, "b") if layout == "tensor" else y, states
 
 
+def plain_loss(ws, x):
+    return (x @ ws[0] @ ws[1] * x).sum()
+
+
+def scanned_loss(stack, x):
+    return (lax.scan(lambda hidden, w: (hidden @ w, None), x, stack)[0] * x).sum()
+
+
+def training_step(recipe, model, forward=forward):
+    """Return a step, its weights and its first state."""
+    if model == "dot_general":
+        states = recipe.init_dot(), recipe.init_dot()
+        return value_and_grad(functools.partial(loss, forward=forward)), WS, states
+    function, ws = (scanned_loss, np.stack(WS)) if model == "scan" else (plain_loss, WS)
+    low = nf.training.transform(function, recipe)
+    return value_and_grad(low), ws, low.init(ws, X)
+
+
 def two_steps(step, ws, states, x):
     value, grads, states = step(ws, jax.block_until_ready(step(ws, states, x))[2], x)
-    tensors = [tensor for state in states for tensor in (state.lhs, state.rhs, state.grad)]
-    return value, grads, [(t.history, t.scale, t.saturation, t.underflow) for t in tensors]
+    dots = jax.tree.leaves(states, is_leaf=lambda node: isinstance(node, nf.training.DotState))
+    tensors = [tensor for state in dots for tensor in (state.lhs, state.rhs, state.grad)]
+    return value, grads, [(t.history, t.saturation, t.underflow) for t in tensors]
 
 
-def check(recipe, layout, style):
-    states = recipe.init_dot(), recipe.init_dot()
-    expected = reference(recipe)
+@functools.cache
+def reference(recipe, model):
+    step, ws, states = training_step(recipe, model)
+    return jax.tree.map(np.asarray, two_steps(jax.jit(step), ws, states, X))
+
+
+def check(recipe, layout, style, model="dot_general"):
+    """Take two steps under a mesh, in a `shard_map`, or with nothing but `in_shardings`."""
+    expected = reference(recipe, model)
     kind = AxisType.Explicit if style == "explicit" else AxisType.Auto
-    mesh = jax.make_mesh((2, 2), ("a", "b"), (kind, kind))
+    mesh = jax.make_mesh((2, 2), BOTH, (kind, kind))
     x_spec, w_specs = LAYOUTS[layout]
-    specs = w_specs, P(), x_spec
+    specs = P(None, *w_specs[0]) if model == "scan" else w_specs, P(), x_spec
     sharded = functools.partial(forward, out_sharding=x_spec if style == "explicit" else None)
     if style == "shard_map":
         local = functools.partial(by_hand, layout)
         sharded = jax.shard_map(local, in_specs=specs, out_specs=(x_spec, P()))
-    step = jax.jit(value_and_grad(functools.partial(loss, forward=sharded)))
+    step, ws, states = training_step(recipe, model, sharded)
+    shardings = jax.tree.map(lambda spec: jax.NamedSharding(mesh, spec), specs)
 
-    def place(spec, tree):
-        where = jax.NamedSharding(mesh, spec)
+    def place(where, tree):
         return jax.tree.map(
             lambda a: jax.make_array_from_callback(a.shape, where, lambda i: a[i]), tree
         )
 
-    arguments = jax.tree.map(place, specs, jax.device_get((WS, states, X)))
-    with jax.set_mesh(mesh):
-        results = two_steps(step, *arguments)
-        text = step.lower(*arguments).compile().as_text()
-        assert " conditional(" not in text, "a collective in a branch can deadlock on a CPU"
-        if layout == "tensor":
-            assert not re.search(r"all-gather(-start)?\(", text), "an operand was gathered"
+    arguments = jax.tree.map(place, shardings, jax.device_get((ws, states, X)))
+    shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), arguments)
+    results = shardings[1], shardings[0], shardings[1]
+    jitted = jax.jit(step, in_shardings=shardings, out_shardings=results)
+    with jax.set_mesh(None if style == "in_shardings" else mesh):
+        compiled = jitted.lower(*(shapes if style == "in_shardings" else arguments)).compile()
+        results = two_steps(compiled, *arguments)
+    text = compiled.as_text()
+    assert " conditional(" not in text, "a collective in a branch can deadlock on a CPU"
+    if library.why_not() is None:
+        assert "numfmt_cast_codes" in text and "numfmt_scaled_matmul" in text
+    bits = 0
+    if style != "shard_map":
+        bits = gathered_bits(text, layout, model)
+        assert bits <= RECIPES[recipe] * ("fully sharded" in layout), (bits, moved(text))
+    # Where a sum is split, its rounding differs, and a later cast may then round the other way.
+    tolerance = 1e-5 if "tensor" not in layout else 2e-3 if RECIPES[recipe] >= 8 else 2e-2
+    worst = 0
     for actual, wanted in zip(*map(jax.tree.leaves, (results, expected)), strict=True):
         for shard in actual.addressable_shards:
             if wanted.any():
-                assert relative_error(shard.data, wanted[shard.index]) < 1e-3
-    assert results[2][0][0].addressable_data(0)[0] == abs(X).max()
-    print("agrees:", type(recipe).__name__, layout, style, flush=True)
+                worst = max(worst, relative_error(shard.data, wanted[shard.index]))
+    assert worst < tolerance, worst
+    assert np.ravel(results[2][0][0].addressable_data(0))[0] == abs(X).max()
+    name = type(recipe).__name__
+    print("agrees:", name, layout, style, model, f"{bits:.3f} bits {worst:.0e}", flush=True)
 
 
-@functools.cache
-def reference(recipe):
-    states = recipe.init_dot(), recipe.init_dot()
-    return jax.tree.map(np.asarray, two_steps(jax.jit(value_and_grad(loss)), WS, states, X))
+def gathered_bits(text, layout, model):
+    """Divide all that moves, but for sums, by the values in the weights' copies that are needed."""
+    # The first layer's input needs no gradient. A scan has both products once in its text.
+    copies = 2 if model == "scan" else 3
+    return moved_bits(text) / (copies * WS[0].size / (2 if "tensor" in layout else 1))
 
 
 def check_random_bits():
@@ -136,24 +191,35 @@ def check_optimizer():
         assert relative_error(second_update(jax.device_put(gradient, P("a"))), expected) < 1e-3
 
 
-def main(port=None, index=None):
+def main(cases, port=None, index=None):
     jax.config.update("jax_num_cpu_devices", 2 if port else 4)
-    delayed = nf.DelayedScaling(history=2)
     if port:
         address = f"127.0.0.1:{port}"
         jax.distributed.initialize(address, 2, int(index), coordinator_bind_address=address)
-        cases = [(delayed, "tensor", "auto"), (delayed, "fully sharded", "shard_map")]
+    delayed, current, *_, nvfp4, _ = RECIPES
+    if cases == "all" and port:
+        for recipe in RECIPES:
+            check(recipe, "fully sharded and tensor", "auto")
+            check(recipe, "fully sharded", "in_shardings", "scan")
+    elif cases == "all":
+        styles = itertools.cycle(["auto", "in_shardings", "explicit"])
+        for recipe in RECIPES:
+            for layout in LAYOUTS:
+                check(recipe, layout, next(styles))
+            for model in "transform", "scan":
+                check(recipe, "fully sharded", "in_shardings", model)
+        for layout in "data", "fully sharded", "tensor":
+            check(delayed, layout, "shard_map")
+    elif port:
+        check(delayed, "fully sharded and tensor", "auto")
+        check(delayed, "fully sharded", "shard_map")
     else:
-        cases = [(delayed, lay, s) for lay in LAYOUTS for s in ("auto", "explicit", "shard_map")]
-        cases += [
-            (nf.CurrentScaling(), "tensor", "shard_map"),
-            (nf.MXFP8Scaling(), "tensor", "auto"),
-        ]
+        check(delayed, "tensor", "explicit")
+        check(current, "tensor", "shard_map")
+        check(nvfp4, "fully sharded", "in_shardings", "scan")
         check_random_bits()
         check_experts()
         check_optimizer()
-    for case in cases:
-        check(*case)
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ _FP8_TRAINING = "fp8_forward", "fp8_training", "fp8_block"
 
 
 def consult(
-    name: str, asked: bool, kernel: str, shape: tuple[int, ...], sharded: bool, untuned: Any
+    name: str, asked: bool, kernel: str, shape: tuple[int, ...], untuned: Any
 ) -> Choice | str:
     """Return the tuning record's settings for a kernel, or why XLA should run instead."""
     interpreted = name == "interpret"
@@ -31,8 +31,6 @@ def consult(
     obstacle = obstacle or why_not_on(architectures.target(interpreted), kernel)
     if obstacle:
         return obstacle
-    if sharded and not asked:
-        return "a kernel would gather sharded operands; call it inside shard_map"
     record = None if interpreted else tuning_record.load()
     case = record and tuning_record.nearest_case(record, kernel, *shape)
     config = type(untuned)(**case["config"]) if case and case["config"] else None
@@ -103,7 +101,7 @@ def _choose(name: str, problem: Problem, asked: bool) -> Choice | str:
 
     def at(rows: int) -> Choice | str:
         sizes = rows, *shape[1:]
-        return consult(name, asked, kernel, sizes, False, untuned_config(*sizes, mma))
+        return consult(name, asked, kernel, sizes, untuned_config(*sizes, mma))
 
     answer = at(shape[0])
     if asked or problem.preparing:
