@@ -119,11 +119,12 @@ least = {
     for label, operand in zip(labels, OPERANDS, strict=True)
 }
 worst, second, *others = sorted(least, key=least.__getitem__, reverse=True)
+rest = max((least[label] for label in others), default=0)
 noise = max(np.ptp(each) for each in costs.values())
 conclusion = (
     f"With the better rounding for each operand, MXFP4 costs most for the {worst}: "
     f"{least[worst]:+.1f}% of loss after {STEPS:,} steps. Next come the {second}, at "
-    f"{least[second]:+.1f}%. No other costs over {max((least[o] for o in others), default=0):+.1f}%. "
+    f"{least[second]:+.1f}%. No other costs over {rest:+.1f}%. "
     f"These are means over {SEEDS} seeds, whose results differ by up to {noise:.1f} points."
 )
 print(conclusion)

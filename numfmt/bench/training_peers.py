@@ -33,7 +33,7 @@ class _Dot(linen.Module):
 
 
 @functools.cache
-def _in_qwix() -> linen.Module:
+def _in_qwix() -> Any:
     import qwix
 
     rule = qwix.QtRule(weight_qtype=jnp.int8, act_qtype=jnp.int8, bwd_qtype=jnp.int8)
