@@ -61,6 +61,12 @@ def partitioned(
     function of the results' shapes, and gives each one's `PartitionSpec`.
     """
     mesh = jax.sharding.get_abstract_mesh()
+    if mesh.empty:  # The operands may still lie on a mesh that nobody has set.
+        meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(operands))
+        own = next((each for each in meshes if each.explicit_axes and each.size > 1), None)
+        if own is not None:
+            with jax.sharding.use_abstract_mesh(own):
+                return partitioned(function, spec, *operands)
     if not mesh.explicit_axes:
         return function(*operands)
 

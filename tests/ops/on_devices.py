@@ -104,6 +104,20 @@ def check_awkward_sizes():
     print("agrees: awkward sizes")
 
 
+def check_unset_mesh():
+    """The operands' types have explicit axes, but no mesh is set."""
+    x, w = normal(8, 128, seed=1), normal(128, 128)
+    split = jax.device_put(w, jax.NamedSharding(mesh_of(AxisType.Explicit), P("a")))
+
+    def product(x, w):
+        return nf.matmul(x, nf.prepare(nf.quantize(w, "int8").T))
+
+    for y in product(x, split), jax.jit(product)(x, split):
+        assert relative_error(y, x @ nf.fake_quantize(w, "int8").T) < 1e-4
+        assert y.sharding.spec == P(None, "a")
+    print("agrees: unset mesh")
+
+
 def check_transformations():
     """Scanned layers under FSDP, their gradient, a partly manual `shard_map`, and an export."""
     mesh = mesh_of(AxisType.Auto)
@@ -200,6 +214,7 @@ def check_all():
         check(kind, split, "int8", 16, "xla")
     check_quantizing()
     check_awkward_sizes()
+    check_unset_mesh()
     check_transformations()
     check_shard_map("xla")
 
