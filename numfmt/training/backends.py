@@ -44,7 +44,8 @@ def maxima(x: jax.Array, copies: tuple[Copy, ...], choice: Backends) -> tuple[ja
     """Run `passes.maxima`."""
     if not choice.native or native_passes.why_not(copies):
         return passes.maxima(x, copies)
-    return shards.maxima(_either("cpu", choice, native_passes.maxima, passes.maxima), x, copies)
+    measure = _either("cpu", choice, native_passes.maxima, passes.maxima)
+    return shards.maxima(measure, x, copies, choice.named)
 
 
 def encoded(
@@ -62,14 +63,15 @@ def encoded(
         encode = _either("cpu", choice, native_passes.encoded, passes.encoded)
     else:
         return passes.encoded(x, copies, factors, seeds)
-    return shards.encoded(encode, x, copies, factors, seeds)
+    return shards.encoded(encode, x, copies, factors, seeds, choice.named)
 
 
 def multiply(
     a: scaled.Operand, b: scaled.Operand, dtype: jax.typing.DTypeLike, choice: Backends
 ) -> jax.Array:
     """Multiply `[M, K]` by `[K, N]` with float32 sums, and convert the result to `dtype`."""
-    return shards.product(functools.partial(_multiply, choice=choice), a, b).astype(dtype)
+    on_shard = functools.partial(_multiply, choice=choice)
+    return shards.product(on_shard, a, b, choice.named).astype(dtype)
 
 
 def _multiply(a: scaled.Operand, b: scaled.Operand, choice: Backends) -> jax.Array:

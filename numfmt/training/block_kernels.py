@@ -48,8 +48,12 @@ def cast(
     context: Context,
     keys: Sequence[jax.Array | None],
     choice: Choice,
+    named: bool = True,
 ) -> list[Result]:
-    """Cast as `casting.cast_matrix` does, but give every copy the counts of the first."""
+    """Cast as `casting.cast_matrix` does, but give every copy the counts of the first.
+
+    Unless the caller `named` the kernel, XLA's form runs where `per_shard` cannot split the work.
+    """
 
     def unwrapped(amax: jax.Array, key_data: list) -> tuple[Context, list]:
         wrap = functools.partial(jax.random.wrap_key_data, impl="threefry2x32")
@@ -69,7 +73,8 @@ def cast(
     # The kernel finds its own scales, so a shard must hold whole blocks along both axes.
     block = casting.copy_for(uses[0]).block
     units = {name: whole_units(x.shape[axis], block) for axis, name in enumerate(shards.AXES)}
-    return per_shard(on_shard, (x, context.amax, key_data), names, result_names, units, in_xla)
+    portable = None if named else in_xla
+    return per_shard(on_shard, (x, context.amax, key_data), names, result_names, units, portable)
 
 
 def _cast_shard(

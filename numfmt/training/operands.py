@@ -57,7 +57,8 @@ def cast(
         return _noted(casting.cast_matrix(x, uses, context, copy_keys, choice), uses)
 
     def by_kernel() -> tuple[list[Matrix], jax.Array]:
-        return _noted(block_kernels.cast(x, uses, context, copy_keys, choice.kernels), uses)
+        results = block_kernels.cast(x, uses, context, copy_keys, choice.kernels, choice.named)
+        return _noted(results, uses)
 
     if choice.family in backends.SMALL_SCALES:
         made, counts = backends.on_gpu(choice, by_kernel, by_passes)

@@ -1,8 +1,10 @@
 """The casts and the products of a training step, for each shard.
 
 A matrix is cast where it lies, so what a product then gathers of it is codes and scales.
+Where `per_shard` cannot split the work, XLA's form runs, unless the caller `named` the kernel.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -25,7 +27,9 @@ _STORED = "columns rows", "rows columns"  # those of its copy along each axis
 Encoded = tuple[tuple[jax.Array, ...], jax.Array]
 
 
-def maxima(kernel: Callable, x: jax.Array, copies: tuple[Copy, ...]) -> tuple[jax.Array, ...]:
+def maxima(
+    kernel: Callable, x: jax.Array, copies: tuple[Copy, ...], named: bool
+) -> tuple[jax.Array, ...]:
     """Run a kernel for `passes.maxima` on each shard."""
 
     def on_shard(shard: Shard, own: jax.Array) -> tuple[jax.Array, ...]:
@@ -37,7 +41,8 @@ def maxima(kernel: Callable, x: jax.Array, copies: tuple[Copy, ...]) -> tuple[ja
 
     names = [_STORED[copy.axis] for copy in copies]
     units = units_of(x.shape, copies)
-    return per_shard(on_shard, [x], _STORED[1], names, units, lambda x: passes.maxima(x, copies))
+    portable = None if named else functools.partial(passes.maxima, copies=copies)
+    return per_shard(on_shard, [x], _STORED[1], names, units, portable)
 
 
 def encoded(
@@ -46,6 +51,7 @@ def encoded(
     copies: tuple[Copy, ...],
     factors: Sequence[jax.Array],
     seeds: Sequence[jax.Array | None],
+    named: bool,
 ) -> Encoded:
     """Run a kernel for `passes.encoded` on each shard. The codes are those of the whole matrix."""
 
@@ -61,10 +67,13 @@ def encoded(
     stored = [_STORED[copy.axis] for copy in copies]
     operands = x, [jnp.atleast_2d(factor) for factor in factors], list(seeds)
     names = _STORED[1], stored, ["_" for seed in seeds if seed is not None]
-    return per_shard(on_shard, operands, names, (stored, "_ _"), units_of(x.shape, copies), in_xla)
+    units = units_of(x.shape, copies)
+    return per_shard(on_shard, operands, names, (stored, "_ _"), units, None if named else in_xla)
 
 
-def product(multiply: Callable[[Operand, Operand], jax.Array], a: Operand, b: Operand) -> jax.Array:
+def product(
+    multiply: Callable[[Operand, Operand], jax.Array], a: Operand, b: Operand, named: bool
+) -> jax.Array:
     """Run `multiply` on each shard of `[M, K]` and `[K, N]`, and add up its float32 results.
 
     This serves XLA's own product too, for which XLA would otherwise decode before it gathers.
@@ -78,7 +87,8 @@ def product(multiply: Callable[[Operand, Operand], jax.Array], a: Operand, b: Op
     def on_shard(shard: Shard, a: Operand, b: Operand) -> jax.Array:
         return shard.sum(multiply(a, b), "k")
 
-    return per_shard(on_shard, (a, b), (left.names, right.names), "m n", units, xla_product)
+    portable = None if named else xla_product
+    return per_shard(on_shard, (a, b), (left.names, right.names), "m n", units, portable)
 
 
 def origin(shard: Shard, x: jax.Array) -> jax.Array | None:
