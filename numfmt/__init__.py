@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from numfmt import bench as bench
     from numfmt import calibration as calibration
     from numfmt import checkpoints as checkpoints
+    from numfmt import emulation as emulation
     from numfmt import formats as formats
     from numfmt import llm as llm
     from numfmt import lossless as lossless
@@ -73,6 +74,7 @@ if TYPE_CHECKING:
     from numfmt.training import NVFP4Scaling as NVFP4Scaling
     from numfmt.training import Recipe as Recipe
     from numfmt.transforms import Transformed as Transformed
+    from numfmt.transforms import emulate as emulate
     from numfmt.transforms import init_lora as init_lora
     from numfmt.transforms import merge_lora as merge_lora
     from numfmt.transforms import transform as transform

@@ -158,7 +158,7 @@ class _Walker:
         if (inner := [*jaxprs_in_params(eqn.params)]) and (
             views or any(map(self.has_products, inner))
         ):
-            return self.call(eqn, roles, place._replace(scope=place.scope + _scope(eqn)))
+            return self.call(eqn, roles, place._replace(scope=place.scope + scope_of(eqn)))
         if views and plain is None and len(eqn.outvars) == 1:
             shape = getattr(eqn.outvars[0].aval, "shape", None)
             alike = (view for view, var in views if name in _MOVING or var.aval.shape == shape)
@@ -190,7 +190,7 @@ class _Walker:
             known += [stack] * (stack not in known)
             name = weight.name + f"#{known.index(stack) + 1}" * (stack != known[0])
         else:
-            stem = "/".join([*place.scope, *_scope(eqn), kind])
+            stem = "/".join([*place.scope, *scope_of(eqn), kind])
             name = f"{stem}_{self.positions[stem]}"
             self.positions[stem] += 1
         obstacle = place.obstacle or _obstacle(eqn, kind)
@@ -281,7 +281,7 @@ def _gives_rows(eqn: Any) -> bool:
     return sum(size > 1 for size in eqn.params["slice_sizes"]) < 2
 
 
-def _scope(eqn: Any) -> tuple[str, ...]:
+def scope_of(eqn: Any) -> tuple[str, ...]:
     """Without transforms, and the scope that einsum makes of its subscripts."""
     entries = eqn.source_info.name_stack.stack
     return tuple(e.name for e in entries if type(e).__name__ == "Scope" and "->" not in e.name)

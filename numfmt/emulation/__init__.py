@@ -1,0 +1,14 @@
+"""Arithmetic as other hardware does it: correctly rounded operations, and tensor cores' sums."""
+
+from typing import TYPE_CHECKING
+
+from numfmt import lazy
+from numfmt.emulation.arithmetic import Arithmetic
+
+# `profile` lives with the other transforms, which are built on this package.
+if TYPE_CHECKING:
+    from numfmt.transforms.line_profiling import LineProfile, profile
+else:
+    __getattr__, __dir__ = lazy.exports(__name__)
+
+__all__ = ["Arithmetic", "LineProfile", "profile"]
