@@ -13,6 +13,7 @@ FormatLike = Format | DTypeLike
 FP32 = FloatFormat(8, 23, name="fp32")
 FP16 = FloatFormat(5, 10, name="fp16")
 BF16 = FloatFormat(8, 7, name="bf16")
+TF32 = FloatFormat(8, 10, name="tf32")
 E4M3 = FloatFormat(4, 3, specials="fn")
 E5M2 = FloatFormat(5, 2)
 E2M1 = FloatFormat(2, 1, specials="finite")
@@ -47,7 +48,9 @@ _BY_DTYPE_NAME: dict[str, Format] = {
     "float4_e2m1fn": E2M1,
 }
 _INTEGERS = [IntFormat(bits, signed=signed) for signed in (True, False) for bits in range(2, 9)]
-NAMED_FORMATS: dict[str, Format] = {f.name: f for f in [*_BY_DTYPE_NAME.values(), *_INTEGERS, NF4]}
+NAMED_FORMATS: dict[str, Format] = {
+    fmt.name: fmt for fmt in [*_BY_DTYPE_NAME.values(), TF32, *_INTEGERS, NF4]
+}
 # Later entries win, so that "e4m3" is the OCP format and not ml_dtypes' float8_e4m3.
 _BY_NAME = (
     {name.split("_")[-1]: fmt for name, fmt in _BY_DTYPE_NAME.items()}
