@@ -133,8 +133,8 @@ class Trainer:
         model = Decoder(config, dtype=dtype, rngs=nnx.Rngs(seed))
         if self.recipe:
             return nn.convert_for_training(model, self.recipe, where=in_a_block)
-        if self.name in _PEERS:
-            return replace_layers(model, (nnx.Linear,), _PEERS[self.name], in_a_block)
+        if self.name in _OWN_PRODUCTS:
+            return replace_layers(model, (nnx.Linear,), _OWN_PRODUCTS[self.name], in_a_block)
         return model
 
     def _loss(self, params: Any, rest: Any, tokens: jax.Array) -> tuple[jax.Array, Any]:
@@ -165,7 +165,17 @@ def _with_qwix(_: str, layer: Any) -> Any:
     return layer
 
 
-_PEERS = {FLAX: _with_flax_fp8, QWIX: _with_qwix}
+def _with_float32_sums(_: str, layer: Any) -> Any:
+    layer.dot_general = _float32_sums
+    return layer
+
+
+def _float32_sums(x: jax.Array, w: jax.Array, dimensions: Any, **_: Any) -> jax.Array:
+    """On a CPU, XLA gives some products with bf16 results to a kernel ten times as slow."""
+    return jax.lax.dot_general(x, w, dimensions, preferred_element_type=jnp.float32).astype(x.dtype)
+
+
+_OWN_PRODUCTS = {BASELINE: _with_float32_sums, FLAX: _with_flax_fp8, QWIX: _with_qwix}
 
 
 def step_times(trainers: list[Trainer], rounds: int) -> dict[str, dict[str, float]]:
