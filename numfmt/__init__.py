@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from numfmt import training as training
     from numfmt import transforms as transforms
     from numfmt.checkpoints import infer_layout as infer_layout
+    from numfmt.emulation import Accumulator as Accumulator
     from numfmt.formats import FloatFormat as FloatFormat
     from numfmt.formats import Format as Format
     from numfmt.formats import IntFormat as IntFormat

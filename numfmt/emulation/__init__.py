@@ -3,7 +3,9 @@
 from typing import TYPE_CHECKING
 
 from numfmt import lazy
+from numfmt.emulation.accumulators import Accumulator
 from numfmt.emulation.arithmetic import Arithmetic
+from numfmt.emulation.product import matmul
 
 # `profile` lives with the other transforms, which are built on this package.
 if TYPE_CHECKING:
@@ -11,4 +13,4 @@ if TYPE_CHECKING:
 else:
     __getattr__, __dir__ = lazy.exports(__name__)
 
-__all__ = ["Arithmetic", "LineProfile", "profile"]
+__all__ = ["Accumulator", "Arithmetic", "LineProfile", "matmul", "profile"]

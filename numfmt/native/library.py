@@ -25,6 +25,7 @@ _KERNELS = (
     "attention",
     "rms_norm",
     "scaled_matmul",
+    "accumulate",
 )
 _OFF = "NUMFMT_NATIVE is off"
 # As in csrc/runtime/call.h. XLA describes the arrays that it passes; these serve calls on the host.
