@@ -29,15 +29,18 @@ if TYPE_CHECKING:
     from numfmt import transforms as transforms
     from numfmt.checkpoints import infer_layout as infer_layout
     from numfmt.emulation import Accumulator as Accumulator
+    from numfmt.formats import FixedFormat as FixedFormat
     from numfmt.formats import FloatFormat as FloatFormat
     from numfmt.formats import Format as Format
     from numfmt.formats import IntFormat as IntFormat
+    from numfmt.formats import PositFormat as PositFormat
     from numfmt.formats import TableFormat as TableFormat
     from numfmt.formats import decode as decode
     from numfmt.formats import encode as encode
     from numfmt.formats import get_format as get_format
     from numfmt.formats import pack as pack
     from numfmt.formats import round_to as round_to
+    from numfmt.formats import round_to_bits as round_to_bits
     from numfmt.formats import unpack as unpack
     from numfmt.ops import Choice as Choice
     from numfmt.ops import Prepared as Prepared

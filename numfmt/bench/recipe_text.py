@@ -25,8 +25,10 @@ _CALLABLES: tuple[Any, ...] = (
     training.Hadamard,
     quant.Scheme,
     quant.get_scheme,
+    formats.FixedFormat,
     formats.FloatFormat,
     formats.IntFormat,
+    formats.PositFormat,
     formats.TableFormat,
 )
 _CONSTRUCTORS = {each.__name__: each for each in _CALLABLES}

@@ -156,7 +156,8 @@ class ScaleSearch(Pass):
             return layers
         is_signed_integer = isinstance(element, IntFormat) and element.signed
         is_plain = scheme.symmetric and not scheme.two_level and isinstance(scheme.block, int)
-        may_be_negative = self.signed and is_signed_integer and is_plain and scale_format.signed
+        has_signed_scales = scale_format.signed and scale_format.has_nan
+        may_be_negative = self.signed and is_signed_integer and is_plain and has_signed_scales
         rule = "signed" if may_be_negative else "search"
         return layers._replace(scheme=get_scheme(scheme, scale=rule))
 

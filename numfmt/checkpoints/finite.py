@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from numfmt.formats import decode
+from numfmt.formats import Format, TableFormat, decode
 from numfmt.lossless.entropy import code_counts
 from numfmt.quant import QArray
 
@@ -48,7 +48,11 @@ def _decodes_finitely(q: QArray) -> bool:
     ]
     if (element := q.scheme.element).has_nan and element.bits > 16:
         parts.append(np.asarray(q))
-    elif element.has_nan:
+    elif element.has_nan or _has_spare_codes(element):
         values = np.asarray(decode(np.arange(2**element.bits, dtype=np.uint32), element))
         parts.append(values[code_counts(q)[0] > 0])
     return all(np.isfinite(part).all() for part in parts)
+
+
+def _has_spare_codes(element: Format) -> bool:
+    return isinstance(element, TableFormat) and len(element.values) < 2**element.bits

@@ -9,8 +9,9 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from numfmt.formats.bits import INFINITY, QUIET_NAN, from_bits, to_bits
+from numfmt.formats.posits import posit_values
 from numfmt.formats.registry import FormatLike, get_format
-from numfmt.formats.types import FloatFormat, Format, IntFormat, code_dtype
+from numfmt.formats.types import FloatFormat, Format, PositFormat, TableFormat, code_dtype
 
 
 def decode(codes: ArrayLike, fmt: FormatLike) -> jax.Array:
@@ -43,8 +44,8 @@ def as_codes(codes: ArrayLike) -> jax.Array:
 
 
 def codes_of(x: jax.Array, fmt: Format) -> jax.Array:
-    """View an array that already has the format's own dtype as its codes."""
-    if fmt.bits == 4:
+    """View an array that already has the format's own dtype, or holds codes, as its codes."""
+    if fmt.bits == 4 and x.dtype != jnp.uint8:
         return x.view(jnp.uint4).astype(jnp.uint8)
     return x.view(code_dtype(fmt.bits))
 
@@ -55,10 +56,14 @@ def _decode(codes: jax.Array, fmt: Format) -> jax.Array:
     codes = codes.astype(jnp.uint32) & np.uint32(mask)
     if isinstance(fmt, FloatFormat):
         return from_bits(_float_bits(codes, fmt))
-    if isinstance(fmt, IntFormat):
-        above_least = (codes.astype(jnp.int32) - fmt.min) & mask
-        return (above_least + fmt.min).astype(jnp.float32)
-    return look_up(codes, fmt.values)
+    if isinstance(fmt, PositFormat):
+        return posit_values(codes, fmt)
+    if isinstance(fmt, TableFormat):
+        return look_up(codes, fmt.by_code)
+    least = int(fmt.min / fmt.smallest)
+    above_least = (codes.astype(jnp.int32) - least) & mask
+    whole = (above_least + least).astype(jnp.float32)
+    return whole if fmt.smallest == 1 else whole * fmt.smallest
 
 
 def look_up(index: jax.Array, table: Sequence[float]) -> jax.Array:
@@ -81,12 +86,14 @@ def _float_bits(codes: jax.Array, fmt: FloatFormat) -> jax.Array:
     """Return the float32 bits of codes, with their signs, infinities and NaNs."""
     width = fmt.exponent_bits + fmt.mantissa_bits
     magnitude = codes & np.uint32((1 << width) - 1)
+    if fmt.flush_to_zero:
+        magnitude = jnp.where(magnitude < 1 << fmt.mantissa_bits, 0, magnitude)
     bits = _finite_bits(magnitude.astype(jnp.int32), fmt).astype(jnp.uint32)
-    if fmt.specials == "fnuz":
+    if fmt.nan_replaces_negative_zero:
         bits = jnp.where(codes == np.uint32(1 << width), QUIET_NAN, bits)
     elif fmt.has_nan:
         bits = jnp.where(magnitude > fmt.max_code, QUIET_NAN, bits)
-    if fmt.specials == "ieee":
+    if fmt.has_infinity:
         bits = jnp.where(magnitude == fmt.max_code + 1, INFINITY, bits)
     return bits | ((codes >> width) << 31) if fmt.signed else bits
 

@@ -7,8 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from numfmt.formats.posits import posits_around
 from numfmt.formats.registry import get_format
-from numfmt.formats.types import FloatFormat, Format, IntFormat
+from numfmt.formats.types import (
+    FixedFormat,
+    FloatFormat,
+    Format,
+    IntFormat,
+    PositFormat,
+    TableFormat,
+)
 
 
 def is_narrower(dtype: DTypeLike) -> bool:
@@ -39,15 +47,17 @@ def within_both(values: jax.Array, fmt: Format, dtype: DTypeLike) -> jax.Array:
 def _largest_of_both(end: float, fmt: Format, held: FloatFormat) -> float:
     """Find the largest magnitude up to `end` that both hold. A table's entries are only rounded."""
     largest = min(end, held.max)
-    if not isinstance(fmt, FloatFormat | IntFormat):
+    if isinstance(fmt, TableFormat):
         return largest if end > held.max else math.inf
+    if isinstance(fmt, PositFormat):
+        return posits_around(largest, fmt)[0] if end > held.max else end
     step = max(_step_at(largest, fmt), _step_at(largest, held))
     return largest // step * step
 
 
-def _step_at(magnitude: float, fmt: FloatFormat | IntFormat) -> float:
+def _step_at(magnitude: float, fmt: FloatFormat | IntFormat | FixedFormat) -> float:
     """Return the distance between neighbouring values of `fmt` at this magnitude."""
-    if isinstance(fmt, IntFormat):
-        return 1.0
+    if not isinstance(fmt, FloatFormat):
+        return fmt.smallest
     exponent = max(math.frexp(magnitude)[1] - 1, fmt.min_exponent)
     return math.ldexp(1, exponent - fmt.mantissa_bits)

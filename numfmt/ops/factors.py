@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from numfmt.formats import FloatFormat, IntFormat, decode
+from numfmt.formats import IntFormat, decode
 from numfmt.formats.bits import from_bits, to_bits
 from numfmt.formats.registry import BF16, E4M3, E5M2, FP16, native_dtype
 from numfmt.quant import QArray, Scheme, dequantize
@@ -179,17 +179,15 @@ def _elements(q: QArray) -> jax.Array:
 
 def _element_bits(scheme: Scheme) -> int:
     element = scheme.element
-    if isinstance(element, FloatFormat):
-        return element.mantissa_bits + 1
     if isinstance(element, IntFormat):
         return element.bits - scheme.symmetric
-    return _FLOAT32_BITS
+    return element.precision
 
 
 def _scale_bits(scheme: Scheme) -> int:
     """Count the significant bits that a scale adds to an element. A power of two adds none."""
     fmt = scheme.scale_format
-    return fmt.mantissa_bits + 1 if fmt is not None and fmt.mantissa_bits else 0
+    return fmt.precision if fmt is not None and fmt.precision > 1 else 0
 
 
 def _inner_scale_bits(q: QArray, axis: int) -> int:

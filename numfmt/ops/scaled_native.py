@@ -61,6 +61,8 @@ def _obstacle(scheme: Scheme) -> str | None:
     if isinstance(element, FloatFormat):
         if not element.subnormals:
             return f"{element.name} has no zero"
+        if element.specials == "extended" or element.flush_to_zero:
+            return f"{element.name} flushes its subnormals, or has the infinities of P3109"
         if max(element.max, 1 / element.smallest) > _WIDEST_RANGE:
             return f"{element.name} has values outside 2^-40 to 2^40"
     length = scheme.block[1] if isinstance(scheme.block, tuple) else scheme.block
@@ -143,8 +145,7 @@ def _folds_into_bf16(a: Scheme, b: Scheme) -> bool:
         element, scale = scheme.element, scheme.scale_format
         if scale is None or isinstance(scheme.block, str) or scheme.nested:
             return False
-        digits = element.mantissa_bits + 1 if isinstance(element, FloatFormat) else element.bits - 1
-        return digits + scale.mantissa_bits + 1 <= 8
+        return element.precision + scale.precision <= 8
 
     # A tensor scale that waits on one side alone could leave the sum outside float32's range.
     return is_exact(a) and is_exact(b) and a.two_level == b.two_level

@@ -194,7 +194,7 @@ def _looked_up_partials(x: jax.Array, w: Words, fmt: TableFormat) -> jax.Array:
     A table has no cheap decoding, so this looks up two products at a time.
     """
     (plane,) = w.planes
-    products = x.reshape(-1, 4, 2, 1) * jnp.asarray(fmt.values, jnp.float32).reshape(1, 1, 1, 16)
+    products = x.reshape(-1, 4, 2, 1) * jnp.asarray(fmt.by_code, jnp.float32).reshape(1, 1, 1, 16)
     sums = products[:, :, 1, :, None] + products[:, :, 0, None, :]
     sums = lax.optimization_barrier(sums.reshape(-1, 4, 256))
 

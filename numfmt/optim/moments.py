@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from numfmt.formats import decode
+from numfmt.formats import FloatFormat, decode
 from numfmt.optim import eight_bits
 from numfmt.quant import QArray, Scheme, dequantize, get_scheme, quantize
 from numfmt.quant.blocks import from_blocks, to_blocks
@@ -128,5 +128,6 @@ def _least_share(scheme: Scheme) -> float:
     with jax.ensure_compile_time_eval():
         codes = np.arange(2**scheme.element.bits, dtype=np.uint32)
         values = np.asarray(decode(codes, scheme.element))
-    margin = 1 + 2.0**-scheme.scale_format.mantissa_bits
+    fmt = scheme.scale_format
+    margin = 1 + 2.0**-fmt.mantissa_bits if isinstance(fmt, FloatFormat) else 2
     return margin * float(values[values > 0].min()) / scheme.range[1]

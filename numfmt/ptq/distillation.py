@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from numfmt.formats import encode
 from numfmt.quant import QArray, dequantize
 from numfmt.quant.blocks import spread
 from numfmt.quant.decoding import in_place, stored_terms, stored_values
+from numfmt.quant.scale_codes import encode_scales
 from numfmt.reporting import Progress, stages
 
 _RATE_AT_UNIT_KL = 1.5e-3  # KL is a squared error, so steps go with its root
@@ -188,7 +188,7 @@ def _moved(leaf: Any, move: jax.Array) -> Any:
     assert fmt is not None
 
     def scaled(terms: Any) -> jax.Array:
-        return encode(stored_terms(q, terms) * jnp.exp(move), fmt).view(terms.dtype)
+        return encode_scales(stored_terms(q, terms) * jnp.exp(move), fmt).view(terms.dtype)
 
     scale, offset = jax.tree.map(scaled, (q._scale, q._offset))
     return dataclasses.replace(q, _scale=scale, _offset=offset)

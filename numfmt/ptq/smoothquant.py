@@ -13,6 +13,7 @@ from numfmt.ptq.statistics import Statistics, as_floats, checked_weight, dot, le
 from numfmt.quant import Scheme, dequantize, fake_quantize, get_scheme
 from numfmt.quant.conversion import quantize_with
 from numfmt.quant.elements import SMALLEST_NORMAL
+from numfmt.quant.scale_codes import largest_scale
 from numfmt.quant.scheme import SchemeLike, takes_one_scale
 
 _STRENGTHS = np.linspace(0.4, 0.9, 6, dtype=np.float32)[:, None]
@@ -83,7 +84,7 @@ def static_scale(statistics: Statistics, activations: SchemeLike) -> jax.Array:
     scheme = get_scheme(activations)
     if not takes_one_scale(scheme):
         raise ValueError(f"{scheme.name} has no single scale to fix; give it block='tensor'")
-    top = scheme.scale_format.max if scheme.scale_format and scheme.two_level else 1
+    top = largest_scale(scheme.scale_format) if scheme.scale_format and scheme.two_level else 1
     largest = statistics.amax.max()
     scale = jnp.maximum(largest / (scheme.range[1] * top), SMALLEST_NORMAL)
     return jnp.where(largest == 0, 1, scale)

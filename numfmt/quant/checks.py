@@ -5,16 +5,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from numfmt.formats import IntFormat, encode
-from numfmt.formats.decoding import as_codes, codes_of, decode
+from numfmt.formats import Format, IntFormat, TableFormat, encode
+from numfmt.formats.decoding import as_codes, codes_of
 from numfmt.formats.registry import native_dtype
 from numfmt.formats.types import code_dtype
+from numfmt.quant.scale_codes import decode_scales, encode_scales, has_own_dtype, scale_dtype
 from numfmt.quant.scheme import Scheme
 
 
-def checked_codes(codes: ArrayLike, scheme: Scheme, name: str) -> jax.Array:
-    """Return `codes` as unsigned integers, or refuse them if they do not fit the element."""
-    element = scheme.element
+def checked_codes(codes: ArrayLike, element: Format, name: str) -> jax.Array:
+    """Return `codes` as unsigned integers, or refuse them if they do not fit the format."""
     array = codes if isinstance(codes, jax.Array) else np.asarray(codes)
     if array.dtype.name == str(native_dtype(element)):
         if isinstance(array, jax.Array):
@@ -22,10 +22,11 @@ def checked_codes(codes: ArrayLike, scheme: Scheme, name: str) -> jax.Array:
         array = array.view(f"u{array.itemsize}")
     array = as_codes(array)
     lowest = element.min if isinstance(element, IntFormat) else 0
+    count = len(element.values) if isinstance(element, TableFormat) else 2**element.bits
     if not isinstance(array, jax.core.Tracer) and array.size:
         low = int(np.min(array))
         high = int(np.max(array))
-        if low < lowest or high >= 2**element.bits:
+        if low < lowest or high >= count:
             raise ValueError(
                 f"{name} spans {low} to {high}, which does not fit {element.name}; "
                 "packed bytes must go through unpack first"
@@ -39,23 +40,38 @@ def checked_scale(scale: ArrayLike, scheme: Scheme) -> jax.Array:
     fmt = scheme.scale_format
     array = jnp.asarray(scale)
     assert fmt is not None
-    dtype = native_dtype(fmt)
+    dtype = scale_dtype(fmt)
+    if not has_own_dtype(fmt) and jnp.issubdtype(array.dtype, jnp.integer):
+        return _checked_scale_codes(array, fmt)
     if array.dtype == dtype:
         return array
     if fmt.bits == 8 and array.dtype == jnp.uint8:
         return array.view(dtype)
     if not jnp.issubdtype(array.dtype, jnp.floating):
         raise TypeError(f"a {scheme.name} scale is {fmt.name}, not {array.dtype}")
-    if fmt.bits > 8:
+    if has_own_dtype(fmt) and fmt.bits > 8:
         return array.astype(jnp.float32) if array.dtype == jnp.float64 else array
-    codes = encode(array, fmt, saturate=False)
+    values = array.astype(jnp.float32)
+    codes = encode(values, fmt, saturate=False) if fmt.has_nan else encode_scales(values, fmt)
     if isinstance(codes, jax.core.Tracer) or not np.array_equal(
-        decode(codes, fmt), np.asarray(array, np.float32), equal_nan=True
+        decode_scales(codes, fmt), np.asarray(values), equal_nan=True
     ):
         raise ValueError(
             f"a {scheme.name} scale is {fmt.name}; convert the {array.dtype} one first"
         )
     return codes.view(dtype)
+
+
+def _checked_scale_codes(codes: jax.Array, fmt: Format) -> jax.Array:
+    """Refuse codes that do not fit the format, or that would be read as the mark of a NaN."""
+    codes = checked_codes(codes, fmt, "scale")
+    is_concrete = not isinstance(codes, jax.core.Tracer)
+    if is_concrete and not fmt.has_nan and np.isnan(decode_scales(codes, fmt)).any():
+        raise ValueError(
+            f"{fmt.name} has no NaN, so as a scale its code {2**fmt.bits - 1} stands for one; "
+            "use a wider scale format"
+        )
+    return codes
 
 
 def checked_permutation(permutation: ArrayLike, length: int) -> jax.Array:

@@ -16,7 +16,6 @@ from numfmt.formats import encode
 from numfmt.formats.encoding import encode_with, straight_through
 from numfmt.formats.hadamard import hadamard
 from numfmt.formats.narrowing import is_narrower
-from numfmt.formats.registry import native_dtype
 from numfmt.formats.rounding import Rounding, check_rounding
 from numfmt.formats.widening import as_real, to_device, widen
 from numfmt.native import library
@@ -27,11 +26,12 @@ from numfmt.quant.blocks import from_blocks, to_blocks
 from numfmt.quant.decoding import decoded
 from numfmt.quant.elements import encode_elements
 from numfmt.quant.qarray import QArray
+from numfmt.quant.scale_codes import scale_dtype
 from numfmt.quant.scales import Scales, choose_scales
 from numfmt.quant.scheme import Scheme, SchemeLike, get_scheme, is_fitted
 from numfmt.quant.sharding import partitioned, spec_of
 from numfmt.quant.storage import merged, to_stored
-from pallas_kernels.block_scaled.random import positions, random_bits, seed_of
+from pallas_kernels.block_scaled import random as hashing
 
 
 def quantize(
@@ -41,6 +41,7 @@ def quantize(
     *,
     rounding: Rounding = "nearest_even",
     key: jax.Array | None = None,
+    random_bits: int | None = None,
     implementation: str | None = None,
 ) -> QArray:
     """Quantize `w` in blocks along `axis`, which a matmul will contract.
@@ -54,31 +55,34 @@ def quantize(
       axis: the axis along which blocks run.
       rounding: how the elements are rounded; one of the modes that `encode` lists.
       key: a random key, for stochastic rounding only.
+      random_bits: how many random bits stochastic rounding has for each element. The rule is that
+        of `encode`, but the bits are a hash of the key and of the element's position.
       implementation: `"native"`, `"xla"`, or None for the faster. All give the same bits.
 
     Returns:
       A `QArray` of `w`'s shape.
 
     Raises:
-      ValueError: if the scheme or the rounding is unknown, `key` does not suit the rounding, or a
-        named implementation cannot run.
+      ValueError: if the scheme or the rounding is unknown, an option does not suit the rounding,
+        or a named implementation cannot run.
 
     Examples:
       >>> quantize(jnp.ones((64, 256)), "mxfp4").bits_per_weight
       4.25
     """
-    check_rounding(rounding, key)
+    check_rounding(rounding, key, random_bits)
     w = to_device(as_real(w))
     scheme = get_scheme(scheme)
     # The leaves are sharded as `w` is, with the quantized axis last.
     spec = list(spec_of(w)) or [None]
     spec.append(spec.pop(normalize_axis_index(axis, len(spec))))
-    return partitioned(
-        lambda w, key: quantize_with(w, scheme, axis, rounding, key, None, None, implementation),
-        spec,
-        w,
-        key,
-    )
+
+    def quantized(w: jax.Array, key: jax.Array | None) -> QArray:
+        return quantize_with(
+            w, scheme, axis, rounding, key, None, None, implementation, random_bits
+        )
+
+    return partitioned(quantized, spec, w, key)
 
 
 def dequantize(q: QArray, dtype: DTypeLike = jnp.float32) -> jax.Array:
@@ -112,6 +116,7 @@ def fake_quantize(
     *,
     rounding: Rounding = "nearest_even",
     key: jax.Array | None = None,
+    random_bits: int | None = None,
 ) -> jax.Array:
     """Compute `dequantize(quantize(w, ...))`, with a straight-through gradient.
 
@@ -121,6 +126,7 @@ def fake_quantize(
       axis: the axis along which blocks run.
       rounding: how the elements are rounded; one of the modes that `encode` lists.
       key: a random key, for stochastic rounding only.
+      random_bits: how many random bits stochastic rounding has for each element, as in `quantize`.
 
     Returns:
       An array of `w`'s shape and dtype.
@@ -134,7 +140,7 @@ def fake_quantize(
     """
 
     def round_trip(w: jax.Array, key: jax.Array | None) -> jax.Array:
-        q = quantize(w, scheme, axis, rounding=rounding, key=key)
+        q = quantize(w, scheme, axis, rounding=rounding, key=key, random_bits=random_bits)
         return dequantize(q, w.dtype if is_narrower(w.dtype) else jnp.float32)
 
     return straight_through(round_trip, to_device(as_real(w)), key)
@@ -192,6 +198,7 @@ def quantize_with(
     amax: jax.Array | None,
     given: jax.Array | None = None,
     implementation: str | None = None,
+    random_bits: int | None = None,
 ) -> QArray:
     """Quantize as `quantize` does, with `amax` and `given` as `choose_scales` takes them."""
     if implementation not in (None, "native", "xla"):
@@ -201,6 +208,8 @@ def quantize_with(
         obstacle: str | None = "XLA is to run it"
     elif "cpu" not in possible:
         obstacle = "the array is not on a cpu device"
+    elif random_bits is not None:
+        obstacle = "the kernels take no random_bits"
     else:
         warn = implementation is None and platforms.likely_platform(w) == "cpu"
         obstacle = native.why_not(scheme, rounding, w.size) or library.why_not(warn)
@@ -213,11 +222,11 @@ def quantize_with(
         branches = ("cpu",)
     else:
         branches = ("cpu", "default")
-    q = _quantize(w, scheme, axis, rounding, branches, key, amax, given)
+    q = _quantize(w, scheme, axis, rounding, branches, key, amax, given, random_bits)
     return qarray.labelled(q, scheme)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4, 8))
 def _quantize(
     w: jax.Array,
     scheme: Scheme,
@@ -227,25 +236,27 @@ def _quantize(
     key: jax.Array | None,
     amax: jax.Array | None,
     given: jax.Array | None,
+    random_bits: int | None,
 ) -> QArray:
     """Quantize with a branch for each platform: native kernels for "cpu", JAX for "default"."""
     x, order = to_stored(lax.stop_gradient(w), axis)
-    seed = None if key is None else seed_of(key)
+    seed = None if key is None else hashing.seed_of(key)
 
     def in_jax(x: jax.Array, amax: Any, given: Any, seed: Any) -> QArray:
         x = widen(x)
-        random = None if seed is None else random_bits(seed, positions(x.shape))
+        random = None if seed is None else hashing.random_bits(seed, hashing.positions(x.shape))
         if scheme.scale_format is None:  # no scale can mark infinity, so it must not saturate
-            codes = encode_with(x, scheme.element, rounding, random)
+            codes = encode_with(x, scheme.element, rounding, random, random_bits=random_bits)
             codes = jnp.where(jnp.isinf(x), encode(x, scheme.element, saturate=False), codes)
             return qarray.assemble(codes, None, None, None, scheme, order)
         random = None if random is None else to_blocks(random, scheme.block)
         if is_fitted(scheme):
-            return fitting.quantized(x, scheme, order, rounding, random)
+            return fitting.quantized(x, scheme, order, rounding, random, random_bits)
         blocks = to_blocks(x, scheme.block)
         scales = choose_scales(blocks, scheme, amax, given)
         grid = lax.optimization_barrier(scales.grid(scheme))
-        codes = lax.optimization_barrier(encode_elements(blocks, grid, scheme, rounding, random))
+        codes = encode_elements(blocks, grid, scheme, rounding, random, random_bits)
+        codes = lax.optimization_barrier(codes)
         return with_scales(from_blocks(codes, scheme.block, x.shape), scales, scheme, order)
 
     def on_shard(shard: Shard, x: jax.Array, amax: Any, given: Any, seed: Any) -> QArray:
@@ -274,6 +285,6 @@ def with_scales(
 ) -> QArray:
     """Make a tensor from unpacked codes, and the scales that `choose_scales` gave for them."""
     assert scheme.scale_format is not None
-    scale = scales.codes[..., 0].view(native_dtype(scheme.scale_format))
+    scale = scales.codes[..., 0].view(scale_dtype(scheme.scale_format))
     zero = None if scheme.symmetric else encode(scales.zero, scheme.element)[..., 0]
     return qarray.assemble(codes, scale, zero, scales.tensor, scheme, order)

@@ -10,12 +10,14 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from numfmt.formats import FloatFormat, decode
+from numfmt.formats import FloatFormat, Format, PositFormat, decode
 from numfmt.formats.decoding import codes_of
 from numfmt.formats.hadamard import hadamard
 from numfmt.formats.narrowing import is_narrower, within_both
+from numfmt.formats.posits import posits_around
 from numfmt.quant.blocks import spread
 from numfmt.quant.elements import Grid, decode_elements
+from numfmt.quant.scale_codes import decode_scales
 from numfmt.quant.sharding import partitioned, spec_of
 from numfmt.quant.storage import from_stored, moves_inputs, stored_codes, stored_zero_codes
 from numfmt.tracing.program import is_packed
@@ -44,7 +46,7 @@ def stored_terms(q: QArray, leaf: jax.Array | QArray) -> jax.Array:
     """Decode `leaf`, which holds the scales or the offsets of `q`, to float32."""
     fmt = q.scheme.scale_format
     assert leaf is not None and fmt is not None
-    return decode(codes_of(unnested(leaf), fmt), fmt)
+    return decode_scales(codes_of(unnested(leaf), fmt), fmt)
 
 
 def stored_scale(q: QArray) -> jax.Array:
@@ -104,11 +106,20 @@ def _dequantize(q: QArray, dtype: DTypeLike) -> jax.Array:
     # A value at most one step past the end of the type's range got there by rounding, and is
     # clamped. Anything further out was never in range, and overflows as in any cast.
     element = q.scheme.element
-    precision = element.mantissa_bits if isinstance(element, FloatFormat) else element.bits - 2
-    top_step = 2.0**-precision
     largest = float(jnp.finfo(dtype).max)
+    top_step = _relative_step(element, largest)
     rounded_out = (jnp.abs(values) > largest) & (jnp.abs(values) / (1 + top_step) <= largest)
     if q.scheme.scale_format is None and not moves_inputs(q):
         fits = rounded_out | (jnp.abs(values) <= largest)
         return jnp.where(fits, within_both(values, element, dtype), values).astype(dtype)
     return jnp.where(rounded_out, jnp.copysign(largest, values), values).astype(dtype)
+
+
+def _relative_step(element: Format, magnitude: float) -> float:
+    """Bound the step between elements that round a value of this size, as a share of the value."""
+    if isinstance(element, FloatFormat):
+        return 2.0**-element.mantissa_bits
+    if isinstance(element, PositFormat) and magnitude < element.max:
+        low, high = posits_around(magnitude, element)
+        return high / low - 1
+    return 2.0 ** (2 - element.bits)

@@ -39,17 +39,19 @@ def encode_elements(
     scheme: Scheme,
     rounding: Rounding = "nearest_even",
     random: jax.Array | None = None,
+    random_bits: int | None = None,
 ) -> jax.Array:
     """Round float32 values to the codes of their grid.
 
-    Stochastic rounding takes a `random` uint32 for each value.
+    Stochastic rounding takes a `random` uint32 for each value, and may use only its lowest
+    `random_bits`.
     """
     steps = in_steps(x, grid.step, scheme)
     if not isinstance(scheme.element, IntFormat):
-        return encode_with(steps, scheme.element, rounding, random)
+        return encode_with(steps, scheme.element, rounding, random, random_bits=random_bits)
     # Round before adding the zero point: the sum would round a second time, and move the sign.
     element = scheme.element
-    whole = round_to_integer(to_bits(steps), rounding, random)
+    whole = round_to_integer(to_bits(steps), rounding, random, random_bits)
     if not scheme.symmetric:  # its grid may run past float32 on one side
         most = jnp.fmin(SAFELY_FINITE / grid.step, 512).astype(jnp.int32)
         whole = jnp.clip(whole, -most, most)

@@ -12,13 +12,13 @@ import numpy as np
 from jax import lax
 
 from numfmt.formats import decode, encode
-from numfmt.formats.registry import native_dtype
 from numfmt.formats.rounding import Rounding
 from numfmt.quant import qarray
 from numfmt.quant.blocks import from_blocks, to_blocks
 from numfmt.quant.division import divide
 from numfmt.quant.elements import Grid, decode_elements, encode_elements
 from numfmt.quant.qarray import QArray
+from numfmt.quant.scale_codes import scale_dtype
 from numfmt.quant.scheme import Scheme
 
 
@@ -35,6 +35,7 @@ def quantized(
     order: tuple[int, ...],
     rounding: Rounding,
     random: jax.Array | None,
+    random_bits: int | None,
 ) -> QArray:
     """Quantize `x` along its last axis, with the terms of least squared error for each block.
 
@@ -61,7 +62,7 @@ def quantized(
     first = trial(blocks, jnp.asarray(candidates[0]), outer, scheme)
     start = first, jnp.full_like(first.step, jnp.inf)
     (terms, _), _ = lax.scan(attempt, start, jnp.asarray(candidates))
-    codes, _ = rounded(blocks, _for_each_value(terms), scheme, rounding, random)
+    codes, _ = rounded(blocks, _for_each_value(terms), scheme, rounding, random, random_bits)
     return assembled(from_blocks(codes, scheme.block, x.shape), terms, outer, scheme, order)
 
 
@@ -119,13 +120,14 @@ def rounded(
     scheme: Scheme,
     rounding: Rounding = "nearest_even",
     random: jax.Array | None = None,
+    random_bits: int | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """Round `x` under these terms, whose step may be negative or zero. Return codes and values."""
     size = jnp.abs(terms.step)
     zero = scheme.implied_zero
     upright = jnp.where(size == 0, 0, (x + terms.offset) * jnp.sign(terms.step))
     grid = Grid(jnp.where(size == 0, 1, size), zero)
-    codes = encode_elements(upright, grid, scheme, rounding, random)
+    codes = encode_elements(upright, grid, scheme, rounding, random, random_bits)
     return codes, decode_elements(codes, Grid(terms.step, zero), scheme) - terms.offset
 
 
@@ -179,4 +181,4 @@ def _stored_as(x: jax.Array, scheme: Scheme, rounding: Rounding = "nearest_even"
 def _in_its_type(x: jax.Array, scheme: Scheme) -> jax.Array:
     """Convert float32 values to the dtype of the scheme's scales."""
     assert scheme.scale_format is not None
-    return encode(x, scheme.scale_format).view(native_dtype(scheme.scale_format))
+    return encode(x, scheme.scale_format).view(scale_dtype(scheme.scale_format))

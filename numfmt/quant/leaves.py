@@ -13,9 +13,9 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from numfmt.formats.packing import packed_length
-from numfmt.formats.registry import native_dtype
 from numfmt.formats.types import code_dtype
 from numfmt.quant.blocks import scale_shape
+from numfmt.quant.scale_codes import scale_dtype
 
 if TYPE_CHECKING:
     from numfmt.quant.qarray import QArray
@@ -80,7 +80,7 @@ def check_leaves(q: "QArray") -> None:
         if scheme.nested:
             check_leaves(leaf)
         else:
-            check_dtype(owner, name, leaf, native_dtype(scheme.scale_format))
+            check_dtype(owner, name, leaf, scale_dtype(scheme.scale_format))
         check_shape(owner, name, leaf, _blocks_like(leaf.shape, scheme.block, (*rows, length)))
     if q._zero_point is not None:
         *leading, blocks = q._scale.shape

@@ -10,10 +10,10 @@ from jax import lax
 
 from numfmt.formats import FloatFormat, Format, IntFormat, TableFormat, pack
 from numfmt.formats.bits import to_bits
-from numfmt.formats.encoding import table_steps
 from numfmt.formats.packing import packed_length
 from numfmt.formats.registry import BF16, E4M3, E8M0, FP16, FP32, native_dtype
 from numfmt.formats.rounding import Rounding
+from numfmt.formats.tables import table_steps
 from numfmt.formats.widening import widen
 from numfmt.native import library
 from numfmt.native.partitioning import WHOLE, Shard, whole_units
@@ -25,6 +25,7 @@ from numfmt.quant.storage import spare_codes
 
 ROUNDINGS = "nearest_even", "stochastic"
 _WIDEST_VECTOR = 16
+_NEVER_REACHED = 2**31 - 1  # the step of a code past the end of a table
 _FLOAT, _INTEGER, _TABLE = range(3)  # as in csrc/elements.h
 
 
@@ -48,8 +49,9 @@ def why_not(scheme: Scheme, rounding: Rounding, size: int) -> str | None:
 def takes(element: Format) -> bool:
     """Say whether csrc/elements.h can round to this format."""
     if not isinstance(element, FloatFormat):
-        return element.bits <= 8
+        return isinstance(element, IntFormat | TableFormat) and element.bits <= 8
     usual = element.signed and element.subnormals and element.mantissa_bits > 0
+    usual &= element.specials != "extended" and not element.flush_to_zero
     # The kernels' arithmetic needs room inside float32's range, at both ends.
     return usual and element.bits <= 8 and element.min_exponent > -64 and element.max < 2.0**100
 
@@ -173,20 +175,21 @@ def _encoding(scheme: Scheme, block: int, stochastic: bool) -> list[int | float]
     """List an `Encoding` of csrc/quantize.cc."""
     element = scheme.element
     fmt = scheme.scale_format
-    assert fmt is not None
+    assert isinstance(fmt, FloatFormat)
     steps: list[int] = []
     if isinstance(element, IntFormat):
         not_finite = [end & ((1 << element.bits) - 1) for end in (element.max, element.min)]
     elif isinstance(element, FloatFormat):
         not_finite = nan_codes(element)
     else:
+        assert isinstance(element, TableFormat)
         steps = table_steps(element, "nearest_even")
         not_finite = [sum(step <= 0 for step in steps)] * 2
     common = block, stochastic, scales.has_zero(element), scheme.implied_zero
     of_scale = fmt.mantissa_bits, max(fmt.min_exponent + 127, 1), nan_codes(fmt)[0]
     levels = scales.levels(scheme)
     of_rule = math.floor(math.log2(levels)), scheme.scale == "ceil", float(levels * 2.0**-127)
-    steps = [*steps, *[0] * (255 - len(steps))]
+    steps = [*steps, *[_NEVER_REACHED] * (255 - len(steps))]
     return [*element_settings(element), *common, *not_finite, *of_scale, *of_rule, *steps]
 
 

@@ -19,6 +19,7 @@ from numfmt.quant.decoding import decoded, stored_scale, stored_terms, unnested
 from numfmt.quant.indexing import indexed
 from numfmt.quant.leaves import check_leaves
 from numfmt.quant.operators import Operand
+from numfmt.quant.scale_codes import has_own_dtype
 from numfmt.quant.scheme import Scheme, SchemeLike, get_scheme, without_rule
 from numfmt.quant.serialization import serializable
 from numfmt.quant.shaping import reshaped
@@ -188,7 +189,8 @@ class QArray(PackedArray):
         Args:
           codes: unpacked, as integers or in the element's own dtype.
           scale: one a block, with the rank of `codes`. An 8-bit scale may be given as its bytes.
-            A 16- or 32-bit scale keeps its type.
+            A 16- or 32-bit float keeps its type. In a format that has no dtype, give codes as
+            integers, or else values that the format holds exactly.
           scheme: a `Scheme` or its name.
           axis: the axis along which blocks run.
           zero_point: integers shaped like `scale`, for an asymmetric scheme.
@@ -211,7 +213,7 @@ class QArray(PackedArray):
             raise ValueError(
                 f"from_codes takes no offsets or nested scales, which {scheme.name} has"
             )
-        codes = checked_codes(codes, scheme, "codes")
+        codes = checked_codes(codes, scheme.element, "codes")
         stored, order = to_stored(codes, axis)
         blocks = list(scale_shape(scheme.block, stored.shape))
         blocks.insert(axis % stored.ndim, blocks.pop())
@@ -239,9 +241,11 @@ class QArray(PackedArray):
             )
         if scale is not None:
             scale = per_block("scale", checked_scale(scale, scheme))
-            scheme = get_scheme(scheme, scale_format=scale.dtype)
+            if jnp.issubdtype(scale.dtype, jnp.floating):
+                scheme = get_scheme(scheme, scale_format=scale.dtype)
         if zero_point is not None:
-            zero_point = per_block("zero_point", checked_codes(zero_point, scheme, "zero_point"))
+            zero_point = checked_codes(zero_point, scheme.element, "zero_point")
+            zero_point = per_block("zero_point", zero_point)
         second_level = None
         if scheme.two_level:
             tensor_scale = 1.0 if tensor_scale is None else tensor_scale
@@ -285,15 +289,16 @@ class QArray(PackedArray):
 
     @property
     def scale(self) -> jax.Array | None:
-        """The scale of each block, in its stored type and with this tensor's rank."""
-        check_leaves(self)
-        return None if self._scale is None else from_stored(self, unnested(self._scale))
+        """The scale of each block, with this tensor's rank.
+
+        It has the dtype of its format, or is decoded to float32 if the format has none.
+        """
+        return self._shown(self._scale)
 
     @property
     def offset(self) -> jax.Array | None:
         """The offset of each block, or None if the scheme has none. Nested ones come decoded."""
-        check_leaves(self)
-        return None if self._offset is None else from_stored(self, unnested(self._offset))
+        return self._shown(self._offset)
 
     @property
     def zero_point(self) -> jax.Array | None:
@@ -354,6 +359,15 @@ class QArray(PackedArray):
     def _axes(self) -> tuple[int, ...]:
         """The stored axis that each of the tensor's axes shows, counted from the end."""
         return (*range(-len(self.data.shape), -len(self._order)), *self._order)
+
+    def _shown(self, terms: Any) -> jax.Array | None:
+        """Return a leaf of scales or offsets as numbers, in this tensor's order of axes."""
+        check_leaves(self)
+        fmt = self.scheme.scale_format
+        if terms is None or fmt is None:
+            return None
+        numbers = unnested(terms) if has_own_dtype(fmt) else stored_terms(self, terms)
+        return from_stored(self, numbers)
 
     def _transposed(self, axes: Sequence[int]) -> "QArray":
         check_one_axis(self)

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from numfmt.formats import FloatFormat, Format, TableFormat
+from numfmt.formats import FloatFormat, Format, PositFormat, TableFormat
 from numfmt.formats.bits import MAGNITUDE, to_bits
 from numfmt.formats.hadamard import hadamard
+from numfmt.formats.posits import posits_around
 from numfmt.formats.printing import shown
 from numfmt.formats.widening import as_real, to_device, widen
 from numfmt.quant.conversion import dequantize, quantize
@@ -112,7 +113,10 @@ def limits(fmt: Format) -> tuple[float, float]:
     if isinstance(fmt, TableFormat):
         below, above = np.diff(fmt.values)[[0, -1]]
     elif isinstance(fmt, FloatFormat):
-        below = above = max(2 ** (np.floor(np.log2(fmt.max)) - fmt.mantissa_bits), fmt.smallest)
+        exponent = max(np.floor(np.log2(fmt.max)), fmt.min_exponent)
+        below = above = 2 ** (exponent - fmt.mantissa_bits)
+    elif isinstance(fmt, PositFormat) and fmt.bits > 2:
+        below = above = fmt.max - posits_around(0.75 * fmt.max, fmt)[0]
     else:
-        below = above = 1
+        below = above = fmt.smallest
     return float(fmt.min - below / 2), float(fmt.max + above / 2)

@@ -2,14 +2,14 @@
 
 import dataclasses
 import math
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from numfmt.formats import FloatFormat, Format, TableFormat, decode, encode
+from numfmt.formats import FloatFormat, Format, TableFormat, decode
 from numfmt.formats.bits import INFINITY, MAGNITUDE, SIGN, from_bits, to_bits
 from numfmt.formats.packing import pad_axis
 from numfmt.formats.registry import E8M0
@@ -22,6 +22,7 @@ from numfmt.quant.elements import (
     decode_elements,
     encode_elements,
 )
+from numfmt.quant.scale_codes import decode_scales, encode_scales, largest_scale
 from numfmt.quant.scheme import Scheme
 
 _REFITS = 2
@@ -36,7 +37,7 @@ class Scales(NamedTuple):
 
     def grid(self, scheme: Scheme) -> Grid:
         """Decode the scales to the step and the zero point of each block."""
-        step = decode(self.codes, _scale_format(scheme))
+        step = decode_scales(self.codes, _scale_format(scheme))
         return Grid(step if self.tensor is None else step * self.tensor, self.zero)
 
 
@@ -84,7 +85,7 @@ def choose_scales(
     scales = _with_zero_point(Scales(codes, scheme.implied_zero, tensor), below, scheme)
     if scheme.scale == "search":
         scales = _search(blocks, scales, below, extent, scheme, importance)
-    nan = encode(np.float32(np.nan), fmt)
+    nan = encode_scales(np.float32(np.nan), fmt)
     return lax.optimization_barrier(scales._replace(codes=jnp.where(finite, scales.codes, nan)))
 
 
@@ -135,8 +136,8 @@ def _below_zero(bits: jax.Array) -> jax.Array:
 def _moved(start: Scales, move: jax.Array, below: jax.Array | None, scheme: Scheme) -> Scales:
     """Apply one of `_moves` to the scales, and fit the zero points to the result."""
     fmt = _scale_format(scheme)
-    first = decode(start.codes, fmt)
-    if fmt.mantissa_bits <= 3:
+    first = decode_scales(start.codes, fmt)
+    if _is_coarse(fmt):
         scale = decode(jnp.clip(start.codes.astype(jnp.int32) + move, 0, fmt.max_code), fmt)
     else:
         scale = first * move
@@ -144,7 +145,12 @@ def _moved(start: Scales, move: jax.Array, below: jax.Array | None, scheme: Sche
     return _with_zero_point(trial, None if below is None else below * divide(scale, first), scheme)
 
 
-def _scale_format(scheme: Scheme) -> FloatFormat:
+def _is_coarse(fmt: Format) -> TypeGuard[FloatFormat]:
+    """Say whether a format has so few scales in each binade that a search can try them all."""
+    return isinstance(fmt, FloatFormat) and fmt.mantissa_bits <= 3
+
+
+def _scale_format(scheme: Scheme) -> Format:
     assert scheme.scale_format is not None
     return scheme.scale_format
 
@@ -162,30 +168,42 @@ def block_max(magnitudes: jax.Array) -> jax.Array:
 
 def _tensor_scale(extent: jax.Array, levels: float, scheme: Scheme) -> jax.Array:
     # A search also tries larger scales. Halving keeps every absmax scale among those storable.
-    top = _scale_format(scheme).max / (2 if scheme.scale == "search" else 1)
+    top = largest_scale(_scale_format(scheme)) / (2 if scheme.scale == "search" else 1)
     largest = from_bits(to_bits(extent).max(initial=0))
     least = SMALLEST_NORMAL * (1 if levels >= 1 else 2 / levels)  # times `levels`, it stays normal
-    return jnp.maximum(divide(largest, levels * top), least)
+    if top < 1:  # and so it does times the largest scale
+        least *= 2 / top
+    scale = jnp.maximum(divide(largest, levels * top), least)
+    # With few or small block scales, even the least of them could take an element past float32.
+    least_reach = max(_widest(scheme) * _scale_format(scheme).smallest, 1)
+    if levels * top >= 2 * least_reach:
+        return scale
+    return jnp.minimum(scale, SAFELY_FINITE / least_reach * (1 - 2.0**-22))
+
+
+def _widest(scheme: Scheme) -> float:
+    """Return the greatest factor by which a scale is multiplied."""
+    # An E8M0 scale is applied as its reciprocal, which must not be subnormal.
+    return max(-scheme.range[0], scheme.range[1], 2.0 if scheme.scale_format == E8M0 else 1.0)
 
 
 def _storable(
     scale: jax.Array, tensor: jax.Array | None, scheme: Scheme, rounding: Rounding = "nearest_even"
 ) -> jax.Array:
     """Encode scales, within the range that `storable_codes` allows."""
-    return jnp.clip(encode(scale, _scale_format(scheme), rounding), *storable_codes(tensor, scheme))
+    codes = encode_scales(scale, _scale_format(scheme), rounding)
+    return jnp.clip(codes, *storable_codes(tensor, scheme))
 
 
 def storable_codes(tensor: jax.Array | None, scheme: Scheme) -> tuple[jax.Array, jax.Array]:
     """Find the least and greatest scale with which no step flushes and no value overflows."""
     fmt = _scale_format(scheme)
-    # An E8M0 scale is applied as its reciprocal, which must not be subnormal.
-    widest = max(-scheme.range[0], scheme.range[1], 2.0 if fmt == E8M0 else 1.0)
-    ceiling = jnp.float32(SAFELY_FINITE / widest)
+    ceiling = jnp.float32(SAFELY_FINITE / _widest(scheme))
     floor = jnp.float32(fmt.smallest if fmt == E8M0 else max(fmt.smallest, SMALLEST_NORMAL))
     if tensor is not None:
         floor = jnp.maximum(floor, SMALLEST_NORMAL / from_bits(to_bits(tensor) & INFINITY))
         ceiling /= jnp.maximum(tensor, 1)
-    return encode(floor, fmt), encode(ceiling, fmt, "down")
+    return encode_scales(floor, fmt, "up"), encode_scales(ceiling, fmt, "down")
 
 
 def _with_zero_point(scales: Scales, below: jax.Array | None, scheme: Scheme) -> Scales:
@@ -235,11 +253,11 @@ def _search(
         """Try the least-squares scale for the elements chosen so far."""
         values = rounded(best[0])
         ratio = jnp.nan_to_num(total(values * (blocks * unit)) / total(values * values), nan=1)
-        codes = _storable(decode(best[0].codes, fmt) * ratio, start.tensor, scheme)
+        codes = _storable(decode_scales(best[0].codes, fmt) * ratio, start.tensor, scheme)
         return attempt(best, best[0]._replace(codes=codes))
 
     best, _ = lax.scan(neighbour, (start, error(start)), jnp.asarray(_moves(scheme)))
-    if fmt.mantissa_bits > 3:
+    if not _is_coarse(fmt):
         best = lax.fori_loop(0, _REFITS, refit, best)
     return best[0]
 
@@ -251,7 +269,7 @@ def _moves(scheme: Scheme) -> np.ndarray:
     """
     fmt = _scale_format(scheme)
     element = scheme.element
-    if fmt.mantissa_bits <= 3:
+    if _is_coarse(fmt):
         octave = 2**fmt.mantissa_bits
         steps = range(-max(1, octave * 3 // 4), octave + 1)
         return np.array([step for step in steps if step], np.int32)

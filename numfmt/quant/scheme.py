@@ -4,9 +4,7 @@ import dataclasses
 import re
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
-import jax.numpy as jnp
-
-from numfmt.formats import FloatFormat, Format, IntFormat, TableFormat, get_format
+from numfmt.formats import Format, IntFormat, TableFormat, get_format
 from numfmt.formats.registry import (
     BF16,
     E2M1,
@@ -16,11 +14,13 @@ from numfmt.formats.registry import (
     FP32,
     NF4,
     FormatLike,
-    native_dtype,
+    is_of_a_family,
 )
+from numfmt.quant.scale_codes import largest_scale
 
 Block = int | tuple[int, int] | Literal["channel", "tensor"]
 ScaleRule = Literal["absmax", "ceil", "search", "signed"]
+WIDEST_SCALED = 2**17  # A format that reaches further takes no scale.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Scheme:
       element: the format of each value.
       block: what shares a scale. A length along the quantized axis; `(rows, length)` for a tile;
         `"channel"` for the whole axis; or `"tensor"`.
-      scale_format: the type of a stored scale, or None for no scales.
+      scale_format: the format of a stored scale, which may be any; or None for no scales.
       scale: the rule that picks each scale. `"absmax"` maps the largest magnitude to the largest
         element (with E8M0 scales, the OCP floor rule); `"ceil"` rounds that scale up, so that
         nothing clips; `"search"` looks for the storable scale of least squared error; `"signed"`
@@ -54,7 +54,7 @@ class Scheme:
     element: Format
     _: dataclasses.KW_ONLY
     block: Block = "channel"
-    scale_format: FloatFormat | None = FP32
+    scale_format: Format | None = FP32
     scale: ScaleRule = "absmax"
     symmetric: bool = True
     two_level: bool = False
@@ -109,6 +109,12 @@ class Scheme:
                 "offsets, nested scales and the signed rule need blocks of one length and signed "
                 "scales, with no zero point or tensor scale"
             )
+        last_level = self.nested.scale_format if self.nested else fmt
+        if last_level is not None and not last_level.has_nan:
+            raise ValueError(
+                "offsets, nested scales and the signed rule need scales that have NaN, unlike "
+                f"{last_level.name}"
+            )
         if self.offsets and not (isinstance(self.element, IntFormat | TableFormat)):
             raise ValueError(f"offsets go with integers or a table, not {self.element.name}")
         inner = self.nested
@@ -128,21 +134,20 @@ class Scheme:
         if not self.element.has_nan:
             raise ValueError(f"{self.element.name} has no NaN, so it needs scales to carry one")
 
-    def _check_scaled(self, scale_format: FloatFormat) -> None:
-        if native_dtype(scale_format) is None or not scale_format.has_nan:
-            raise ValueError(f"scales need a float dtype that has NaN, not {scale_format.name}")
-        if not hasattr(jnp, str(native_dtype(scale_format))):
+    def _check_scaled(self, scale_format: Format) -> None:
+        if largest_scale(scale_format) < 2.0**-100 or scale_format.smallest > 2.0**100:
             raise ValueError(
-                f"scales cannot be {scale_format.name}: JAX has no arrays of that type"
+                f"scales need a positive value between 2^-100 and 2^100, which {scale_format.name} "
+                "lacks"
             )
         low, high = self.range
         from_zero = low == 0 and (self.offsets or isinstance(self.element, TableFormat))
-        if not ((low < 0 or from_zero) and 0 < high <= 2**17):
+        if not ((low < 0 or from_zero) and 0 < high <= WIDEST_SCALED):
             raise ValueError(
                 f"scaled elements must have both signs and a range within 2^17; "
                 f"{self.element.name} spans {low:g} to {high:g}"
             )
-        if self.two_level and scale_format.max > 2**17:
+        if self.two_level and scale_format.max > WIDEST_SCALED:
             raise ValueError(f"{scale_format.name} scales need no second level")
 
     @property
@@ -268,7 +273,7 @@ def get_scheme(scheme: SchemeLike, **options: Any) -> Scheme:
     """Look up a scheme by name (in any case), and replace any of `Scheme`'s fields.
 
     An element format that names no scheme, such as `"e2m2"` or `"int5"`, gets a bf16 scale for
-    each 32 values.
+    each 32 values. One whose range needs no scale, such as `"posit8"`, gets none.
 
     Args:
       scheme: a name, or a `Scheme`.
@@ -296,12 +301,15 @@ def _named(given: object) -> Scheme:
         return named[name]
     if name.startswith("lossless"):
         raise ValueError("this takes a scheme that rounds, such as int8; not a lossless one")
-    if not re.fullmatch(r"e\d+m\d+|u?int\d+", name):
+    if not (is_of_a_family(name) or re.fullmatch(r"u?int\d+|tf32|ternary", name)):
         raise ValueError(
             f"unknown scheme {given!r}; use one of {', '.join(named)}, or an element "
             "format such as e2m2 or int5"
         )
-    return Scheme(get_format(name), block=32, scale_format=BF16, name=name)
+    element = get_format(name)
+    if element.signed and element.has_nan and element.max > WIDEST_SCALED:
+        return Scheme(element, scale_format=None, name=name)
+    return Scheme(element, block=32, scale_format=BF16, name=name)
 
 
 def without_rule(scheme: Scheme) -> Scheme:

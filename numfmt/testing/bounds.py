@@ -5,13 +5,16 @@ Nothing here calls the code that rounds, so a fault there cannot hide in its own
 
 import numpy as np
 
-from numfmt.formats import FloatFormat, TableFormat
+from numfmt.formats import FloatFormat, Format, PositFormat, TableFormat
 from numfmt.formats.registry import E8M0
 from numfmt.quant import Scheme
 from numfmt.quant.blocks import block_shape
+from numfmt.quant.scale_codes import largest_scale
 from numfmt.quant.scheme import is_fitted
+from numfmt.testing import grids
 
 _TINY, _HUGE = 2.0**-126, float(np.finfo(np.float32).max)
+_ALMOST = 1 - 2.0**-20  # more than float32's roundings take off
 
 
 def scheme_bound(x: np.ndarray, scheme: Scheme, steps: float) -> np.ndarray:
@@ -27,12 +30,15 @@ def scheme_bound(x: np.ndarray, scheme: Scheme, steps: float) -> np.ndarray:
         clipped = greatest / 2 + extent - levels * least
         clipped = np.where(np.abs(x) + greatest > _HUGE, np.maximum(clipped, greatest), clipped)
     if isinstance(element, FloatFormat):
-        nearest_zero = element.smallest * (1 if element.subnormals else 2)
+        is_gradual = element.subnormals and not element.flush_to_zero
+        nearest_zero = element.smallest * (1 if is_gradual else 2)
         spacing = np.maximum(np.abs(x) * 2.0**-element.mantissa_bits, nearest_zero * greatest)
     elif isinstance(element, TableFormat):
         spacing = np.diff(element.values).max() * greatest
+    elif isinstance(element, PositFormat):  # whose ties are not midway
+        spacing = 2 * np.diff(grids.listed(element)).max() * greatest
     else:
-        spacing = greatest
+        spacing = element.smallest * greatest
     bound = np.maximum(steps * spacing, clipped)
     return bound + 2.0**-21 * (np.abs(x) + bound) + _TINY  # float32 rounds, and may flush
 
@@ -51,8 +57,11 @@ def tensor_scale(x: np.ndarray, scheme: Scheme) -> float:
         return 1.0
     assert scheme.scale_format is not None
     extent, levels = _extent_and_levels(x, scheme)
-    top = scheme.scale_format.max / (2 if scheme.scale == "search" else 1)
-    return max(extent.max() / levels / top, _TINY, 2 * _TINY / scheme.range[1])
+    top = largest_scale(scheme.scale_format) / (2 if scheme.scale == "search" else 1)
+    least = _TINY * (1 if levels >= 1 else 2 / levels) * (1 if top >= 1 else 2 / top)
+    widest = max(-scheme.range[0], scheme.range[1], 1)
+    most = _HUGE / max(widest * scheme.scale_format.smallest, 1) * (1 - 2.0**-21)
+    return min(max(extent.max() / levels / top, least), most)
 
 
 def scale_range(x: np.ndarray, scheme: Scheme) -> tuple[np.ndarray, np.ndarray]:
@@ -61,13 +70,25 @@ def scale_range(x: np.ndarray, scheme: Scheme) -> tuple[np.ndarray, np.ndarray]:
     assert fmt is not None
     extent, levels = _extent_and_levels(x, scheme)
     ideal, tensor = extent / levels, tensor_scale(x, scheme)
+    widest = max(-scheme.range[0], scheme.range[1], 2)
+    if not isinstance(fmt, FloatFormat):
+        least, greatest = _storable_around(ideal / tensor, fmt, 4 * _TINY / tensor)
+        finite = grids.neighbours(np.array(_HUGE / widest / max(tensor, 1) * _ALMOST), fmt)[0]
+        return np.minimum(least, finite.clip(0)) * tensor, greatest * tensor
     relative = max(2.0**-fmt.mantissa_bits, 2.0**-21)
     spacing = np.maximum(ideal * relative, max(fmt.smallest * tensor, 4 * _TINY))
     least = np.maximum(ideal - spacing, 0)
     if fmt == E8M0:  # the floor rule keeps the largest value in the top binade
         least = ideal * np.frexp(scheme.range[1])[0] if scheme.symmetric else ideal / 2
-    finite = _HUGE / max(-scheme.range[0], scheme.range[1], 2) / (1 + relative)
-    return np.minimum(least, min(fmt.max * tensor, finite)), ideal + spacing
+    most = min(largest_scale(fmt) * tensor, _HUGE / widest / (1 + relative))
+    return np.minimum(least, most), ideal + spacing
+
+
+def _storable_around(scale: np.ndarray, fmt: Format, floor: float) -> grids.Interval:
+    """The storable scales on each side of `scale`. The greater is not below `floor`."""
+    below = grids.neighbours(np.minimum(scale * _ALMOST, largest_scale(fmt)), fmt)[0]
+    above = grids.neighbours(np.maximum(scale / _ALMOST, max(floor, fmt.smallest)), fmt)[1]
+    return below.clip(0), above
 
 
 def per_block(combine: np.ufunc, x: np.ndarray, scheme: Scheme) -> np.ndarray:

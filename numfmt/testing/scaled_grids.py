@@ -6,7 +6,7 @@ and each element in turn is tried. Everything is in float64, with blocks along t
 
 import numpy as np
 
-from numfmt.formats import FloatFormat, Format, IntFormat
+from numfmt.formats import FloatFormat, Format, IntFormat, TableFormat
 from numfmt.formats.rounding import Rounding
 from numfmt.quant import Scheme
 from numfmt.testing import bounds, grids
@@ -24,8 +24,11 @@ def unexplained(
     `storage` is how far a narrow dtype may have moved each value.
     """
     least, greatest = bounds.scale_range(x, scheme)
-    if scheme.scale == "search":  # it tries from a third of the usual scale to twice that
-        least, greatest = least / 4, greatest * 4
+    if scheme.scale == "search":
+        # It tries from a third of the usual scale to twice that, or to eight subnormals further.
+        assert scheme.scale_format is not None
+        least_scale = scheme.scale_format.smallest * bounds.tensor_scale(x, scheme)
+        least, greatest = least / 4, greatest * 4 + 8 * least_scale
     largest = bounds.per_block(np.maximum, np.abs(values), scheme)
     is_positive = bounds.per_block(np.logical_or, values == largest, scheme)
     extreme = np.where(is_positive, largest, -largest)
@@ -46,7 +49,7 @@ def unexplained(
         scale = np.where(tried, scale, 1)
         steps = values / scale
         tolerance = np.abs(steps) * precision + storage / scale
-        faults = ~elements.explain(steps, x / scale, rounding, tolerance, precision)
+        faults = ~elements.explain(steps, x, scale, rounding, tolerance, precision)
         faults |= (largest > 0) & ~_is_storable(scale, x, scheme, precision)
         count = bounds.per_block(np.add, faults.astype(float), scheme)
         better = tried & (count < fewest)
@@ -73,17 +76,20 @@ class _ScaledElements:
     def explain(
         self,
         steps: np.ndarray,
-        ideal: np.ndarray,
+        x: np.ndarray,
+        scale: np.ndarray,
         rounding: Rounding,
         tolerance: np.ndarray,
         precision: np.ndarray,
     ) -> np.ndarray:
-        """Whether each of `steps` is an element that `ideal` may round to."""
+        """Whether each of `steps` is an element that `x / scale` may round to."""
         low, high = np.asarray(self.low), np.asarray(self.high)
         if not self.scheme.symmetric:  # the zero point is unknown, so the block's ends may clip
             low = bounds.per_block(np.minimum, np.rint(steps), self.scheme)
             high = bounds.per_block(np.maximum, np.rint(steps), self.scheme)
-        margin = np.abs(ideal) * precision + 2.0**-120
+        ideal = x / scale
+        flushed = np.where(np.abs(x) < 2.0**-126, np.abs(ideal), 0)
+        margin = np.abs(ideal) * precision + flushed + 2.0**-120
         least = grids.allowed(np.clip(ideal - margin, low, high), self.format, rounding)[0]
         greatest = grids.allowed(np.clip(ideal + margin, low, high), self.format, rounding)[1]
         fits = (steps >= least - tolerance) & (steps <= greatest + tolerance)
@@ -94,7 +100,7 @@ class _ScaledElements:
 
 def _least_magnitude(scheme: Scheme) -> float:
     element = scheme.element
-    return element.smallest if isinstance(element, FloatFormat) else 2.0**-8
+    return 2.0**-8 if isinstance(element, IntFormat | TableFormat) else element.smallest
 
 
 def _is_storable(

@@ -9,11 +9,19 @@ from hypothesis import reject
 from hypothesis import strategies as st
 from jax.typing import DTypeLike
 
-from numfmt.formats import FloatFormat, Format, IntFormat, TableFormat
-from numfmt.formats.registry import BF16, E4M3, E8M0, FP16, FP32, NAMED_FORMATS
+from numfmt.formats import (
+    FixedFormat,
+    FloatFormat,
+    Format,
+    IntFormat,
+    PositFormat,
+    TableFormat,
+    get_format,
+)
+from numfmt.formats.registry import BF16, E4M3, E5M3FNU, E8M0, FP16, FP32, NAMED_FORMATS
 from numfmt.formats.types import Specials
 from numfmt.quant import Scheme
-from numfmt.quant.scheme import NAMED_SCHEMES
+from numfmt.quant.scheme import NAMED_SCHEMES, WIDEST_SCALED
 
 Shape = tuple[int, ...]
 # Each shape costs a compilation, so there are few: those at and around the usual blocks.
@@ -23,7 +31,10 @@ _TEXTURES = "zeros", "gaussian", "constant", "ties", "sparse", "outlier", "one-s
 
 
 def float_formats(max_bits: int = 32) -> st.SearchStrategy[FloatFormat]:
-    """The named floats, and signed ones of any split, bias and special values."""
+    """The named floats, those of P3109, and signed ones of any split, bias and special values.
+
+    Some of the last kind flush their subnormals to zero.
+    """
     if max_bits < 2:
         raise ValueError(f"a format has at least 2 bits, not {max_bits}")
 
@@ -33,26 +44,42 @@ def float_formats(max_bits: int = 32) -> st.SearchStrategy[FloatFormat]:
         mantissa = draw(st.integers(0, min(23, max_bits - 1 - exponent)))
         bias = 2 ** (exponent - 1) - 1 + draw(st.integers(-2, 7))
         specials = draw(st.sampled_from(get_args(Specials)))
-        return _if_valid(FloatFormat, exponent, mantissa, bias=bias, specials=specials)
+        options = {"bias": bias, "specials": specials, "flush_to_zero": draw(st.booleans())}
+        return _if_valid(FloatFormat, exponent, mantissa, **options)
 
-    return _named(FloatFormat, max_bits) | invented()
+    @st.composite
+    def p3109(draw: st.DrawFn) -> FloatFormat:
+        width = draw(st.integers(2, min(16, max_bits)))
+        precision = draw(st.integers(max(1, width - 7), width))
+        kind = draw(st.sampled_from(["se", "sf", "ue", "uf"]))
+        return _if_valid(get_format, f"p3109_k{width}p{precision}{kind}")
+
+    return st.one_of(_named(FloatFormat, max_bits), invented(), p3109())
 
 
 def formats(max_bits: int = 32) -> st.SearchStrategy[Format]:
-    """Floats, integers and tables."""
+    """Floats, integers, fixed point, posits, and tables of any length up to 16."""
 
-    def tables(bits: int) -> st.SearchStrategy[TableFormat]:
-        values = st.sets(st.integers(-256, 256), min_size=2**bits, max_size=2**bits)
-        return values.map(lambda each: TableFormat(tuple(n / 256 for n in sorted(each))))
+    @st.composite
+    def fixed_point(draw: st.DrawFn) -> FixedFormat:
+        bits = draw(st.integers(2, min(22, max_bits)))
+        return FixedFormat(bits, draw(st.integers(0, bits + 2)), signed=not draw(st.booleans()))
 
-    invented = st.integers(1, min(4, max_bits)).flatmap(tables)
-    return st.one_of(float_formats(max_bits), _named(IntFormat | TableFormat, max_bits), invented)
+    @st.composite
+    def posits(draw: st.DrawFn) -> PositFormat:
+        return PositFormat(draw(st.integers(2, min(16, max_bits))), draw(st.integers(0, 3)))
+
+    entries = st.sets(st.integers(-256, 256), min_size=2, max_size=2 ** min(4, max_bits))
+    tables = entries.map(lambda each: TableFormat(tuple(n / 256 for n in sorted(each))))
+    named = _named(IntFormat | PositFormat | TableFormat, max_bits)
+    return st.one_of(float_formats(max_bits), named, fixed_point(), posits(), tables)
 
 
 @st.composite
 def _invented_schemes(draw: st.DrawFn) -> Scheme:
     element = draw(formats(max_bits=8))
-    scale_format = draw(st.sampled_from([FP32, BF16, FP16, E4M3, E8M0]))
+    usual_scales = st.sampled_from([FP32, BF16, FP16, E4M3, E8M0, E5M3FNU])
+    scale_format = draw(formats(max_bits=16) if draw(st.booleans()) else usual_scales)
     return _if_valid(
         Scheme,
         element,
@@ -60,12 +87,12 @@ def _invented_schemes(draw: st.DrawFn) -> Scheme:
         scale_format=scale_format,
         scale=draw(st.sampled_from(["absmax", "ceil", "search"])),
         symmetric=not (isinstance(element, IntFormat) and draw(st.booleans())),
-        two_level=scale_format in (FP16, E4M3) and draw(st.booleans()),
+        two_level=scale_format.max <= WIDEST_SCALED and draw(st.booleans()),
     )
 
 
 def schemes() -> st.SearchStrategy[Scheme]:
-    """The named schemes, and any mix of element, block, scale type, rule and zero point."""
+    """The named schemes, and any mix of element, block, scale format, rule and zero point."""
     return st.sampled_from([*NAMED_SCHEMES.values()]) | _invented_schemes()
 
 

@@ -12,7 +12,13 @@ from numfmt.formats import FloatFormat, Format, IntFormat, get_format
 from numfmt.formats.registry import BF16, E2M1, E4M3, FP32, FormatLike
 from numfmt.formats.rounding import Rounding
 from numfmt.quant import Scheme, get_scheme
-from numfmt.quant.scheme import GGML_SCHEMES, NAMED_SCHEMES, is_fitted, takes_one_scale
+from numfmt.quant.scheme import (
+    GGML_SCHEMES,
+    NAMED_SCHEMES,
+    WIDEST_SCALED,
+    is_fitted,
+    takes_one_scale,
+)
 
 Reduction = Literal["max", "most_recent"] | Callable[[jax.Array], jax.Array]
 _REDUCTIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
@@ -20,7 +26,6 @@ _REDUCTIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "most_recent": lambda history: history[0],
 }
 _MOST_POINTS = 256
-_WIDEST_SCALED = 2**17  # the largest element that a `Scheme` takes under a scale
 
 
 @dataclasses.dataclass(frozen=True)
@@ -199,14 +204,14 @@ def as_scheme(given: Scheme | FormatLike | None) -> Scheme | None:
         return get_scheme(str(given))
     if fmt.name in NAMED_SCHEMES and fmt == get_format(fmt.name):
         return NAMED_SCHEMES[fmt.name]
-    if fmt.bits >= 16 or needs_no_scale(fmt):
+    if (fmt.bits >= 16 and fmt.has_nan) or needs_no_scale(fmt):
         return Scheme(fmt, scale_format=None, name=fmt.name)
     return Scheme(fmt, block=32, scale_format=BF16, name=fmt.name)
 
 
 def needs_no_scale(fmt: Format) -> bool:
     """Say whether a format has so wide a range, as bf16 does, that no scale goes with it."""
-    return fmt.max > _WIDEST_SCALED
+    return fmt.max > WIDEST_SCALED
 
 
 def scheme_text(scheme: Scheme | None) -> str:
@@ -269,7 +274,7 @@ def _check_scales(cast: Cast, scheme: Scheme) -> None:
         raise ValueError(f"row_scaled needs two levels of scales and 1D blocks, unlike {name}")
     if cast.row_scaled and cast.delayed:
         raise ValueError("row_scaled leaves no scale of the whole tensor for delayed scaling")
-    if cast.transformer_engine and not by_amax:
+    if cast.transformer_engine and not (by_amax and isinstance(scheme.scale_format, FloatFormat)):
         raise ValueError(f"Transformer Engine has no arithmetic for {name}")
     if cast.four_over_six:
         _check_four_over_six(cast, scheme, cast.four_over_six)

@@ -18,7 +18,7 @@ def activations(x: jax.Array, scheme: SchemeLike | None) -> tuple[jax.Array, jax
     if scheme is None:
         return x, casting.counted_unrounded(x)
     q = quantize(x, scheme)
-    return straight_through(_decoded, x, q), casting.counted(x, q)  # type: ignore[arg-type]
+    return straight_through(_decoded, x, q), casting.counted(x, q)
 
 
 def weights(w: jax.Array, scheme: SchemeLike) -> tuple[jax.Array, jax.Array]:
@@ -27,7 +27,7 @@ def weights(w: jax.Array, scheme: SchemeLike) -> tuple[jax.Array, jax.Array]:
         rounded, counts = jax.vmap(functools.partial(weights, scheme=scheme))(w)
         return rounded, counters.of_parts(counts)
     q = quantize(w, scheme, 0)
-    return straight_through(_decoded, w, q), casting.counted(w, q)  # type: ignore[arg-type]
+    return straight_through(_decoded, w, q), casting.counted(w, q)
 
 
 def parameter(w: jax.Array, axes: Axes, scheme: Scheme) -> tuple[jax.Array, jax.Array]:
@@ -43,7 +43,7 @@ def parameter(w: jax.Array, axes: Axes, scheme: Scheme) -> tuple[jax.Array, jax.
 
     matrices = axes.matrices(w)
     q, counts = jax.vmap(one_matrix)(matrices) if axes.stack else one_matrix(matrices[0])
-    rounded = straight_through(decoded, w, as_leaf(q, w.shape, axes))  # type: ignore[arg-type]
+    rounded = straight_through(decoded, w, as_leaf(q, w.shape, axes))
     stack = [w.shape[axis] for axis in axes.stack]
     return rounded, counts.reshape(*stack, counters.SIZE)
 

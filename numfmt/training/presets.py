@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any, ClassVar, Literal
 
-from numfmt.formats import Format, get_format
+from numfmt.formats import FloatFormat, Format, get_format
 from numfmt.formats.registry import FormatLike
 from numfmt.quant import get_scheme
 from numfmt.quant.scheme import SchemeLike
@@ -144,8 +144,8 @@ class CurrentScaling(_Preset):
         if self.per not in ("tensor", "row"):
             raise ValueError(f"per must be 'tensor' or 'row', not {self.per!r}")
         scheme = get_scheme("fp8" if self.per == "row" else "fp8-tensor", element=element)
-        # With one scale and a format that has NaN, this is Transformer Engine's current scaling.
-        is_theirs = self.per == "tensor" and element.has_nan
+        # With one scale and a float that has NaN, this is Transformer Engine's current scaling.
+        is_theirs = self.per == "tensor" and isinstance(element, FloatFormat) and element.has_nan
         return Cast(scheme, power_of_two=self.power_of_two, transformer_engine=is_theirs)
 
 

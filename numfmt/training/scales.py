@@ -9,12 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from numfmt.formats import Format, decode, encode
+from numfmt.formats import Format
 from numfmt.formats.bits import INFINITY, from_bits, to_bits
-from numfmt.formats.registry import E8M0, native_dtype
+from numfmt.formats.registry import E8M0
 from numfmt.quant import Scheme
 from numfmt.quant.division import divide
 from numfmt.quant.elements import in_steps
+from numfmt.quant.scale_codes import decode_scales, encode_scales, largest_scale, scale_dtype
 from numfmt.quant.scales import choose_scales, tensor_scale
 from numfmt.training.casts import Cast, has_float32_scales
 from numfmt.training.state import usable_amax
@@ -95,7 +96,8 @@ def largest_product(cast: Cast) -> float:
     scheme = cast.scheme
     assert scheme is not None and scheme.scale_format is not None
     options = cast.four_over_six
-    return scheme.element.max * (options.largest_scale if options else scheme.scale_format.max)
+    top = options.largest_scale if options else largest_scale(scheme.scale_format)
+    return scheme.element.max * top
 
 
 def encoding_scale(amax: jax.Array, cast: Cast) -> jax.Array:
@@ -109,9 +111,9 @@ def under_encoding_scale(ideal: jax.Array, encoding: jax.Array, scheme: Scheme) 
     fmt = scheme.scale_format
     assert fmt is not None
     ideal = jnp.where(jnp.isfinite(ideal), ideal, jnp.nan)
-    codes = encode(ideal, fmt, "up" if scheme.scale == "ceil" else "nearest_even")
+    codes = encode_scales(ideal, fmt, "up" if scheme.scale == "ceil" else "nearest_even")
     second_level = divide(jnp.float32(1), encoding)
-    step = decode(codes, fmt) * _by_row(second_level)
+    step = decode_scales(codes, fmt) * _by_row(second_level)
     reciprocal = jnp.minimum(divide(jnp.ones_like(step), step), _LARGEST)
     # Under a scale of zero every value is lost. With a factor of zero, it is counted as flushed.
     factors = jnp.where(step == 0, 0, reciprocal)
@@ -147,4 +149,4 @@ def _by_row(second_level: jax.Array) -> jax.Array:
 
 def _in_stored_type(codes: jax.Array, scheme: Scheme) -> jax.Array:
     assert scheme.scale_format is not None
-    return codes.view(native_dtype(scheme.scale_format))
+    return codes.view(scale_dtype(scheme.scale_format))

@@ -11,6 +11,12 @@ def test_names_dtypes_and_values_are_the_same_format():
     spellings = ["e4m3", "E4M3", "e4m3fn", "float8_e4m3fn", jnp.float8_e4m3fn]
     assert {nf.get_format(s) for s in spellings} == {nf.FloatFormat(4, 3, specials="fn")}
     assert nf.get_format(jnp.int4) == nf.IntFormat(4)
+    assert nf.get_format("p3109_k8p4sf") == nf.get_format("e4m3fnuz")
+    assert nf.get_format("tf32") == nf.get_format("e8m10")
+    assert nf.get_format("posit8es2") == nf.get_format("posit8") == nf.PositFormat(8, 2)
+    assert nf.get_format("ufixed8f3") == nf.FixedFormat(8, 3, signed=False)
+    assert nf.get_format("fp16_ftz") == nf.FloatFormat(5, 10, flush_to_zero=True)
+    assert nf.get_format("fp16_ftz") != nf.get_format("fp16")
 
 
 @pytest.mark.parametrize(
@@ -21,7 +27,15 @@ def test_names_dtypes_and_values_are_the_same_format():
         (lambda: nf.FloatFormat(8, 3, specials="finite"), "outside float32"),
         (lambda: nf.FloatFormat(4, 0), "needs a mantissa bit"),
         (lambda: nf.IntFormat(9), "2 to 8 bits"),
-        (lambda: nf.TableFormat((0, 1, 2)), "not 3"),
+        (lambda: nf.TableFormat((0,)), "not 1"),
+        (lambda: nf.get_format("p3109_k10p1se"), "float32 cannot hold p3109_k10p1se"),
+        (lambda: nf.get_format("p3109_k32p24se"), "outside float32"),
+        (lambda: nf.get_format("p3109_k4p5se"), "p from 1 to k"),
+        (lambda: nf.get_format("posit32"), "2 to 16 bits"),
+        (lambda: nf.PositFormat(16, 4), "outside float32"),
+        (lambda: nf.get_format("fixed32f16"), "2 to 22 bits"),
+        (lambda: nf.get_format("int8_ftz"), "no subnormals to flush"),
+        (lambda: nf.get_format("e8m0_ftz"), "need a zero"),
         (lambda: nf.TableFormat((1, 0)), "increasing"),
         (lambda: nf.encode(0.1, "fp32"), "too close to float32"),
         (lambda: nf.encode(1j, "e4m3"), "real numbers"),
@@ -33,6 +47,10 @@ def test_names_dtypes_and_values_are_the_same_format():
 def test_bad_input_names_its_cause(make, cause):
     with pytest.raises((ValueError, TypeError), match=cause):
         make()
+
+
+def test_a_code_past_the_end_of_a_table_is_no_number():
+    np.testing.assert_array_equal(nf.decode(np.arange(4), "ternary"), [-1, 0, 1, np.nan])
 
 
 def test_a_long_table():

@@ -1,5 +1,7 @@
 """Rounding keeps within the bounds, for whatever the strategies draw."""
 
+from typing import get_args
+
 import jax
 import jax.numpy as jnp
 from hypothesis import given, settings
@@ -7,8 +9,9 @@ from hypothesis import strategies as st
 
 import numfmt as nf
 from numfmt import testing
+from numfmt.formats.rounding import Rounding
 
-MODES = st.sampled_from(["nearest_even", "nearest_away", "toward_zero", "up", "down", "stochastic"])
+MODES = st.sampled_from(get_args(Rounding))
 
 
 def key_for(mode):

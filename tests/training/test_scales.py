@@ -136,8 +136,3 @@ def test_a_state_that_was_cast_is_refused(recipe, use):
     )
     with pytest.raises(TypeError, match="cast to bfloat16"):
         use(recipe, state)
-
-
-def test_a_scale_format_that_jax_lacks_is_refused():
-    with pytest.raises(ValueError, match="scales cannot be e5m3fnu"):
-        nf.get_scheme("nvfp4", scale_format="e5m3fnu")

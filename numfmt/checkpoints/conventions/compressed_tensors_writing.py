@@ -12,7 +12,7 @@ from numfmt.checkpoints.conventions import bit_streams, roles
 from numfmt.checkpoints.conventions.compressed_tensors import NAME, TOOL, activation_scheme
 from numfmt.checkpoints.layouts.buffers import to_buffers
 from numfmt.formats import IntFormat
-from numfmt.formats.registry import E4M3, E8M0
+from numfmt.formats.registry import BF16, E4M3, E8M0, FP16, FP32
 from numfmt.quant import QArray, Scheme, get_scheme
 from numfmt.quant.qarray import with_rotation
 from numfmt.quant.scheme import without_rule
@@ -32,7 +32,7 @@ def variant_for(scheme: Scheme, activations: Scheme | None) -> str | None:
     """Names the format that stores this scheme, or gives None if compressed-tensors has none."""
     if variant := _FIXED_VARIANTS.get(without_rule(scheme)):
         return variant
-    has_wide_scales = scheme.scale_format is not None and scheme.scale_format.bits >= 16
+    has_wide_scales = scheme.scale_format in (FP32, BF16, FP16)
     if not has_wide_scales or scheme.two_level or scheme.offsets or scheme.nested:
         return None
     if scheme.element == E4M3:

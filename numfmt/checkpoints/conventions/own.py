@@ -19,7 +19,7 @@ import numpy as np
 from numfmt.checkpoints.containers.safetensors_file import DTYPES
 from numfmt.checkpoints.conventions import roles
 from numfmt.checkpoints.conventions.tool import Declared, Json, Module, Tool
-from numfmt.formats import FloatFormat, IntFormat, TableFormat
+from numfmt.formats import FixedFormat, FloatFormat, IntFormat, PositFormat, TableFormat
 from numfmt.lossless import Compressed, decompress
 from numfmt.ops.prepared import check_leaves
 from numfmt.quant import QArray, Scheme, dequantize, qarray
@@ -41,7 +41,13 @@ class _RandomKey(NamedTuple):
 
 
 # Files hold the names on the left, so they must stay.
-_FORMATS = {"float": FloatFormat, "int": IntFormat, "table": TableFormat}
+_FORMATS = {
+    "float": FloatFormat,
+    "int": IntFormat,
+    "fixed": FixedFormat,
+    "posit": PositFormat,
+    "table": TableFormat,
+}
 _KINDS: dict[str, type] = {
     "quantized": QArray,
     "lossless": Compressed,
@@ -218,6 +224,9 @@ def scheme_to_json(scheme: Scheme) -> dict[str, Any]:
         for kind, cls in _FORMATS.items():
             if isinstance(getattr(scheme, key), cls):
                 content[key]["kind"] = kind
+        # Earlier releases refuse a field that they do not know, so it is there only if it is set.
+        if content[key] and not content[key].get("flush_to_zero"):
+            content[key].pop("flush_to_zero", None)
     content["nested"] = scheme.nested and scheme_to_json(scheme.nested)
     return {
         key: value for key, value in content.items() if value or key not in ("offsets", "nested")

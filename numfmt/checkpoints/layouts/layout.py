@@ -9,6 +9,7 @@ from numfmt.checkpoints.layouts.packing import Packing, Places, Shape
 from numfmt.formats import FloatFormat
 from numfmt.quant import Scheme, get_scheme
 from numfmt.quant.blocks import scale_shape
+from numfmt.quant.scale_codes import has_own_dtype
 from numfmt.quant.scheme import SchemeLike, block_text
 
 Placement = Literal["separate", "transposed", "swizzled", "before", "after"]
@@ -55,6 +56,10 @@ class Layout:
         object.__setattr__(self, "scheme", get_scheme(self.scheme))
         if self.bits not in (4, 8) or self.scheme.scale_format is None:
             raise ValueError(f"a layout holds scaled 4- or 8-bit codes, not {self.scheme.name}")
+        if not has_own_dtype(self.scheme.scale_format):
+            raise ValueError(
+                f"a layout holds scales that have a dtype, unlike {self.scheme.scale_format.name}"
+            )
         if self.bits == 8 and {self.codes.kind, self.zero_points.kind} - {"bytes", "words"}:
             raise ValueError("8-bit codes are packed in bytes or words")
         if self.scales not in get_args(Placement) or self.axis not in (-1, -2):
@@ -77,7 +82,7 @@ class Layout:
 
     @property
     def scale_format(self) -> FloatFormat:
-        assert self.scheme.scale_format is not None
+        assert isinstance(self.scheme.scale_format, FloatFormat)
         return self.scheme.scale_format
 
     @property

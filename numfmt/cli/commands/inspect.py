@@ -20,6 +20,7 @@ _SPECIALS = {
     "ieee": "infinities and NaNs in the top exponent",
     "fn": "NaN is all ones; no infinity",
     "fnuz": "NaN takes the code of -0; no infinity",
+    "extended": "NaN takes the code of -0, or else the last; infinity is the largest that is left",
     "finite": "none",
 }
 
@@ -70,19 +71,29 @@ def _inspect_model(source: str, json_file: Path | None, plot: Path | None) -> No
 
 def _facts(fmt: "Format") -> dict[str, Any]:
     facts = {"format": fmt.name, "bits": fmt.bits, "min": fmt.min, "max": fmt.max}
-    if isinstance(fmt, nf.IntFormat):
-        return facts | {"layout": "two's complement" if fmt.signed else "unsigned", "step": 1}
+    if isinstance(fmt, nf.IntFormat | nf.FixedFormat):
+        layout = "two's complement" if fmt.signed else "unsigned"
+        return facts | {"layout": layout, "step": fmt.smallest}
+    if isinstance(fmt, nf.PositFormat):
+        return facts | {
+            "layout": f"a sign, a regime, up to {fmt.es} exponent bits and a fraction",
+            "smallest_positive": fmt.smallest,
+            "precision": f"{fmt.precision} bits near 1, and fewer further out",
+            "special_values": "NaR takes the code of -0; no infinity",
+        }
     if isinstance(fmt, nf.TableFormat):
         values = " ".join(f"{value:.4g}" for value in fmt.values)
         return facts | {"layout": "an index into the values", "values": values}
     letters = "S" * fmt.signed + "E" * fmt.exponent_bits + "M" * fmt.mantissa_bits
+    zero = "" if fmt.subnormals else "; no zero"
+    flush = "; subnormals flush to zero" if fmt.flush_to_zero else ""
     return facts | {
         "layout": " ".join(filter(None, _fields(letters, fmt))),
         "exponent_bias": fmt.bias,
         "smallest_normal": math.ldexp(1, fmt.min_exponent),
         "smallest_positive": fmt.smallest,
         "precision": f"{fmt.mantissa_bits + 1} bits; relative step {2.0**-fmt.mantissa_bits:g}",
-        "special_values": _SPECIALS[fmt.specials] + ("" if fmt.subnormals else "; no zero"),
+        "special_values": _SPECIALS[fmt.specials] + zero + flush,
     }
 
 
@@ -96,11 +107,12 @@ def _stored(fmt: "Format", value: float) -> dict[str, Any]:
 
     if math.isnan(value) and not fmt.has_nan:
         raise ValueError(f"{fmt.name} has no NaN")
-    has_infinity = isinstance(fmt, nf.FloatFormat) and fmt.specials == "ieee"
+    has_infinity = isinstance(fmt, nf.FloatFormat) and fmt.has_infinity
+    keeps_infinity = math.isinf(value) and (has_infinity or isinstance(fmt, nf.PositFormat))
     # Formats this close to float32 take nothing wider.
     fine = isinstance(fmt, nf.FloatFormat) and fmt.mantissa_bits > 21
     x = np.float32(value) if fine else value
-    code = int(nf.encode(x, fmt, saturate=not (has_infinity and math.isinf(value))))
+    code = int(nf.encode(x, fmt, saturate=not keeps_infinity))
     stored = float(np.asarray(nf.decode(np.uint32(code), fmt)))
     digits, decoding = f"{code:0{fmt.bits}b}", f"{stored:.9g}"
     if isinstance(fmt, nf.FloatFormat):

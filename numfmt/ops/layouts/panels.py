@@ -20,11 +20,12 @@ from numfmt.ops.layouts.unpacked import Unpacked, input_units
 from numfmt.ops.layouts.words import fits_half, plane_widths
 from numfmt.quant import Scheme, platforms
 from numfmt.quant.qarray import static
+from numfmt.quant.scale_codes import decode_scales, encode_scales
 
 _WIDE = {BF16: DecoderKind.BF16, FP16: DecoderKind.FP16}
 _INTEGER_DECODERS = DecoderKind.INTEGERS, DecoderKind.BYTE_TABLE
 _SPARSE = 1 / 8  # a column is sparse if under this share of its weights are not zero
-_SCALES = {
+_SCALES: dict[Format, ScaleType] = {
     E4M3: ScaleType.E4M3,
     E8M0: ScaleType.E8M0,
     BF16: ScaleType.BF16,
@@ -69,7 +70,7 @@ class Panels:
         scale = zero = None
         if w.scale is not None:
             fmt: Any = self.scheme.scale_format
-            scale = _recoded(packing.by_column(w.scale, lanes), _scale_format(fmt), fmt)
+            scale = _recoded_scales(packing.by_column(w.scale, lanes), _scale_format(fmt), fmt)
         if w.zero is not None:
             zero = packing.by_column(w.zero, lanes) ^ _sign_bit(element)
         ones = jnp.ones(len(codes), jnp.float32)
@@ -149,7 +150,7 @@ def of(w: Unpacked, lanes: int) -> Panels:
     scale = zero = column_scale = None
     if w.scale is not None:
         assert fmt is not None
-        scale = by_block(_recoded(w.scale, fmt, _scale_format(fmt)))
+        scale = by_block(_recoded_scales(w.scale, fmt, _scale_format(fmt)))
     if w.zero is not None:
         zero = by_block(w.zero ^ _sign_bit(element))
     if fmt is not None or decoder == DecoderKind.FLOATS:
@@ -216,9 +217,19 @@ def _held_as(element: Format) -> Format:
     return element if element in _WIDE else FP32
 
 
-def _scale_format(fmt: FloatFormat) -> FloatFormat:
+def _scale_format(fmt: Format) -> Format:
     """Return the format in which the kernels read scales of this format."""
-    return fmt if fmt in _SCALES else BF16  # which holds every other 8-bit float
+    if fmt in _SCALES:
+        return fmt
+    fits_bf16 = fmt.precision <= BF16.precision and fmt.smallest >= 2.0**BF16.min_exponent
+    return BF16 if fits_bf16 else FP32
+
+
+def _recoded_scales(codes: jax.Array, old: Format, new: Format) -> jax.Array:
+    """Convert scales as `_recoded` does. Those of a format with no NaN may yet mark one."""
+    if old.has_nan and new.has_nan:
+        return _recoded(codes, old, new)
+    return encode_scales(decode_scales(codes, old), new)
 
 
 def _recoded(codes: jax.Array, old: Format, new: Format) -> jax.Array:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from numfmt.formats import IntFormat
+from numfmt.formats import FloatFormat, IntFormat
 from numfmt.formats.packing import pad_axis
 from numfmt.formats.registry import BF16, E2M1, E4M3, E8M0, FP16
 from numfmt.native.launch import per_device
@@ -141,6 +141,7 @@ def of(w: Unpacked, lookup: bool) -> Tiles:
 
     terms = None
     if layout.group is not None:
+        assert isinstance(scale_format, FloatFormat)
         scales = by_group(w.scale, scale_format.bias << scale_format.mantissa_bits)
         w = w.with_nan_columns(scales, scale_format)
         terms = scales if layout.has_word_terms else scales.astype(jnp.uint8)

@@ -18,6 +18,7 @@ from numfmt.quant.blocks import block_shape
 from numfmt.quant.decoding import stored_scale
 from numfmt.quant.elements import Grid, decode_elements
 from numfmt.quant.qarray import static
+from numfmt.quant.scale_codes import decode_scales
 from numfmt.quant.scheme import without_rule
 from numfmt.quant.storage import stored_zero_codes
 
@@ -66,14 +67,18 @@ class Unpacked:
     def values(self, column_scale: jax.Array | float = 1.0) -> jax.Array:
         """Decode to float32 `[N, K]`. With `column_scale[:, None]`, this equals `dequantize`."""
 
-        def spread(codes: jax.Array, fmt: Format) -> jax.Array:
-            return decode(codes, fmt).repeat(self.block, 1)[:, : self.codes.shape[1]]
+        def spread(by_block: jax.Array) -> jax.Array:
+            return by_block.repeat(self.block, 1)[:, : self.codes.shape[1]]
 
         scheme = self.scheme
         if scheme.scale_format is None:
             return decode(self.codes, scheme.element)
-        step = jnp.float32(1) if self.scale is None else spread(self.scale, scheme.scale_format)
-        zero = scheme.implied_zero if self.zero is None else spread(self.zero, scheme.element)
+        step = jnp.float32(1)
+        if self.scale is not None:
+            step = spread(decode_scales(self.scale, scheme.scale_format))
+        zero = (
+            scheme.implied_zero if self.zero is None else spread(decode(self.zero, scheme.element))
+        )
         return decode_elements(self.codes, Grid(step * column_scale, zero), scheme)
 
     def with_nan_columns(self, codes: jax.Array, fmt: Format) -> "Unpacked":

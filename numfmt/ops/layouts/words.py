@@ -5,7 +5,6 @@ With outputs along the last axis, decoding is the same shift for a whole vector 
 
 import dataclasses
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +19,7 @@ from numfmt.native.partitioning import Dimensions
 from numfmt.ops.layouts.unpacked import Unpacked, input_units
 from numfmt.quant import Scheme
 from numfmt.quant.qarray import static
+from numfmt.quant.scale_codes import decode_scales
 
 RUN = 32  # K is padded to a multiple of this, which fills whole words at any width
 
@@ -144,7 +144,9 @@ def elements(leading: jax.Array, fmt: Format) -> tuple[jax.Array, float]:
 
 def fits_half(fmt: Format) -> bool:
     """Say whether a shift makes the format's codes float16 values, up to one factor."""
-    if not isinstance(fmt, FloatFormat) or not fmt.signed or not fmt.subnormals:
+    if not isinstance(fmt, FloatFormat) or not fmt.signed:
+        return False
+    if not fmt.subnormals or fmt.flush_to_zero:
         return False
     if fmt.exponent_bits == 5:
         return fmt.specials == "ieee" and fmt.mantissa_bits <= 10
@@ -156,8 +158,7 @@ def block_terms(
 ) -> tuple[jax.Array | int | None, jax.Array | None]:
     """Decode the zero points and scales at inputs `0, stride, ...`. Either may be None."""
 
-    def sampled(codes: jax.Array, fmt: Any) -> jax.Array:
-        values = decode(codes, fmt)
+    def sampled(values: jax.Array) -> jax.Array:
         if len(values) == 1:
             return values
         repeats = w.block // stride
@@ -165,6 +166,8 @@ def block_terms(
         return jnp.pad(values, [(0, missing), (0, 0)]).repeat(repeats, 0)[:count]
 
     implied_zero = w.scheme.implied_zero or None
-    zero = implied_zero if w.zero is None else sampled(w.zero, w.scheme.element)
-    scale = None if w.scale is None else sampled(w.scale, w.scheme.scale_format)
-    return zero, scale
+    zero = implied_zero if w.zero is None else sampled(decode(w.zero, w.scheme.element))
+    if w.scale is None:
+        return zero, None
+    assert w.scheme.scale_format is not None
+    return zero, sampled(decode_scales(w.scale, w.scheme.scale_format))
