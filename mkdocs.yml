@@ -31,6 +31,7 @@ nav:
       - guides/quantizing.md
       - guides/functions.md
       - guides/training.md
+      - guides/emulation.md
       - guides/models.md
       - guides/commands.md
       - guides/calibration.md

@@ -24,6 +24,12 @@ SMALL = {
         "ROUNDINGS": ["nearest_even"],
         "OPERANDS": [("output", "activations"), ("input_gradient", "weights")],
     },
+    "solver_convergence": {
+        "SIZE": 32,
+        "STEPS": 2000,
+        "FORMATS": ["bf16"],
+        "ROUNDINGS": ["nearest_even", "stochastic"],
+    },
     "delayed_scaling": {"STEPS": 80, "VALUES": 1024},
     "exponent_entropy": {"SCHEMES": ["fp8"], "LENGTH": 8},
     "finding_a_layout": {"ROWS": 32, "COLUMNS": 256, "NOISES": [0, 1]},
@@ -36,6 +42,7 @@ EXPECTED = {
     "six_operands": lambda v: (
         v["baseline"] < 4 and all(0 < abs(c) < 9 for c in v["least"].values())
     ),
+    "solver_convergence": lambda v: v["gains"][0] > 2,
     "delayed_scaling": lambda v: "a history of 16 spoils 17 steps" in v["conclusion"],
     "exponent_entropy": lambda v: v["entropies"]["Gaussian"] == pytest.approx(2.545, abs=0.02),
     "finding_a_layout": lambda v: "7, 5, 3, 1, 6, 4, 2, 0" in v["conclusion"],

@@ -3,7 +3,7 @@
 import ast
 from typing import Any
 
-from numfmt import formats, quant, training
+from numfmt import emulation, formats, quant, training
 
 NAMED: dict[str, training.Recipe] = {
     "delayed": training.DelayedScaling(),
@@ -23,6 +23,7 @@ _CALLABLES: tuple[Any, ...] = (
     training.Delayed,
     training.FourOverSix,
     training.Hadamard,
+    emulation.Accumulator,
     quant.Scheme,
     quant.get_scheme,
     formats.FixedFormat,

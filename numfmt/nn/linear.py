@@ -1,12 +1,15 @@
 """A linear layer that multiplies from packed weights."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
+from numfmt.emulation import accumulators
+from numfmt.emulation import linear as emulated
 from numfmt.formats.hadamard import hadamard
 from numfmt.ops import Prepared, matmul, prepare
 from numfmt.ops.activations import both_quantized, rounded_inputs
@@ -28,6 +31,7 @@ class QuantizedLinear(nnx.Module):
         a two-level one. By default each input sets its own.
       dtype: the type to compute in; by default the input's, promoted with `param_dtype`.
       param_dtype: the type that the kernel had before it was quantized.
+      accumulator: sums the product as `emulation.matmul` does. The kernel must not be prepared.
     """
 
     def __init__(
@@ -39,6 +43,7 @@ class QuantizedLinear(nnx.Module):
         input_scale: ArrayLike | None = None,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.bfloat16,
+        accumulator: Any = None,
     ) -> None:
         self.in_features, self.out_features = kernel.shape[-2:]
         self.activations = None if activations is None else get_scheme(activations)
@@ -48,11 +53,16 @@ class QuantizedLinear(nnx.Module):
             check_weight(kernel)
             kernel = dataclasses.replace(kernel, rotation=1)  # type: ignore[arg-type]
         self.input_scale = nnx.data(_checked_scale(input_scale, self.activations))
-        if self.activations is None or platforms.likely_platform(kernel) == "cpu":
-            kernel = prepare(kernel)
-        # A GPU's tensor cores take both operands only as they are stored.
-        self.both_quantized = bool(self.activations and takes_quantized(self.activations, kernel))
-        self.kernel = nnx.Variable(kernel if self.both_quantized else prepare(kernel))
+        self.accumulator = None if accumulator is None else accumulators.resolved(accumulator)
+        self.both_quantized = False
+        if self.accumulator is None:
+            if self.activations is None or platforms.likely_platform(kernel) == "cpu":
+                kernel = prepare(kernel)
+            # A GPU's tensor cores take both operands only as they are stored.
+            scheme = self.activations
+            self.both_quantized = bool(scheme and takes_quantized(scheme, kernel))
+            kernel = kernel if self.both_quantized else prepare(kernel)
+        self.kernel = nnx.Variable(kernel)
         wrapped = bias is None or isinstance(bias, nnx.Variable)
         self.bias = nnx.data(bias if wrapped else nnx.Param(bias))
         self.dtype = dtype
@@ -65,7 +75,9 @@ class QuantizedLinear(nnx.Module):
             x = hadamard(x, self.rotation)
         kernel = self.kernel.get_value()
         scale = None if self.input_scale is None else self.input_scale[...]
-        if self.activations is None:
+        if self.accumulator is not None:
+            y = emulated.linear(x, kernel, self.accumulator, self.activations, scale)
+        elif self.activations is None:
             y = matmul(x, kernel)
         elif self.both_quantized:
             y = both_quantized(x, kernel, scale, self.activations)

@@ -12,7 +12,8 @@ from numfmt.quant.conversion import quantize_with
 from numfmt.tracing.differentiating import differentiated_as
 
 
-def _quantized(x: jax.Array, scheme: Scheme, scale: jax.Array | None) -> QArray:
+def quantized_inputs(x: jax.Array, scheme: Scheme, scale: jax.Array | None) -> QArray:
+    """Quantize activations, under a calibrated `scale` if one is given."""
     if scale is None:
         return quantize(x, scheme)
     return quantize_with(x, scheme, -1, "nearest_even", None, None, scale)
@@ -20,7 +21,9 @@ def _quantized(x: jax.Array, scheme: Scheme, scale: jax.Array | None) -> QArray:
 
 def rounded_inputs(x: jax.Array, scheme: Scheme, scale: jax.Array | None) -> jax.Array:
     """Round activations to `scheme`, under a calibrated `scale` if one is given."""
-    return straight_through(lambda x, scale: dequantize(_quantized(x, scheme, scale)), x, scale)
+    return straight_through(
+        lambda x, scale: dequantize(quantized_inputs(x, scheme, scale)), x, scale
+    )
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
@@ -28,7 +31,7 @@ def both_quantized(
     x: jax.Array, kernel: QArray | Prepared, scale: jax.Array | None, activations: Scheme
 ) -> jax.Array:
     """Quantize `x` and multiply it undecoded. The gradient is that of `matmul(x, kernel)`."""
-    y = matmul(_quantized(x, activations, scale), kernel).astype(x.dtype)
+    y = matmul(quantized_inputs(x, activations, scale), kernel).astype(x.dtype)
     return differentiated_as(y, matmul, x, kernel)
 
 

@@ -29,11 +29,17 @@ _TILES_PER_GROUP = 2
 
 
 def by_groups(
-    a: Operand, b: Operand, owners: jax.Array, used: jax.Array, multiply: Multiply
+    a: Operand,
+    b: Operand,
+    owners: jax.Array,
+    used: jax.Array,
+    multiply: Multiply,
+    loops: bool = False,
 ) -> jax.Array:
     """Multiply each tile of `[T, h, K]` by its group's matrix of `[E, K, N]`, into float32.
 
-    An unused tile gives zeros. `multiply` is the product of two matrices that a CPU takes.
+    An unused tile gives zeros. `multiply` is the product of two matrices that a CPU takes. With
+    `loops`, every platform takes it.
     """
     shape = (*a.shape[:2], b.shape[2])
 
@@ -47,6 +53,8 @@ def by_groups(
     if not a.size * b.size:
         return _zeros(shape, a, b, owners, used)
     operands = a, b, owners, used
+    if loops:
+        return looped(*operands)
     return platforms.on_platforms(*operands, cpu=looped, tpu=_ragged_rows, default=_batched_rows)
 
 
@@ -58,6 +66,7 @@ def summed_by_groups(
     groups: int,
     multiply: Multiply,
     shared_scales: bool,
+    loops: bool = False,
 ) -> jax.Array:
     """Multiply the tiles of `[T, K, h]` and `[T, h, N]`, and sum each group's into `[E, K, N]`.
 
@@ -75,6 +84,8 @@ def summed_by_groups(
 
     if not a.size * b.size * groups:
         return _zeros(shape, a, b, owners, used)
+    if loops:
+        return looped(a, b, owners, used)
     ragged = functools.partial(_ragged_sums, groups=groups, shared_scales=shared_scales)
     batched = functools.partial(_batched_sums, groups=groups)
     return platforms.on_platforms(a, b, owners, used, cpu=looped, tpu=ragged, default=batched)

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax.typing import DTypeLike
@@ -19,6 +19,9 @@ from numfmt.checkpoints import rounding, sources
 from numfmt.checkpoints.containers.folder import Source
 from numfmt.checkpoints.finite import check_finite
 from numfmt.checkpoints.selection import Targets, WeightShapes, fit, select
+from numfmt.emulation import accumulators
+from numfmt.emulation import linear as emulated
+from numfmt.formats import get_format
 from numfmt.llm import Config, Decoder, Score, evaluate, packing
 from numfmt.llm.calibration.blocks import layer_groups
 from numfmt.llm.calibration.tables import Key
@@ -50,6 +53,7 @@ from numfmt.quant.scheme import SchemeLike
 from numfmt.reporting import Progress, Record, Stage, stages
 
 _NOT_TIMED = Choice("none", "the model does not fit in memory, so it is not timed")
+_EMULATED = Choice("emulated", "the sums are emulated, so they are not timed")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,6 +93,7 @@ class _Request:
     corpus: Corpus | None
     windows: int
     length: int
+    accumulator: Any
 
     @property
     def calibration_windows(self) -> int:
@@ -116,6 +121,7 @@ def compare(
     plain: bool = False,
     embeddings: SchemeLike | None = None,
     activations: SchemeLike | None = None,
+    accumulator: Any = None,
     text: Source | None = None,
     field: str | None = None,
     windows: int = 8,
@@ -137,6 +143,8 @@ def compare(
       plain: whether to score each scheme rounded plainly too, if the method calibrates.
       embeddings: a scheme for the embedding and the output head.
       activations: a scheme for the layers' inputs.
+      accumulator: sums the quantized layers as `emulation.matmul` does, such as `"H100"`. Their
+        speed is then not measured.
       text: a file to score. By default, seeded samples from the model.
       field: of the file's records.
       windows: how many to score.
@@ -170,15 +178,17 @@ def compare(
         corpus=corpus_of(text, field, stored),
         windows=windows,
         length=length,
+        accumulator=None if accumulator is None else accumulators.resolved(accumulator),
     )
     stage = stages(progress)
     if stored and stored.obstacle:
-        if request.method != "rtn" or activations or text or beside:
+        if request.method != "rtn" or activations or accumulator or text or beside:
             raise ValueError(
                 f"only sizes and weight errors can be had for this model: {stored.obstacle}"
             )
         return _weights_alone(stored, request, stage)
 
+    _check_accumulator(request, opened.dtype if isinstance(opened, Decoder) else dtype or "float32")
     for each in request.beside:
         _ = each.config  # a wrong path is found before any work
     name = stored or "the model"
@@ -207,6 +217,17 @@ def _candidates(
         options = options_for(config, given, block=block if has_block_length(storage) else None)
         candidates.append(_Candidate(storage, options.targets.activations, options))
     return tuple(candidates)
+
+
+def _check_accumulator(request: _Request, dtype: DTypeLike) -> None:
+    """Refuse a row that the accumulator cannot sum, before any weight is read."""
+    if request.accumulator is None:
+        return
+    for each in request.candidates:
+        weights = each.storage if isinstance(each.storage, Scheme) else get_scheme("bf16")
+        inputs = each.activations or get_format(np.dtype(dtype))
+        if obstacle := emulated.why_not(request.accumulator, inputs, weights):
+            raise ValueError(f"cannot sum {each.storage.name} by {inputs.name} inputs: {obstacle}")
 
 
 def _check_loaded(model: Decoder, request: _Request, dtype: DTypeLike | None) -> None:
@@ -250,6 +271,7 @@ class _Converter:
         self._original = original
         self._shapes = in_memory.weight_shapes(original)
         self._tokens = tokens
+        self._accumulator = request.accumulator
         self._store = store
         self._stage = stage
         self._ends = dense
@@ -276,7 +298,9 @@ class _Converter:
             original, candidate.options, tool, self._tokens, self._store, self._stage
         )
         calibrated = calibrator.run(schemes)
-        blocks = in_memory.calibrated_blocks(original, calibrated, candidate.activations)
+        blocks = in_memory.calibrated_blocks(
+            original, calibrated, candidate.activations, self._accumulator
+        )
         variant = self._with_ends(scheme, *blocks)
         model = in_memory.calibrated_tables(variant.model, original, calibrated)
         return variant._replace(model=model)
@@ -285,7 +309,9 @@ class _Converter:
         self, candidate: _Candidate, on_block: Callable[[], object] = lambda: None
     ) -> _Variant:
         storage = candidate.storage_for(self._shapes)
-        blocks = in_memory.quantize_blocks(self._original, storage, on_block, candidate.activations)
+        blocks = in_memory.quantize_blocks(
+            self._original, storage, on_block, candidate.activations, self._accumulator
+        )
         return self._with_ends(storage, *blocks)
 
     def _with_ends(self, storage: Storage, model: Decoder, footprint: Footprint) -> _Variant:
@@ -300,14 +326,15 @@ def _measured(
     """Score and time the model in each scheme. Calibration takes the `tokens` after the scored."""
     windows = request.windows
     dense = packing.packed(original)
-    is_timed = not is_streamed(original)
+    is_timed = not is_streamed(original) and request.accumulator is None
+    untimed = _NOT_TIMED if request.accumulator is None else _EMULATED
     # Compiling leaves a core idle, so other work runs beside it. Timing runs alone.
     with ThreadPoolExecutor(2) as pool, tempfile.TemporaryDirectory() as folder:
         if tokens is None:
             scored = pool.submit(list, scoring.sampled(dense, windows, request.length, stage))
         else:
             scored = pool.submit(list, tokens[:windows])
-        if not is_timed:  # a streamed model's blocks are read by one thread at a time
+        if is_streamed(original):  # a streamed model's blocks are read by one thread at a time
             scored.result()
         unseen = None if tokens is None else tokens[windows:]
         store = FileStore(Path(folder, "model"))
@@ -330,16 +357,18 @@ def _measured(
 
     rows = []
     for index, variant in enumerate(variants):
-        choice = packing.backend_of(variant.model) if is_timed else _NOT_TIMED
+        choice = packing.backend_of(variant.model) if is_timed else untimed
         rate = rates[index] if is_timed else None
         backend = choice.implementation
         rows.append(row_of(variant.storage, variant.footprint, scores[index], backend, rate))
     inputs = dict.fromkeys(each.activations.name for each in request.candidates if each.activations)
+    accumulator = request.accumulator
     setting = Record(
         scoring.setting_of(name, request.corpus, windows, request.length, original.dtype),
         method=request.method,
         embeddings=request.embeddings and request.embeddings.name,
         activations=" or ".join(inputs) or None,
+        accumulator=accumulator and str(getattr(accumulator, "name", accumulator)),
         backend=choice.implementation,
         backend_reason=choice.reason,
         layers=len(variants[0].footprint.layers),
@@ -400,6 +429,7 @@ def _weights_alone(model: StoredModel, request: _Request, stage: Stage) -> Compa
         method="rtn",
         embeddings=request.embeddings and request.embeddings.name,
         activations=None,
+        accumulator=None,
         layers=len(weights),
         not_scored=model.obstacle,
     )

@@ -37,7 +37,7 @@ class Comparison(Rows):
         )
         if setting.method != "rtn":
             yield f"Method: {setting.method}, calibrated on other windows"
-        for part in "embeddings", "activations":
+        for part in "embeddings", "activations", "accumulator":
             if setting[part]:
                 yield f"{part.capitalize()}: {setting[part]}, in every row but the original"
         headers = ["Scheme", "Block", "Bits", "Size MB", "SQNR dB", "KL ± s.e.", "Perplexity"]

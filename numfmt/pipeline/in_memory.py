@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -116,6 +116,7 @@ def quantize_blocks(
     scheme: Storage,
     on_block: Callable[[], object] = lambda: None,
     activations: Scheme | None = None,
+    accumulator: Any = None,
 ) -> tuple[Decoder, Footprint]:
     """Round each block's linear layers to nearest. A streamed model's are rounded as it runs."""
     footprint = _empty_footprint(model)
@@ -137,7 +138,7 @@ def quantize_blocks(
             else:
                 w = _lossless(block, scheme, path.__eq__)(path, kernel).mT
             footprint.add(name, kernel.mT, w)
-            return with_kernel(layer, w.mT, activations=activations)
+            return with_kernel(layer, w.mT, activations=activations, accumulator=accumulator)
 
         footprint.unquantized[index] = _other_bytes(block)
         converted = _swapped(block, swap)
@@ -148,7 +149,7 @@ def quantize_blocks(
 
 
 def calibrated_blocks(
-    model: Decoder, calibrated: Calibrated, activations: Scheme | None
+    model: Decoder, calibrated: Calibrated, activations: Scheme | None, accumulator: Any = None
 ) -> tuple[Decoder, Footprint]:
     """Give the model the blocks that calibration made of its own."""
     footprint = _empty_footprint(model)
@@ -166,7 +167,9 @@ def calibrated_blocks(
             scale = None
             if key in result.input_scales:
                 scale = np.array([result.input_scales[key]], np.float32)
-            return with_kernel(layer, w.mT, activations=activations, input_scale=scale)
+            return with_kernel(
+                layer, w.mT, activations=activations, input_scale=scale, accumulator=accumulator
+            )
 
         # Norms and biases take what was folded into them. The weights stay until they are swapped.
         block = model.layers[index]

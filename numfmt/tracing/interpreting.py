@@ -101,19 +101,31 @@ class Interpreter:
         return through(eqn, args, place, state)
 
     def through_call(self, eqn: Any, args: list[Any], place: Place, state: Any) -> Results:
-        params = eqn.params
-        body = params.get("jaxpr") or params.get("call_jaxpr") or params["call"]
-        scope = (*place.scope, params["name"]) if "name" in params else place.scope
-        # JAX traces its own functions once, so their operations bear the first caller's line.
-        in_library = place.in_library or _JAX in defined_in(body)
-        return self.run(body, args, Place(scope, place.traceback, in_library), state)
+        body, inside = _entered(eqn, place)
+        return self.run(body, args, inside, state)
 
     through_custom_vmap_call = through_call
 
     def through_rule(self, eqn: Any, args: list[Any], place: Place, state: Any) -> Results:
+        body, inside = _entered(eqn, place)
+        return self.with_own_derivative(body, args, eqn, args, inside, state)
+
+    def through_call_hi_primitive(
+        self, eqn: Any, args: list[Any], place: Place, state: Any
+    ) -> Results:
+        """From jax 0.11 on, some of JAX's functions are one primitive until they are lowered."""
+        expand = functools.partial(eqn.primitive.to_lojax, **eqn.params)
+        return self.with_own_derivative(
+            jax.make_jaxpr(expand)(*args), args, eqn, args, place, state
+        )
+
+    def with_own_derivative(
+        self, body: Any, operands: list[Any], eqn: Any, args: list[Any], place: Place, state: Any
+    ) -> Results:
+        """Run `body` on `operands` for the values, and differentiate them as `eqn` of `args`."""
         if not self.keeps_rules:
-            return self.through_call(eqn, args, place, state)
-        values, state = self.through_call(eqn, lax.stop_gradient(args), place, state)
+            return self.run(body, operands, place, state)
+        values, state = self.run(body, lax.stop_gradient(operands), place, state)
         return differentiated_as(values, functools.partial(bound, eqn), args), state
 
     def through_custom_linear_solve(
@@ -123,11 +135,9 @@ class Interpreter:
         lengths = eqn.params["const_lengths"]
         first = lengths.matvec + lengths.vecmat
         operands = [*args[first : first + lengths.solve], *args[sum(lengths) :]]
-        solve = eqn.params["jaxprs"].solve
-        if not self.keeps_rules:
-            return self.run(solve, operands, place, state)
-        values, state = self.run(solve, lax.stop_gradient(operands), place, state)
-        return differentiated_as(values, functools.partial(bound, eqn), args), state
+        return self.with_own_derivative(
+            eqn.params["jaxprs"].solve, operands, eqn, args, place, state
+        )
 
     def through_remat2(self, eqn: Any, args: list[Any], place: Place, state: Any) -> Results:
         def run(args: list[Any], state: Any) -> Results:
@@ -200,6 +210,16 @@ class Interpreter:
 def defined_in(body: Any) -> str:
     """Return the name and the file of the function that was traced to a jaxpr."""
     return getattr(body, "jaxpr", body).debug_info.func_src_info
+
+
+def _entered(eqn: Any, place: Place) -> tuple[Any, Place]:
+    """Return the body of a call, and the place of the operations in it."""
+    params = eqn.params
+    body = params.get("jaxpr") or params.get("call_jaxpr") or params["call"]
+    scope = (*place.scope, params["name"]) if "name" in params else place.scope
+    # JAX traces its own functions once, so their operations bear the first caller's line.
+    in_library = place.in_library or _JAX in defined_in(body)
+    return body, Place(scope, place.traceback, in_library)
 
 
 def _selected(lanes: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:

@@ -63,6 +63,15 @@ def as_matmul(product: Product, operands: list[Any]) -> Matmul:
     return _dot(x, w, inner[::-1], batch[::-1], lambda y: swapped(y, first, free))
 
 
+def as_matrices(
+    x: jax.Array, batch: Sequence[int], rows: Sequence[int], columns: Sequence[int]
+) -> jax.Array:
+    """Put the batch axes of `x` first, and flatten `rows` and `columns` to one axis each."""
+    batch_shape = [x.shape[axis] for axis in batch]
+    matrix_shape = [math.prod(x.shape[axis] for axis in group) for group in (rows, columns)]
+    return x.transpose([*batch, *rows, *columns]).reshape(batch_shape + matrix_shape)
+
+
 def swapped(y: jax.Array, first: int, middle: int) -> jax.Array:
     """The result of a dot whose operands changed sides."""
     return y.transpose([*range(first), *range(middle, y.ndim), *range(first, middle)])

@@ -94,10 +94,11 @@ class Experts:
     ) -> jax.Array:
         a, b = _contracting(name, a, b)
         one = functools.partial(backends.multiply, dtype=jnp.float32, choice=choice)
+        loops = choice.accumulator is not None
         if name != "weight_gradient":
-            return grouped.by_groups(a, b, self.owners, self.used, one).astype(dtype)
+            return grouped.by_groups(a, b, self.owners, self.used, one, loops).astype(dtype)
         tiles = self.owners, self.used, self.groups
-        return grouped.summed_by_groups(a, b, *tiles, one, self.shared_scales).astype(dtype)
+        return grouped.summed_by_groups(a, b, *tiles, one, self.shared_scales, loops).astype(dtype)
 
     def _largest_in_group(self, owner: jax.Array, amaxes: jax.Array) -> jax.Array:
         of_all_tiles = lax.all_gather(amaxes, _TILES)

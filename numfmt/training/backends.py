@@ -6,11 +6,12 @@ That choice is made within each shard, since a collective in a branch can deadlo
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 
+from numfmt.emulation import linear as emulated
 from numfmt.ops import Choice, scaled, scaled_native
 from numfmt.quant import QArray, platforms
 from numfmt.training import fp8_kernels, native_passes, passes, shards
@@ -27,12 +28,14 @@ class Backends(NamedTuple):
       family: the name of the GPU kernels that serve the recipe, or None for XLA.
       kernels: the settings of those GPU kernels.
       named: whether the caller named the back end, which then runs on any platform.
+      accumulator: the one that is emulated in place of any back end's product, or None.
     """
 
     native: bool = False
     family: str | None = None
     kernels: Choice = Choice("xla", "no kernel serves the recipe")
     named: bool = False
+    accumulator: Any = None
 
 
 XLA = Backends()
@@ -70,6 +73,8 @@ def multiply(
     a: scaled.Operand, b: scaled.Operand, dtype: jax.typing.DTypeLike, choice: Backends
 ) -> jax.Array:
     """Multiply `[M, K]` by `[K, N]` with float32 sums, and convert the result to `dtype`."""
+    if choice.accumulator is not None:
+        return emulated.product(a, b, choice.accumulator).astype(dtype)
     on_shard = functools.partial(_multiply, choice=choice)
     return shards.product(on_shard, a, b, choice.named).astype(dtype)
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 from numfmt.native.launch import varying, varying_along
 from numfmt.ops.choice import Implementation
 from numfmt.quant.sharding import spec_of
-from numfmt.tracing.matrices import in_tiles
+from numfmt.tracing.matrices import as_matrices, in_tiles
 from numfmt.training import arrangements, counters, kernel_choice, keys, products
 from numfmt.training.derivatives import Probe
 from numfmt.training.dot_state import DotState, check_dot_types, check_single
@@ -217,8 +217,8 @@ def _dot(
     (lhs_inner, rhs_inner), (lhs_batch, rhs_batch) = dimensions
     rows = [axis for axis in range(lhs.ndim) if axis not in lhs_inner + lhs_batch]
     columns = [axis for axis in range(rhs.ndim) if axis not in rhs_inner + rhs_batch]
-    x = _as_matrices(lhs, lhs_batch, rows, lhs_inner)
-    w = _as_matrices(rhs, rhs_batch, rhs_inner, columns)
+    x = as_matrices(lhs, lhs_batch, rows, lhs_inner)
+    w = as_matrices(rhs, rhs_batch, rhs_inner, columns)
     shape = [lhs.shape[axis] for axis in (*lhs_batch, *rows)] + [rhs.shape[a] for a in columns]
     in_batch = math.prod(x.shape[:-2]) != 1
     if not in_batch:
@@ -264,7 +264,9 @@ def _options(
     in_batch: bool,
 ) -> ProductOptions:
     x_type, w_type = (jax.ShapeDtypeStruct(each.shape[-2:], each.dtype) for each in (x, w))
-    differentiated, forward_only = kernel_choice.choose(implementation, x, w, dtype, state.recipe)
+    choices = kernel_choice.choose(implementation, x, w, dtype, state.recipe)
+    accumulator = state.recipe.accumulator
+    differentiated, forward_only = (each._replace(accumulator=accumulator) for each in choices)
     return ProductOptions(x_type, w_type, dtype, update, differentiated, forward_only, in_batch)
 
 
@@ -296,12 +298,3 @@ def _each_matrix(
     )
     y, threaded, x_counts, w_counts = each(x, w)
     return y, threaded, counters.of_parts(x_counts), counters.of_parts(w_counts)
-
-
-def _as_matrices(
-    x: jax.Array, batch: Sequence[int], rows: Sequence[int], columns: Sequence[int]
-) -> jax.Array:
-    """Put the batch axes of `x` first, and flatten `rows` and `columns` to one axis each."""
-    batch_shape = [x.shape[axis] for axis in batch]
-    matrix_shape = [math.prod(x.shape[axis] for axis in group) for group in (rows, columns)]
-    return x.transpose([*batch, *rows, *columns]).reshape(batch_shape + matrix_shape)

@@ -38,6 +38,7 @@ class _Preset(Recipe):
     input_gradient: Overrides = _derived(())
     weight_gradient: Overrides = _derived(())
     seed: int = _derived(0)
+    accumulator: Any = _option(None)
     forward: FormatLike = "e4m3"
     backward: FormatLike | None = "e4m3"
 
@@ -94,6 +95,7 @@ class DelayedScaling(_Preset):
       reduction: as in `Delayed`.
       forward: the format of activations and weights.
       backward: the format of gradients, or None for a backward pass in full precision.
+      accumulator: as in `Recipe`.
 
     Raises:
       ValueError: if `history` is not positive, `margin` is beyond ±64, or `reduction` is unknown.
@@ -126,6 +128,7 @@ class CurrentScaling(_Preset):
       power_of_two: whether scales are rounded up to powers of two.
       forward: the format of activations and weights.
       backward: the format of gradients, or None for a backward pass in full precision.
+      accumulator: as in `Recipe`.
 
     Raises:
       ValueError: if `per` is neither.
@@ -158,6 +161,7 @@ class BlockScaling(_Preset):
       transformer_engine: whether the arithmetic is Transformer Engine's, as in `Cast`.
       forward: the format of activations and weights.
       backward: the format of gradients, or None for a backward pass in full precision.
+      accumulator: as in `Recipe`.
 
     Examples:
       >>> BlockScaling().weights.block
@@ -185,6 +189,7 @@ class MXFP8Scaling(_Preset):
       square_weights: whether a weight's blocks are 32x32, so that both passes see one weight.
       forward: the format of activations and weights.
       backward: the format of gradients, or None for a backward pass in full precision.
+      accumulator: as in `Recipe`.
 
     Examples:
       >>> MXFP8Scaling(square_weights=True).weights.block
@@ -217,6 +222,7 @@ class NVFP4Scaling(_Preset):
       transformer_engine: whether the arithmetic is Transformer Engine's, as in `Cast`.
       forward: the format of activations and weights.
       backward: the format of gradients, or None for a backward pass in full precision.
+      accumulator: as in `Recipe`.
 
     Raises:
       ValueError: if `gradient_scale` or `four_over_six` is none of those.
@@ -280,6 +286,7 @@ class MXFP4Scaling(_Preset):
       hadamard: the transform, as `Cast` takes it; None for none.
       forward: the format of activations and weights.
       backward: the format of gradients, or None for a backward pass in full precision.
+      accumulator: as in `Recipe`.
 
     Examples:
       >>> MXFP4Scaling().operands["input_gradient", "weights"].hadamard.points
@@ -317,6 +324,7 @@ class INT8Scaling(_Preset):
       seed: seeds the rounding if `init_dot` gets no key.
       forward: the format of activations and weights.
       backward: the format of gradients, or None for a backward pass in full precision.
+      accumulator: as in `Recipe`.
 
     Examples:
       >>> INT8Scaling().gradients
@@ -359,6 +367,7 @@ class FakeQuantization(Recipe):
     input_gradient: Overrides = _derived(())
     weight_gradient: Overrides = _derived(())
     seed: int = _derived(0)
+    accumulator: Any = _derived(None)
 
     def __init__(self, scheme: SchemeLike = "int4", activations: SchemeLike | None = None) -> None:
         object.__setattr__(self, "scheme", get_scheme(scheme))

@@ -10,6 +10,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
+from numfmt.emulation import accumulators
+from numfmt.emulation import linear as emulated
 from numfmt.formats import Format, get_format
 from numfmt.formats.registry import FP32, FormatLike
 from numfmt.formats.rounding import check_rounding
@@ -59,6 +61,8 @@ class Recipe:
       weight_gradient: the same for `x.T @ dy`.
       seed: picks the signs of Hadamard transforms, and seeds the stochastic rounding if `init_dot`
         gets no key.
+      accumulator: sums all three products as `emulation.matmul` does: a card's name, an
+        `Accumulator` or a format. With None they have float32 sums.
 
     Raises:
       ValueError: if a cast is not valid, or two do not go together. The message names the role.
@@ -77,6 +81,7 @@ class Recipe:
     input_gradient: Overrides = ()
     weight_gradient: Overrides = ()
     seed: int = 0
+    accumulator: Any = None
 
     # Whether `transform` rounds each whole parameter as it would be stored, and can export it.
     _stores_weights: ClassVar[bool] = False
@@ -90,6 +95,10 @@ class Recipe:
             object.__setattr__(self, product, _checked_overrides(getattr(self, product), product))
         for role in AXES:
             self._check_one_window(role)
+        if self.accumulator is not None:
+            object.__setattr__(self, "accumulator", accumulators.resolved(self.accumulator))
+            for product in PRODUCTS:
+                self._check_accumulator(product)
 
     @functools.cached_property
     def operands(self) -> Mapping[Operand, Cast | Literal["forward"]]:
@@ -101,7 +110,7 @@ class Recipe:
         }
 
     def replace(self, **changes: Any) -> "Recipe":
-        """Return a plain `Recipe` with some of its roles, overrides or its seed changed.
+        """Return a plain `Recipe` with some of its fields changed.
 
         Args:
           **changes: fields of `Recipe`. A role's new cast holds in both of its products, and
@@ -241,11 +250,13 @@ class Recipe:
                 parts.append(f"{product}={{{', '.join(pairs)}}}")
         if self.seed:
             parts.append(f"seed={self.seed}")
+        if self.accumulator is not None:
+            parts.append(f"accumulator={self.accumulator!r}")
         return f"Recipe({', '.join(parts)})"
 
     @functools.cached_property
     def _identity(self) -> tuple:
-        return *self.operands.values(), self.seed, self._stores_weights
+        return *self.operands.values(), self.seed, self.accumulator, self._stores_weights
 
     def _operands_of(self, product: str) -> dict[Role, Any]:
         """Apply a product's overrides, and give both of its operands the same transform."""
@@ -290,6 +301,15 @@ class Recipe:
                 f"{role} have one window of amaxes, so their two delayed casts need the same "
                 "element format and the same Delayed settings"
             )
+
+    def _check_accumulator(self, product: str) -> None:
+        """Refuse schemes that the accumulator cannot take. A dense operand's type comes later."""
+        roles = PRODUCTS[product]
+        casts = [self._casts(role).get(product) for role in roles]
+        schemes = [cast.scheme for cast in casts if cast and cast.scheme]
+        obstacle = len(schemes) == 2 and emulated.why_not(self.accumulator, *schemes)
+        if obstacle:
+            raise ValueError(f"{' and '.join(roles)} in the {product} product: {obstacle}")
 
     def _lone_cast(self, element: Format) -> Cast:
         """Return the cast that the method `cast` applies, for a state of this format."""

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from numfmt.emulation import arithmetic, exact, operations
+from numfmt.emulation import accumulators, arithmetic, exact, operations
 from numfmt.emulation.arithmetic import Arithmetic
 from numfmt.emulation.operations import Outcome
 from numfmt.formats.encoding import straight_through
@@ -20,12 +20,13 @@ from numfmt.formats.rounding import Rounding, check_rounding
 from numfmt.formats.widening import is_wide, widen
 from numfmt.native.launch import in_mesh_order
 from numfmt.tracing.differentiating import differentiated_as
-from numfmt.tracing.interpreting import Interpreter, Place, Results, defined_in
+from numfmt.tracing.interpreting import Interpreter, Place, Results
 from numfmt.tracing.rewriting import bound
 from pallas_kernels.block_scaled.random import random_bits, seed_of
 
 Rules = Mapping[str, Arithmetic | FormatLike | None]
 ARGUMENTS = "arguments"  # the kind by which rules name arguments and captured arrays
+_INPUTS = "inputs"  # and that by which they name what a tensor core takes
 
 
 def emulate(
@@ -98,7 +99,11 @@ class Precision:
                 return rule
             return dataclasses.replace(default, format=get_format(rule))
 
-        return cls(default, {pattern: completed(rule) for pattern, rule in (rules or {}).items()})
+        by_pattern = {pattern: completed(rule) for pattern, rule in (rules or {}).items()}
+        for each in default, *by_pattern.values():
+            if each and each.accumulator is not None:
+                accumulators.resolved(each.accumulator)  # which refuses an unknown name
+        return cls(default, by_pattern)
 
     @property
     def is_stochastic(self) -> bool:
@@ -185,8 +190,7 @@ class Emulator:
         return outcome.rounded, None, notes
 
     def takes_whole(self, eqn: Any) -> bool:
-        # A sampler builds floats from bits, and rounding those steps would skew its distribution.
-        return eqn.primitive.name == "jit" and "jax/_src/random" in defined_in(eqn.params["jaxpr"])
+        return operations.is_one_operation(eqn)
 
     def constant(self, value: Any, eqn: Any, place: Place, state: State) -> tuple[Any, State]:
         if not _is_real_float(value):
@@ -203,11 +207,11 @@ class Emulator:
         kind = operations.kind_of(eqn)
         if not operations.computes(eqn) or (using := self._arithmetic(kind, place)) is None:
             return bound(eqn, operands), state
-        if kind == "random" and not operations.is_float(eqn.outvars[0].aval):
-            return bound(eqn, operands), state
         seed, state = _drawn(state, using, eqn.outvars[0].aval)
+        feeding = self._arithmetic(_INPUTS, place, counts=using.accumulator is not None)
+        inputs = feeding.format if feeding else FP32
         try:
-            outcome = operations.apply(eqn, lax.stop_gradient(operands), using, seed)
+            outcome = operations.apply(eqn, lax.stop_gradient(operands), using, inputs, seed)
         except ValueError as error:
             raise ValueError(
                 f"cannot emulate {kind}{_at(place)}: {error}. To leave it to XLA in float32, "
@@ -230,7 +234,7 @@ class Emulator:
             value = exact.of(jnp.asarray(lax.stop_gradient(x), jnp.float32))
         else:
             value = exact.of(widen(jnp.asarray(lax.stop_gradient(x))))
-        outcome = Outcome(*arithmetic.round_both(using, value, seed))
+        outcome = Outcome(*operations.unfused(arithmetic.round_both, (using,), value, seed))
         rounded, change, notes = self.observed(outcome, [x], using, place, state.notes)
         if isinstance(x, jax.Array):
             rounded = straight_through(lambda _, values: values, x.astype(jnp.float32), rounded)

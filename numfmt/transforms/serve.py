@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from numfmt.emulation import accumulators
+from numfmt.emulation import linear as emulated
 from numfmt.lossless import Compressed
 from numfmt.ops.activations import both_quantized, rounded_inputs
 from numfmt.ops.choice import Implementation
@@ -36,6 +38,7 @@ def transform(
     activations: SchemeLike | None = None,
     implementation: Implementation | None = None,
     dtype: DTypeLike | None = None,
+    accumulator: Any = None,
 ) -> "Transformed":
     """Run `function(params, ...)` on parameters that hold `QArray`s or lossless tensors.
 
@@ -48,6 +51,8 @@ def transform(
       implementation: as in `matmul`.
       dtype: what the function takes a packed leaf for. By default the type of the dense
         parameters, or else of the other arguments.
+      accumulator: sums each such product as `emulation.matmul` does: a card's name, an
+        `Accumulator` or a format.
 
     Returns:
       A function with the same arguments, which also has `prepare` and `coverage`.
@@ -63,7 +68,7 @@ def transform(
       >>> float(transform(apply)(small, x)[0, 0, 0])
       96.0
     """
-    return Transformed(function, activations, implementation, dtype)
+    return Transformed(function, activations, implementation, dtype, accumulator)
 
 
 class Transformed:
@@ -75,7 +80,11 @@ class Transformed:
         activations: SchemeLike | None,
         implementation: Implementation | None,
         dtype: DTypeLike | None,
+        accumulator: Any = None,
     ) -> None:
+        if accumulator is not None and implementation is not None:
+            raise ValueError("an accumulator is emulated, so it takes no implementation")
+        self._accumulator = None if accumulator is None else accumulators.resolved(accumulator)
         self._function = function
         self._activations = None if activations is None else get_scheme(activations)
         self._implementation = implementation
@@ -139,7 +148,7 @@ class Transformed:
         if isinstance(leaf, Adapted):
             return Adapted(self._prepared(leaf.base, axes), leaf.adapter)
         matrices = _matrices(leaf, axes)
-        if matrices is None:
+        if matrices is None or self._accumulator is not None:
             return leaf
         return LaidOut(prepare(matrices, self._implementation), leaf.shape, axes)
 
@@ -153,13 +162,15 @@ class Transformed:
             i: _substitute(leaf) for i, leaf in enumerate(program.leaves) if is_packed(leaf)
         }
         packed = [p for p in program.products if p.weight and p.weight.leaf in substitutes]
+        if self._accumulator is not None and not any(p.flops for p in packed):
+            raise ValueError("no product takes a packed weight; nf.emulate sums dense ones")
         reached: list[Product] = []
         decoded: dict[Product, str] = {}
 
         def handler(product: Product, operands: list[Any], _: None) -> tuple[jax.Array, None]:
             if isinstance(operands[product.side], Held):
                 reached.append(product)
-            elif self._activations is None:
+            elif self._activations is None and self._accumulator is None:
                 return bound(product.eqn, operands)[0], None
             return without_explicit_sharding(
                 functools.partial(multiplied, product), product, operands
@@ -203,10 +214,13 @@ class Transformed:
 
     def _densely(self, form: Matmul) -> jax.Array:
         x = form.x if self._activations is None else rounded_inputs(form.x, self._activations, None)
-        return x @ form.dense().astype(x.dtype)
+        w = form.dense().astype(x.dtype)
+        return x @ w if self._accumulator is None else emulated.linear(x, w, self._accumulator)
 
     def _matmul(self, x: jax.Array, w: Any) -> jax.Array:
         scheme = self._activations
+        if self._accumulator is not None:
+            return emulated.linear(x, w, self._accumulator, scheme)
         if scheme is None:
             return matmul(x, w, self._implementation)
         x, w = in_basis_of_codes(x, w)  # scales and rotations are there to ease this rounding

@@ -116,6 +116,29 @@ def test_updates_samples_and_explicit_casts():
     assert_same_floats(drawn, nf.round_to(jax.random.normal(key, (64,)), "bf16", "up"))
 
 
+def test_numfmts_own_roundings_are_not_taken_apart():
+    def roundings(x):
+        return nf.round_to(x, "e4m3"), nf.fake_quantize(x, "mxfp4")
+
+    expected = roundings(np.float32(HALF_X))
+    jax.tree.map(assert_same_floats, nf.emulate(roundings, "fp16")(X), expected)
+
+
+@pytest.mark.compiler
+def test_a_long_chain_is_not_fused_and_a_root_finder_is_entered():
+    def root(x):
+        def newton(_, y):
+            for _ in range(12):
+                y = (y + x / y) / 2
+            return y
+
+        return lax.custom_root(lambda y: y * y - x, x, newton, lambda g, y: y / g(1.0))
+
+    compiled = jax.jit(nf.emulate(root, "fp16")).lower(2.0).compile()
+    assert compiled(2.0) == np.sqrt(np.float16(2))
+    assert compiled.as_text().count('inlineable="false"') >= 36
+
+
 def test_jaxs_own_conjugate_gradients_are_emulated():
     a = normal(16, 16) @ normal(16, 16).T / 16 + np.eye(16, dtype=np.float32)
 
@@ -196,3 +219,39 @@ def test_a_lines_effect_is_the_change_that_its_rounding_alone_makes(loop):
     assert found == pytest.approx(
         relative_error(alone, function(x)), 0.01 if loop == "scan" else 0.3
     )
+
+
+def test_a_format_as_accumulator_rounds_each_step():
+    def reductions(x):
+        partial = jnp.cumsum(x.reshape(8, 8), 1)
+        return abs(x).sum(), partial, (1 + x / 8).prod(), abs(x) @ jnp.ones(64)
+
+    total, partial, product, dot = jax.jit(nf.emulate(reductions, "fp16", accumulator="fp16"))(X)
+    assert total == dot == np.add.accumulate(abs(HALF_X))[-1] != abs(HALF_X).sum()
+    assert_same_floats(partial, np.add.accumulate(HALF_X.reshape(8, 8), 1))
+    assert product == np.multiply.accumulate(1 + HALF_X / 8)[-1]
+
+    def sums(x):
+        return x.sum(0), jnp.ones(len(x)) @ x
+
+    noisy = jax.jit(nf.emulate(sums, "bf16", rounding="stochastic", accumulator="bf16"))
+    for totals in noisy(jnp.ones((1000, 256)), key=jax.random.key(0)):
+        assert totals.mean() == pytest.approx(1000, rel=0.01)
+
+
+def test_a_card_sums_dots_and_convolutions():
+    x, w = abs(normal(3, 2, 256)), abs(normal(256, 4, seed=1))
+
+    def products(x, w):
+        layout = "NWC", "WIO", "NWC"
+        return x @ w, lax.conv_general_dilated(x, w[None], (1,), "VALID", None, None, layout)
+
+    def run(accumulator):
+        rules = {"inputs": "e4m3"}
+        return nf.emulate(products, "fp32", accumulator=accumulator, rules=rules)(x, w)
+
+    expected = nf.emulation.matmul(x, w, inputs="e4m3", accumulator="H100")
+    for result in run("H100"):
+        assert_same_floats(result, expected)
+    with pytest.raises(ValueError, match="cannot emulate cumsum: no tensor core"):
+        nf.emulate(jnp.cumsum, "fp16", accumulator="H100")(X)

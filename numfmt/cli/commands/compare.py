@@ -43,6 +43,10 @@ def compare(
     ] = None,
     block: Block = None,
     activations: Activations = None,
+    accumulator: Annotated[
+        str | None,
+        option("Sum as a card does, such as H100; or in a format, such as fp16.", "CARD", SCHEMES),
+    ] = None,
     embeddings: Embeddings = None,
     beside: Annotated[
         list[str] | None,
@@ -83,6 +87,7 @@ def compare(
             block=block,
             embeddings=embeddings,
             activations=activations,
+            accumulator=accumulator,
             text=text,
             field=field,
             windows=windows,
