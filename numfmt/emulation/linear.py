@@ -55,7 +55,7 @@ def why_not(accumulator: Any, a: Kind, b: Kind) -> str | None:
 
 def linear(
     x: jax.Array,
-    w: Operand | Compressed,
+    w: Operand | Compressed | Prepared,
     accumulator: Any,
     activations: Scheme | None = None,
     scale: jax.Array | None = None,
@@ -70,12 +70,12 @@ def linear(
     if len(w.shape) > 2:
         each = functools.partial(linear, accumulator=accumulator, activations=activations)
         return jax.vmap(functools.partial(each, scale=scale))(x, w)
-    x, w = in_basis_of_codes(x, w)
-    weight = decompress(w) if isinstance(w, Compressed) else w
-    rows: Operand = lax.stop_gradient(x).reshape(-1, x.shape[-1])
-    if activations is not None:
-        rows = quantized_inputs(rows, activations, scale)
-    y = product(rows, weight, accumulator).astype(x.dtype)
+    x, weight = in_basis_of_codes(x, w)
+    if isinstance(weight, Compressed):
+        weight = decompress(weight)
+    rows = lax.stop_gradient(x).reshape(-1, x.shape[-1])
+    inputs = rows if activations is None else quantized_inputs(rows, activations, scale)
+    y = product(inputs, weight, accumulator).astype(x.dtype)
     return differentiated_as(y.reshape(*x.shape[:-1], w.shape[1]), _dense, x, weight)
 
 

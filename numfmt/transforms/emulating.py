@@ -137,7 +137,8 @@ class Traced(NamedTuple):
 
         def flat(*values: Any) -> Any:
             traced = dict(zip(arrays, values, strict=True))
-            args, kwargs = given.unflatten(traced.get(i, leaf) for i, leaf in enumerate(leaves))
+            every = [traced.get(i, leaf) for i, leaf in enumerate(leaves)]
+            args, kwargs = jax.tree.unflatten(given, every)
             return function(*args, **kwargs)
 
         def as_traced(leaf: Any) -> Any:

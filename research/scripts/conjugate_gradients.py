@@ -63,9 +63,8 @@ def measure(size: int) -> None:
         }
         # pychop keeps its key in the object, so in a traced loop every step would reuse its noise.
         if rounding != "stochastic":
-            forms["pychop under jit"] = functools.partial(
-                jax.jit(lambda *x, c=chop: solve(*x, c)), a, b
-            )
+            jitted = jax.jit(functools.partial(solve, chop=chop))
+            forms["pychop under jit"] = functools.partial(jitted, a, b)
         timings = interleaved(forms, rounds=7)
         for name, timing in timings.items():
             error = np.linalg.norm(forms[name]() - exact) / np.linalg.norm(exact)
