@@ -26,7 +26,7 @@ from numfmt.transforms.emulating import Emulator, Precision, Rules, Traced
 Line = tuple[str, int]  # a file and a line number
 _ARGUMENTS: Line = "", 0
 _PROBES = 16  # the directions along which the change in a larger result is measured
-_VALUES, _OVERFLOWS, _UNDERFLOWS, _NANS = range(4)
+_VALUES, _OVERFLOWS, _UNDERFLOWS, _NANS, _LOST = range(5)  # The last are overflows that do not clamp.
 
 
 class LineProfile(Rows):
@@ -121,7 +121,7 @@ def profile(
     def run(arrays: dict[int, jax.Array]) -> tuple:
         """Only device arrays are arguments here, since the host's may be wider than float32."""
         given = program._replace(arrays=[arrays.get(i, a) for i, a in enumerate(program.arrays)])
-        notes = jnp.zeros((len(lines), 4), jnp.float32), jnp.int32(-1)
+        notes = jnp.zeros((len(lines), 5), jnp.float32), jnp.int32(-1)
         counts, first_nan = _Counter(precision, lines).run(given, seed, notes)[1]
         return counts, first_nan, _effects(given, precision, lines, seed)
 
@@ -138,7 +138,7 @@ def profile(
             underflow=float(shares[index, _UNDERFLOWS]),
             nan=float(shares[index, _NANS]),
             first_nan=bool(first_nan == index),
-            effect=float(effects[index]),
+            effect=np.inf if counts[index, _LOST] else float(effects[index]),
         )
         for (file, number), index in lines.items()
     )
@@ -172,19 +172,16 @@ class _Counter(Emulator):
         index = self.lines[_line_of(place)]
         rounded = outcome.rounded
         new_nans = jnp.isnan(rounded) & ~_in_operands(jnp.isnan, operands, rounded.shape)
-        masks = jnp.ones_like(new_nans), _overflows(outcome, operands, using), _flushed(outcome)
-        seen = _over_devices(
-            jnp.stack([each.sum(dtype=jnp.float32) for each in (*masks, new_nans)])
-        )
+        overflows = _overflows(outcome, operands, using)
+        lost = overflows & ~jnp.isfinite(rounded)
+        masks = jnp.ones_like(lost), overflows, _flushed(outcome), new_nans, lost
+        seen = _over_devices(jnp.stack([each.sum(dtype=jnp.float32) for each in masks]))
         first_nan = jnp.where((first_nan < 0) & (seen[_NANS] > 0), index, first_nan)
         return rounded, None, (counts.at[index].add(seen), first_nan)
 
 
 class _Perturber(Emulator):
-    """This handler adds each line's rounding errors again, times a weight of zero for that line.
-
-    Its notes count each line's overflows that gave no finite value.
-    """
+    """This handler adds each line's rounding errors again, times a weight of zero for that line."""
 
     keeps_rules = False  # A custom rule knows nothing of the weights.
 
@@ -200,9 +197,8 @@ class _Perturber(Emulator):
         rounded, unrounded = outcome
         overflows = _overflows(outcome, operands, using)
         error = jnp.nan_to_num(rounded - unrounded, nan=0, posinf=0, neginf=0)
-        lost = _over_devices((overflows & ~jnp.isfinite(rounded)).sum(dtype=jnp.float32))
         value = jnp.where(overflows | _flushed(outcome), unrounded, rounded)
-        return value, self.weights[index] * error, notes.at[index].add(lost)
+        return value, self.weights[index] * error, notes
 
 
 def _effects(
@@ -211,8 +207,8 @@ def _effects(
     """Find the norm of the change that each line's errors make in the result, over its norm."""
     zeros = jnp.zeros(len(lines), jnp.float32)
 
-    def projected(weights: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
-        results, lost = _Perturber(precision, lines, weights).run(program, seed, zeros)
+    def projected(weights: jax.Array) -> tuple[jax.Array, jax.Array]:
+        results, _ = _Perturber(precision, lines, weights).run(program, seed)
         floats = [x.ravel() for x in map(jnp.asarray, results) if x.dtype == jnp.float32]
         result = jnp.concatenate([zeros[:0], *floats])
         result = jnp.where(jnp.isfinite(result), result, 0)
@@ -220,15 +216,15 @@ def _effects(
         result /= lax.stop_gradient(jnp.abs(result).max(initial=2.0**-120))
         size = jnp.linalg.norm(lax.stop_gradient(result))
         if result.size <= _PROBES:
-            return result, (size, lost)
+            return result, size
         signs = jax.random.rademacher(jax.random.key(0), (_PROBES, result.size), jnp.float32)
-        return signs @ result / _PROBES**0.5, (size, lost)
+        return signs @ result / _PROBES**0.5, size
 
     # JAX cannot differentiate a while loop in reverse.
     differentiate = jax.jacfwd if _has_while(program.jaxpr.jaxpr) else jax.jacrev
-    changes, (size, lost) = differentiate(projected, has_aux=True)(zeros)
+    changes, size = differentiate(projected, has_aux=True)(zeros)
     change = jnp.linalg.norm(changes, axis=0)
-    return jnp.where(lost > 0, jnp.inf, jnp.where(change == 0, 0, change / size))
+    return jnp.where(change == 0, 0, change / size)
 
 
 def _overflows(outcome: Outcome, operands: list[Any], using: Arithmetic) -> jax.Array:

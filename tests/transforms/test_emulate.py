@@ -196,7 +196,7 @@ def test_a_profile_finds_the_lines_that_break():
     assert (broken.overflow, broken.underflow, broken.effect) == (0.25, 0.25, np.inf)
     assert [row.source for row in rows if row.first_nan] == ["return weights / total"]
     assert row_of(rows, "1.3").overflow == row_of(rows, "/ total").overflow == 0
-    assert row_of(rows, "1.3").effect < 1e-4
+    assert max(row.effect for row in rows if row is not broken) < 1e-3
     assert "weights = jnp.exp(scaled)" in str(rows) and len(rows.plot().axes) == 2
 
 
