@@ -118,7 +118,7 @@ least = {
     label: min(costs[rounding, *operand].mean() for rounding in ROUNDINGS)
     for label, operand in zip(labels, OPERANDS, strict=True)
 }
-worst, second, *others = sorted(least, key=least.__getitem__, reverse=True)
+worst, second, *others = sorted(least, key=lambda label: least[label], reverse=True)
 rest = max((least[label] for label in others), default=0)
 noise = max(np.ptp(each) for each in costs.values())
 conclusion = (

@@ -1,3 +1,4 @@
+import collections
 import functools
 import gc
 import importlib.util
@@ -55,7 +56,24 @@ def pytest_configure(config):
     library.why_not()  # builds the kernels once, for all
 
 
+def mark_unsampled_cases(items):
+    """Of a test that is marked `sampled(n)`, CI runs n evenly spaced cases, ending with the last."""
+    cases = collections.defaultdict(list)
+    for item in items:
+        is_in_ci = not (item.get_closest_marker("thorough") or item.get_closest_marker("gpu"))
+        if is_in_ci and item.get_closest_marker("sampled"):
+            cases[item.function].append(item)
+    for each in cases.values():
+        (count,) = each[0].get_closest_marker("sampled").args
+        kept = {len(each) - 1 - index * len(each) // count for index in range(count)}
+        for index, item in enumerate(each):
+            if index not in kept and not item.get_closest_marker("compiler"):
+                item.add_marker("thorough")
+
+
+@pytest.hookimpl(tryfirst=True)  # so that `-m` sees the marks that this adds
 def pytest_collection_modifyitems(items):
+    mark_unsampled_cases(items)
     architecture = architectures.target()
     lacking = {
         "hopper": architecture != architectures.HOPPER,

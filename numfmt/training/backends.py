@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from numfmt.emulation import linear as emulated
+from numfmt.formats.widening import widen
 from numfmt.ops import Choice, scaled, scaled_native
 from numfmt.quant import QArray, platforms
 from numfmt.training import fp8_kernels, native_passes, passes, shards
@@ -45,6 +46,7 @@ SMALL_SCALES = "mxfp8_training", "nvfp4_training"  # those whose cast also choos
 
 def maxima(x: jax.Array, copies: tuple[Copy, ...], choice: Backends) -> tuple[jax.Array, ...]:
     """Run `passes.maxima`."""
+    x = _in_a_kernels_type(x)
     if not choice.native or native_passes.why_not(copies):
         return passes.maxima(x, copies)
     measure = _either("cpu", choice, native_passes.maxima, passes.maxima)
@@ -59,6 +61,7 @@ def encoded(
     choice: Backends,
 ) -> tuple[tuple[jax.Array, ...], jax.Array]:
     """Run `passes.encoded`."""
+    x = _in_a_kernels_type(x)
     if choice.family in PER_TENSOR:
         kernel = functools.partial(fp8_kernels.encoded, choice=choice.kernels)
         encode = _either("cuda", choice, kernel, passes.encoded)
@@ -95,6 +98,11 @@ def _multiply(a: scaled.Operand, b: scaled.Operand, choice: Backends) -> jax.Arr
 def on_gpu(choice: Backends, kernel: Callable[[], Result], in_xla: Callable[[], Result]) -> Result:
     """Run a GPU kernel, or its XLA form if the program is lowered for some other platform."""
     return _either("cuda", choice, kernel, in_xla)()
+
+
+def _in_a_kernels_type(x: jax.Array) -> jax.Array:
+    """Convert float64 and 8-bit floats to float32, so that they still round only once."""
+    return x if x.dtype.itemsize in (2, 4) else widen(x)
 
 
 def _either(

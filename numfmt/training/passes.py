@@ -64,7 +64,7 @@ def stored_rows(x: jax.Array, copy: Copy) -> jax.Array:
     values = widen(x)
     if copy.points > 1:
         values = _rotated(values, copy)
-    if copy.points > 1 and copy.rounds_rotation and x.dtype != jnp.float32:
+    if copy.points > 1 and copy.rounds_rotation and x.dtype.itemsize < 4:
         # XLA may drop a conversion to a narrower type and back.
         fmt = get_format(x.dtype)
         values = decode(encode(values, fmt, saturate=False), fmt)

@@ -26,7 +26,9 @@ from numfmt.transforms.emulating import Emulator, Precision, Rules, Traced
 Line = tuple[str, int]  # a file and a line number
 _ARGUMENTS: Line = "", 0
 _PROBES = 16  # the directions along which the change in a larger result is measured
-_VALUES, _OVERFLOWS, _UNDERFLOWS, _NANS, _LOST = range(5)  # The last are overflows that do not clamp.
+_VALUES, _OVERFLOWS, _UNDERFLOWS, _NANS, _LOST = range(
+    5
+)  # The last are overflows that do not clamp.
 
 
 class LineProfile(Rows):

@@ -61,6 +61,7 @@ def error_of(small, params, x, **options):
         pytest.param("linen_attention", "standard", marks=pytest.mark.thorough),
     ],
 )
+@pytest.mark.sampled(2)
 def test_it_beats_plain_rounding_on_unseen_inputs(name, method):
     apply, params, x = MODELS[name]()
     *batches, x = (correlated(64, x[0].size, seed=i).reshape(64, *x.shape[1:]) for i in range(4))

@@ -28,6 +28,7 @@ def model(tmp_path):
     return save_model(tmp_path / "a model", intermediate_size=64)
 
 
+@pytest.mark.thorough
 def test_calibration_beats_plain_rounding_on_unseen_text(run, model, text, tmp_path):
     command = "quantize", model, "--scheme", "int4", *text, "-o", tmp_path / "out", "--force"
     plain = run(*command, "--method", "rtn")[1]

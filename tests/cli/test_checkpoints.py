@@ -61,6 +61,7 @@ def test_a_quantized_folder_is_scored_timed_and_described(run, refusal, model, t
 
 
 @pytest.mark.parametrize(("tied", "method"), [(True, "rtn"), (False, "gptq")])
+@pytest.mark.sampled(1)
 def test_embeddings_are_quantized_stored_and_run_packed(tied, method, run, tmp_path):
     model, out = save_model(tmp_path / "a", tie_word_embeddings=tied), tmp_path / "b"
     options, short = ["--scheme", "int8", "--embeddings", "nvfp4"], ["--windows", 2, "--length", 16]

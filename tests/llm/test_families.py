@@ -42,6 +42,7 @@ def test_the_cache_gives_the_logits_of_a_whole_pass(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["gpt2", "qwen3_moe"])
+@pytest.mark.sampled(1)
 def test_a_calibrated_copy_is_close_and_packed(name, text, tmp_path):
     source, out = save_family(tmp_path / "a", name), tmp_path / "b"
     report = nf.quantize_checkpoint(source, out, "int4", text=text, **SHORT)

@@ -42,6 +42,7 @@ def test_an_append_that_does_not_fit_changes_nothing(model):
 
 
 @pytest.mark.parametrize("prompt", [1, 6])
+@pytest.mark.sampled(1)
 def test_generation_grows_the_list_and_gives_the_same_tokens(model, prompt):
     options = {"temperature": 1.0, "key": jax.random.key(0)}
     plain, lossless = (

@@ -31,6 +31,7 @@ def test_token_losses_match_transformers(model):
     np.testing.assert_allclose(losses, reference["first_window_nll"], atol=1e-3)
 
 
+@pytest.mark.thorough
 def test_search_takes_a_quarter_off_the_nvfp4_error(model):
     errors = {"absmax": 0, "search": 0}
     for kernel in block_kernels(model)[::11]:

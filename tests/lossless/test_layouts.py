@@ -86,6 +86,7 @@ def test_capacity_and_mistakes():
 
 @LAYOUTS
 @pytest.mark.parametrize(("rows", "transposed"), [(1, True), (3, True), (1, False)])
+@pytest.mark.sampled(3)
 def test_matmul_and_its_gradient(layout, rows, transposed):
     w = weights(701, 1600)  # two lanes, and two tiles that overlap
     c, dense = compress(w, layout), w.astype(float)

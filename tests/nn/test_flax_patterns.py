@@ -204,6 +204,7 @@ def test_every_leaf_gets_a_sharding():
 
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: repr(recipe)[:22])
+@pytest.mark.sampled(3)
 def test_strict_promotion_changes_no_loss(recipe):
     step = nnx.jit(lambda model: nf.nn.value_and_grad(loss)(model))
     expected = step(converted(recipe=recipe))

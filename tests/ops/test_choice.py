@@ -256,6 +256,7 @@ def test_the_kernel_through_matmul(operands, implementation):
         nf.get_scheme("int4", block=256),
     ],
 )
+@pytest.mark.sampled(4)
 def test_the_kernels_layouts_keep_the_weights(scheme, pretend_hopper):
     w = normal(100, 200)
     w[7, 150] = np.nan if scheme != "fp8-tensor" else 1

@@ -76,6 +76,7 @@ MORE = [
     ("name", "form", "rows", "function"),
     [*CASES, *(pytest.param(*case, marks=pytest.mark.thorough) for case in MORE)],
 )
+@pytest.mark.sampled(3)
 def test_memory_analysis_for_sm_80(name, form, rows, function):
     pytest.importorskip("jax_cuda13_plugin")
     from numfmt.bench.offline import compile_for
@@ -130,6 +131,7 @@ def test_a_tpu_is_given_no_larger_float_array(form):
     ],
     ids=str,
 )
+@pytest.mark.sampled(3)
 def test_the_tiles_make_the_whole_product(name, form, rows, as_on_a_gpu, monkeypatch):
     monkeypatch.setattr(xla, "_TILE_WEIGHTS", 1)
     dense, x = normal(328, 300).astype(jnp.bfloat16), normal(rows, 300)

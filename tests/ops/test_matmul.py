@@ -30,6 +30,7 @@ def exact(x, q):
 
 @pytest.mark.parametrize("device", ["default", pytest.param("gpu", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("name", on_every_jax(SCHEMES, "nvfp4", "int4", "fp8", "nf4"))
+@pytest.mark.sampled(8)
 def test_every_scheme_matches_float64(name, device):
     q = nf.quantize(normal(150, 203), SCHEMES[name]).T
     xs = normal(1, 203, seed=1), normal(9, 203, seed=1)

@@ -71,6 +71,7 @@ def test_w8a8_reaches_the_8_bit_tensor_cores(scheme, call):
 
 @pytest.mark.kernel
 @pytest.mark.parametrize("scheme", ["mxfp4", "nvfp4"])
+@pytest.mark.sampled(1)
 def test_block_scaled_products_compile_for_blackwell(scheme, blackwell_here, tmp_path):
     pytest.importorskip("jax_cuda13_plugin")
     from numfmt.bench.offline import compile_for

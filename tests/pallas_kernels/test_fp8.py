@@ -95,6 +95,7 @@ def operands(*names, size=8192):
 
 @pytest.mark.kernel
 @pytest.mark.parametrize("name", ["matmul", "block_matmul", "cast_matmul", "for_training"])
+@pytest.mark.sampled(2)
 def test_the_main_loop_issues_faster_than_the_tensor_cores_work(name):
     pytest.importorskip("jax_cuda13_plugin")
     from numfmt.bench.offline import machine_code

@@ -44,6 +44,7 @@ def fp8_product():
 
 
 @pytest.mark.parametrize(("product", "warpgroups"), [(weight_only_product, 2), (fp8_product, 3)])
+@pytest.mark.thorough
 def test_too_few_threads_are_warned_of(product, warpgroups, monkeypatch):
     jax.devices()  # starts XLA, so that its real pool keeps its size
 

@@ -38,6 +38,7 @@ def test_the_layout_keeps_every_pattern(layout):
         ("fixed", True),
     ],
 )
+@pytest.mark.sampled(2)
 def test_bit_identical_to_the_same_kernel_fed_plain_bf16(layout, mma, interpret):
     shape = (60, 300) if interpret else (8448, 4000)
     config = Config(mma=mma) if interpret else Config(2, split=2, mma=mma)

@@ -33,6 +33,7 @@ def assert_meets_its_targets(row, architecture):
         ("int8", 2048, False),
     ],
 )
+@pytest.mark.sampled(2)
 def test_weight_only(kind, rows, mma):
     assert_meets_its_targets(instructions.count(Layout(kind), rows, 90, mma), 90)
 

@@ -70,6 +70,7 @@ def every_pattern(layout):
 @pytest.mark.parametrize(
     ("layout", "mma"), [*((layout, False) for layout in LAYOUTS), (Layout("fp8"), True)], ids=name
 )
+@pytest.mark.sampled(6)
 def test_each_decoder_on_every_pattern(layout, mma):
     codes, terms = every_pattern(layout)
     expected = values(layout, codes, terms)

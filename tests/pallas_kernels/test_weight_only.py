@@ -111,6 +111,7 @@ def test_the_layout_keeps_every_value_and_adds_no_bytes(layout):
     ],
     ids=name,
 )
+@pytest.mark.sampled(5)
 def test_product_matches_float64(layout, rows, inputs, outputs, config, interpret):
     check_product(layout, rows, inputs, outputs, config, interpret)
 
@@ -133,6 +134,7 @@ def test_tiled_forms_are_bit_identical_to_the_untiled(interpret):
 
 @pytest.mark.parametrize("interpret", EVERYWHERE)
 @pytest.mark.parametrize("kind", FLOAT_KINDS)
+@pytest.mark.sampled(2)
 def test_both_decoders_are_exact_on_every_pattern(kind, interpret):
     from pallas_kernels.weight_only import proof
 

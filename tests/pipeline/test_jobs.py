@@ -128,6 +128,7 @@ def test_a_streamed_model_does_not_read_its_header_for_each_block(model, reads):
     ],
     ids=["embeddings", "static activations"],
 )
+@pytest.mark.sampled(1)
 def test_compare_scores_what_quantize_writes(options, model, text, tmp_path):
     # `compare` scores the text's first windows, and calibrates on those that follow.
     rest, out = tmp_path / "rest.txt", tmp_path / "out"

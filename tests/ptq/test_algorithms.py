@@ -48,6 +48,7 @@ def test_gptq_agrees_with_float64(block, act_order):
 
 
 @pytest.mark.parametrize("name", NAMED_SCHEMES)
+@pytest.mark.sampled(6)
 def test_gptq_beats_plain_rounding_in_every_scheme(name):
     q, plain = nf.ptq.gptq(W, H, name), nf.quantize(W, name)
     assert jax.tree.structure(q) == jax.tree.structure(plain) and q.nbytes == plain.nbytes

@@ -39,6 +39,7 @@ def check(q, expected):
 
 
 @each_scheme
+@pytest.mark.sampled(3)
 def test_indexing(scheme):
     q = stacked(scheme)
     values = np.asarray(q)
@@ -52,6 +53,7 @@ def test_indexing(scheme):
 
 
 @each_scheme
+@pytest.mark.sampled(3)
 def test_reshaping(scheme):
     q = stacked(scheme)
     for tensor, shape in (q, (-1, 40)), (q, (3, 2, 5, 40, 1)), (q.T, (40, 30)), (q[0], (5, 2, 40)):
@@ -60,6 +62,7 @@ def test_reshaping(scheme):
 
 
 @each_scheme
+@pytest.mark.sampled(3)
 def test_joining(scheme):
     q = stacked(scheme)
     values = np.asarray(q)

@@ -61,6 +61,7 @@ def test_each_derivative_is_near_the_dense_one(derivative):
     ],
     ids=["mxfp8", "nvfp4", "fake"],
 )
+@pytest.mark.sampled(1)
 def test_a_penalty_has_a_gradient_under_other_recipes(recipe, bound):
     assert error("penalty", low_loss(recipe)) < bound
 

@@ -40,6 +40,7 @@ def rounded(x, scheme, axis):
         ("mxfp8", *[nf.get_scheme("mxfp8", scale="ceil")] * 3),
     ],
 )
+@pytest.mark.sampled(2)
 def test_each_operand_is_scaled_along_the_axis_it_contracts(name, inputs, weights, gradients):
     x, w, dy = normal(130, 140), normal(140, 150, seed=1), normal(130, 150, seed=2)
     results, state = step(x, w, dy, RECIPES[name].init_dot())
@@ -76,6 +77,7 @@ def test_nvfp4_gradients_are_unbiased():
         ((0, 3), (3, 2), MATMUL),
     ],
 )
+@pytest.mark.sampled(3)
 def test_any_dimension_numbers(lhs, rhs, dimensions, name):
     rng = np.random.default_rng(0)
     draw = functools.partial(rng.choice, np.float32([-2, -1, 0, 1, 2]))  # exact in every recipe
@@ -88,6 +90,7 @@ def test_any_dimension_numbers(lhs, rhs, dimensions, name):
 
 
 @pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.sampled(2)
 def test_residuals_are_stored_in_low_precision(name):
     """Nearly all the memory of a long scan is what each step keeps for the backward pass."""
     x, steps = jnp.ones((128, 128), jnp.bfloat16), 2000
@@ -138,6 +141,7 @@ def test_fifty_steps_agree_with_flax():
         pytest.param("pallas", marks=[pytest.mark.gpu, pytest.mark.hopper]),
     ],
 )
+@pytest.mark.sampled(1)
 def test_the_kernels_agree_with_xla(name, implementation):
     shapes = (128, 256), (256, 128), (128, 128)
     operands = [jnp.asarray(normal(*s, seed=i) ** 3, jnp.bfloat16) for i, s in enumerate(shapes)]

@@ -35,6 +35,7 @@ def ragged_step(x, w, dy, state):
     ],
     ids=["row", "nvfp4", "forward only", "block"],
 )
+@pytest.mark.sampled(1)
 def test_each_expert_gets_the_products_that_it_would_get_alone(recipe):
     (y, dx, dw), state = ragged_step(X, W, DY, recipe.init_dot())
     for expert in 0, 2, 3:

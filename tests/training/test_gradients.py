@@ -57,6 +57,7 @@ def assert_noted_the_maximum(state):
         lambda w, state: looped(w, state, branched),
     ],
 )
+@pytest.mark.sampled(6)
 def test_a_layer_used_twice_notes_the_maximum(loss, transform):
     value, grad, state = transform(value_and_grad(loss))(W, RECIPE.init_dot())
     assert value == 22 and grad == 22

@@ -63,6 +63,7 @@ def assert_same_copy(actual, expected):
         *(("nvfp4", r) for r in ("activations", "weights", "gradients")),
     ],
 )
+@pytest.mark.sampled(3)
 def test_the_one_pass_cast_is_bit_equal_to_the_recipe(name, role, interpret):
     recipe, x = RECIPES[name], hard_values(*((140, 110) if interpret else (4100, 3000)))
     x = x.T.copy() if role == "activations" else x

@@ -19,7 +19,8 @@ def loss(w, x):
     return jnp.square(x @ w).mean()
 
 
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("name", list(RECIPES)[::-1])
+@pytest.mark.sampled(1)
 def test_each_expert_has_its_own_scales(name):
     sizes = np.float32([1, 1e-7, 1])
     w = normal(3, 32, 16) * sizes[:, None, None]

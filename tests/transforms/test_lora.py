@@ -32,6 +32,7 @@ def change(adapter):
 
 
 @pytest.mark.parametrize("name", ["nnx_attention", "scanned_stack", "dense_experts"])
+@pytest.mark.sampled(2)
 def test_lora_is_the_base_plus_a_low_rank_change(name):
     apply, params, x = MODELS[name]()
     small = nf.quantize_tree(params, "nvfp4", like=(apply, x))

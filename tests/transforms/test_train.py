@@ -49,6 +49,7 @@ def test_the_same_bits_as_a_hand_threaded_state():
 
 
 @pytest.mark.parametrize("name", ["linen_attention", "control_flow", "ragged_experts"])
+@pytest.mark.sampled(2)
 def test_a_wide_format_gives_the_plain_gradients(name):
     apply, params, x = MODELS[name]()
     low = nf.training.transform(loss_of(apply), nf.CurrentScaling(forward="e5m9", backward="e5m9"))

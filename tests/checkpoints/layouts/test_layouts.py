@@ -68,6 +68,7 @@ def test_a_random_layout_is_found(layout):
 
 
 @pytest.mark.parametrize("name", REAL)
+@pytest.mark.sampled(8)
 def test_a_peers_layout_is_found_without_names_or_types(name):
     _, file = vector(name)
     source, expected = file.pop("source"), file.pop("expected")
@@ -77,6 +78,7 @@ def test_a_peers_layout_is_found_without_names_or_types(name):
 
 
 @pytest.mark.parametrize("name", [name for name in REAL if "nested" not in name])
+@pytest.mark.sampled(8)
 def test_a_found_layout_writes_the_peers_bytes(name):
     path, file = vector(name)
     source, _ = file.pop("source"), file.pop("expected")
