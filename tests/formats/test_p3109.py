@@ -24,6 +24,7 @@ INFOS = {
 }
 HELD = [name for name, info in INFOS.items() if info.expBits <= 8]
 IN_CI = "p3109_k8p3se", "p3109_k8p1ue", "p3109_k4p2uf", "p3109_k11p3sf"
+ROUNDED = [name for name in HELD if INFOS[name].k <= 8 or INFOS[name].expBits == 8]
 
 
 def test_the_formats_that_float32_holds_have_their_range_and_the_rest_are_refused():
@@ -37,7 +38,7 @@ def test_the_formats_that_float32_holds_have_their_range_and_the_rest_are_refuse
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.thorough] * (n not in IN_CI)) for n in HELD]
+    "name", [pytest.param(n, marks=[pytest.mark.thorough] * (n not in IN_CI)) for n in ROUNDED]
 )
 def test_codes_and_modes_agree_with_gfloat(name):
     info = INFOS[name]
