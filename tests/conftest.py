@@ -57,7 +57,7 @@ def pytest_configure(config):
 
 
 def mark_unsampled_cases(items):
-    """Of a test that is marked `sampled(n)`, CI runs n evenly spaced cases, ending with the last."""
+    """Of a test that is marked `sampled(n)`, CI runs n evenly spaced cases, up to the last."""
     cases = collections.defaultdict(list)
     for item in items:
         is_in_ci = not (item.get_closest_marker("thorough") or item.get_closest_marker("gpu"))
