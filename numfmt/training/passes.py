@@ -4,6 +4,7 @@
 `native_passes` gives the same bits on a CPU.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
@@ -19,6 +20,7 @@ from numfmt.formats.encoding import encode_with
 from numfmt.formats.packing import pad_axis
 from numfmt.formats.rounding import Rounding
 from numfmt.formats.widening import widen
+from numfmt.native.launch import in_one_piece
 from numfmt.quant import platforms
 from numfmt.quant.blocks import from_blocks, to_blocks
 from numfmt.quant.division import divide
@@ -232,4 +234,4 @@ def _by_runs(
 
     if x.ndim == 0 or is_sharded(x):  # reshaping a sharded axis could force a gather
         return across(x)
-    return platforms.on_platforms(x, cpu=staged, default=across)
+    return in_one_piece(functools.partial(platforms.on_platforms, cpu=staged, default=across), x)

@@ -177,6 +177,19 @@ def check_experts():
     assert state.rhs.latest_amax == abs(w).max()
 
 
+def check_counts_in_a_scan():
+    """A sum over shards in a branch could deadlock, and no mesh shows here that there are any."""
+    rows = jax.NamedSharding(jax.make_mesh((4,), "a", (AxisType.Auto,)), P("a"))
+    stack, x = normal(2, 32, 32), normal(128, 32)
+
+    def layers(stack, x):
+        return lax.scan(lambda x, w: (x @ w, None), x, stack)[0].sum()
+
+    low = nf.training.transform(layers, nf.Recipe(activations="bf16"))
+    step = jax.jit(value_and_grad(low), in_shardings=(None, None, rows))
+    assert " conditional(" not in step.lower(stack, low.init(stack, x), x).compile().as_text()
+
+
 def check_optimizer():
     """A sharded optimizer state takes the steps of a whole one."""
     optimizer, gradient = nf.optim.quantize_state(optax.adam(1.0)), normal(1024, 4)
@@ -219,6 +232,7 @@ def main(cases, port=None, index=None):
         check(nvfp4, "fully sharded", "in_shardings", "scan")
         check_random_bits()
         check_experts()
+        check_counts_in_a_scan()
         check_optimizer()
 
 
