@@ -10,10 +10,12 @@ import sys
 import jax
 import numpy as np
 import optax
+from flax import nnx
 from jax import P, lax
 from jax.sharding import AxisType
 
 import numfmt as nf
+from numfmt.llm.layers.kernels import RMSNorm
 from numfmt.native import library
 from numfmt.training import dot_general, value_and_grad
 from tests.collectives import moved, moved_bits
@@ -190,6 +192,13 @@ def check_counts_in_a_scan():
     assert " conditional(" not in step.lower(stack, low.init(stack, x), x).compile().as_text()
 
 
+def check_a_decoders_norm():
+    """Its kernel must not gather the rows."""
+    rows = jax.NamedSharding(jax.make_mesh((4,), "a", (AxisType.Auto,)), P("a"))
+    norm = jax.jit(RMSNorm(32, dtype=np.float32, rngs=nnx.Rngs(0)).__call__, in_shardings=rows)
+    assert "all-gather" not in norm.lower(normal(8, 32)).compile().as_text()
+
+
 def check_optimizer():
     """A sharded optimizer state takes the steps of a whole one."""
     optimizer, gradient = nf.optim.quantize_state(optax.adam(1.0)), normal(1024, 4)
@@ -232,6 +241,7 @@ def main(cases, port=None, index=None):
         check(nvfp4, "fully sharded", "in_shardings", "scan")
         check_random_bits()
         check_experts()
+        check_a_decoders_norm()
         check_counts_in_a_scan()
         check_optimizer()
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from flax import nnx
 
 from numfmt.native import library
+from numfmt.native.meshes import may_be_sharded
 from numfmt.quant import platforms
-from numfmt.quant.sharding import is_sharded
 
 
 class RMSNorm(nnx.RMSNorm):
@@ -45,8 +45,8 @@ class OnePlusRMSNorm(nnx.RMSNorm):
 def natively_on_cpu(
     kernel: Callable[..., Any], reference: Callable[..., Any], *operands: Any
 ) -> Any:
-    """`reference` serves other platforms, sharded operands and derivatives."""
-    if is_sharded(operands):
+    """`reference` serves other platforms, operands that may be sharded, and derivatives."""
+    if may_be_sharded(operands):
         return reference(*operands)
     fastest = jax.custom_jvp(lambda *a: platforms.on_platforms(*a, cpu=kernel, default=reference))
     fastest.defjvp(lambda primals, tangents: jax.jvp(reference, primals, tangents))
