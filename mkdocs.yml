@@ -32,6 +32,7 @@ nav:
       - guides/functions.md
       - guides/training.md
       - guides/emulation.md
+      - guides/tensor_cores.md
       - guides/models.md
       - guides/commands.md
       - guides/calibration.md

@@ -1,6 +1,7 @@
 """The notebooks run at a small size, with public names alone."""
 
 import ast
+import inspect
 import shutil
 from pathlib import Path
 
@@ -30,6 +31,11 @@ SMALL = {
         "FORMATS": ["bf16"],
         "ROUNDINGS": ["nearest_even", "stochastic"],
     },
+    "sum_length": {
+        "SIDE": 2,
+        "LENGTHS": [128, 4096],
+        "CARDS": {"fp16": ["H100"], "FP8": ["H100"]},
+    },
     "delayed_scaling": {"STEPS": 80, "VALUES": 1024},
     "exponent_entropy": {"SCHEMES": ["fp8"], "LENGTH": 8},
     "finding_a_layout": {"ROWS": 32, "COLUMNS": 256, "NOISES": [0, 1]},
@@ -43,6 +49,10 @@ EXPECTED = {
         v["baseline"] < 4 and all(0 < abs(c) < 9 for c in v["least"].values())
     ),
     "solver_convergence": lambda v: v["gains"][0] > 2,
+    "sum_length": lambda v: (
+        v["curves"]["FP8", "positive", "H100", 128][1]
+        < v["curves"]["FP8", "positive", "H100", None][1] / 20
+    ),
     "delayed_scaling": lambda v: "a history of 16 spoils 17 steps" in v["conclusion"],
     "exponent_entropy": lambda v: v["entropies"]["Gaussian"] == pytest.approx(2.545, abs=0.02),
     "finding_a_layout": lambda v: "7, 5, 3, 1, 6, 4, 2, 0" in v["conclusion"],
@@ -87,5 +97,5 @@ def test_a_notebook_uses_public_names(name):
         if isinstance(node, ast.Attribute):
             assert not node.attr.startswith("_")
             package, _, part = ast.unparse(node.value).partition(".")
-            if package == "nf" and part.isidentifier():
+            if package == "nf" and part.isidentifier() and inspect.ismodule(getattr(nf, part)):
                 assert node.attr in getattr(nf, part).__all__

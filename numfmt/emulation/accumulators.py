@@ -192,10 +192,10 @@ def total_rounding(accumulator: Accumulator, result: FloatFormat) -> tuple[Float
 
 def is_ordinary(fmt: Format) -> bool:
     """Say whether a format is a float with a sign, both zeros, subnormals and a mantissa."""
-    if not isinstance(fmt, FloatFormat) or fmt.specials == "fnuz" or not fmt.mantissa_bits:
+    if not isinstance(fmt, FloatFormat) or fmt.specials not in ("ieee", "fn", "finite"):
         return False
     widths = fmt.exponent_bits, fmt.mantissa_bits
-    usual = fmt.signed and fmt.subnormals and fmt.min_exponent >= -126
+    usual = fmt.signed and fmt.subnormals and fmt.mantissa_bits > 0 and fmt.min_exponent >= -126
     return usual and fmt == FloatFormat(*widths, bias=fmt.bias, specials=fmt.specials)
 
 

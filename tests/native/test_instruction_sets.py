@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.native import harness, test_casts, test_kernels, test_scaled_product
+from tests.native import harness, test_accumulate, test_casts, test_kernels, test_scaled_product
 
 # `make native` compiles as users' machines do, which takes several times as long.
 THOROUGH = bool(os.environ.get("NUMFMT_TEST_THOROUGH"))
@@ -24,6 +24,7 @@ def check(name, command):
         test_kernels.run_all()
         test_casts.run_all()
         test_scaled_product.run_small()
+        test_accumulate.run_small()
 
 
 def avx512_flags(*extensions):

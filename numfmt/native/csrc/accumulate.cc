@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "accumulators.h"
+#include "accumulators_in_floats.h"
 #include "runtime/threads.h"
 
 namespace {
@@ -14,7 +15,7 @@ struct Operands {
   Array a, a_exponent, b, b_exponent, c, out;
 };
 
-constexpr int64_t kTaskRows = 256;
+constexpr int64_t kTaskRows = 512;
 constexpr Settings kToFloat32 = {kPlain,         1,       0, 0, 0, 0, kNearestEven, 23, -126,
                                  0x1.FFFFFEp127, INFINITY};
 
@@ -71,6 +72,11 @@ bool PrepareRow(const Operands& o, int64_t row, float* values) {
   return Sum(unusual) == 0;
 }
 
+template <class V>
+void Summarize(const V* exponents, int64_t runs, V* summaries) {
+  for (int64_t run = 0; run < runs; ++run) summaries[run] = Summary(exponents + run * kExactRun);
+}
+
 // One vector of the columns of `b`, copied so that its k follow each other.
 struct Panel {
   F32 *significands, *values;
@@ -110,12 +116,43 @@ void GroupedSums(const Tile& tile, const Settings& settings, Span span, Doubles 
   EACH_ROW out[r] = total[r];
 }
 
-// They are in the order of `Method`.
-template <bool kIsOrdinary>
-constexpr Summation kSummations[] = {
-    GroupedSums<kIsOrdinary, kFused>,    GroupedSums<kIsOrdinary, kBlockwise>,
-    GroupedSums<kIsOrdinary, kTwoStage>, GroupedSums<kIsOrdinary, kInterleaved>,
-    PairwiseSums<kIsOrdinary>,           PlainSums};
+// A `kGroup` other than zero is the group, for the compiler to know.
+template <Method kMethod, int kGroup = 0>
+void FloatSums(const Tile& tile, const Settings& settings, Span span, Doubles (&out)[kRows]) {
+  const Tile t = tile;
+  Settings s = settings;
+  if (kGroup) s.group = kGroup;
+  F32 total[kRows];
+  EACH_ROW total[r] = ToFloats(out[r]);
+  for (int64_t k = span.first; k < span.end; k += s.group) {
+    if constexpr (kMethod == kFused || kMethod == kBlockwise) {
+      FusedStep<kMethod>(t, s, {k, k + s.group}, total);
+    } else {
+      TwoStageStep<kMethod == kInterleaved>(t, {k, k + s.group}, total);
+    }
+  }
+  EACH_ROW out[r] = ToDoubles(total[r]);
+}
+
+template <Method kMethod>
+void OrdinarySums(const Tile& t, const Settings& s, Span span, Doubles (&total)[kRows]) {
+  if (!SumsInFloats(s) || !IsOrdinaryTotal(total))
+    return GroupedSums<true, kMethod>(t, s, span, total);
+  if constexpr (kMethod == kFused || kMethod == kTwoStage) {
+    if (s.group == 4) return FloatSums<kMethod, 4>(t, s, span, total);
+    if (s.group == 8) return FloatSums<kMethod, 8>(t, s, span, total);
+  }
+  FloatSums<kMethod>(t, s, span, total);
+}
+
+// They are in the order of `Method`. A plain sum always reads significands.
+constexpr Summation kOfOrdinaryValues[] = {OrdinarySums<kFused>, OrdinarySums<kBlockwise>,
+                                           OrdinarySums<kTwoStage>, OrdinarySums<kInterleaved>,
+                                           PairwiseSums<true>};
+constexpr Summation kOfSignificands[] = {
+    GroupedSums<false, kFused>,    GroupedSums<false, kBlockwise>,
+    GroupedSums<false, kTwoStage>, GroupedSums<false, kInterleaved>,
+    PairwiseSums<false>,           PlainSums};
 
 void AddProducts(Summation add, const Tile& t, const Settings& s, int64_t length,
                  Doubles (&total)[kRows]) {
@@ -139,18 +176,21 @@ void kernels::accumulate(const Call& call) {
   const int64_t length = o.a.columns();
   const int64_t panels = Ceil(columns, kLanes), bands = Ceil(rows, kTaskRows);
   const int workers = Workers(call.pool, 2.0 * batch * rows * panels * length);
+  const int64_t runs = s.method == kBlockwise ? length / kExactRun : 0;
 
   const Scratch<float> a_values(o.a.size());
+  const Scratch<int32_t> a_runs(batch * rows * runs);
   std::vector<char> is_ordinary_row(batch * rows);
   ForEach(call.pool, workers, batch * bands, [&](int64_t task, int) {
-    const int64_t matrix = task / bands, first = task % bands * kTaskRows;
-    for (int64_t row = first; row < std::min(first + kTaskRows, rows); ++row) {
-      is_ordinary_row[matrix * rows + row] = PrepareRow(o, matrix * rows + row, a_values);
+    const int64_t matrix = task / bands, first = matrix * rows + task % bands * kTaskRows;
+    for (int64_t row = first; row < std::min(first + kTaskRows, (matrix + 1) * rows); ++row) {
+      is_ordinary_row[row] = PrepareRow(o, row, a_values);
+      Summarize(o.a_exponent.as<int32_t>() + row * length, runs, a_runs + row * runs);
     }
   });
 
   const Scratch<F32> b_floats(2 * workers * length);
-  const Scratch<I32> b_exponents(workers * length);
+  const Scratch<I32> b_exponents(workers * length), b_runs(workers * runs);
   ForEach(call.pool, workers, batch * bands * panels, [&](int64_t task, int worker) {
     const int64_t matrix = task / panels / bands, column = task % panels * kLanes;
     const int64_t first = matrix * rows + task / panels % bands * kTaskRows;
@@ -158,6 +198,7 @@ void kernels::accumulate(const Call& call) {
     F32* floats = b_floats + 2 * worker * length;
     const Panel panel{floats, floats + length, b_exponents + worker * length};
     const bool is_ordinary_panel = panel.Fill(o, matrix, column) && s.method != kPlain;
+    Summarize(panel.exponents, runs, b_runs + worker * runs);
 
     for (int64_t top_row = first; top_row < end; top_row += kRows) {
       // A short tile repeats its last row.
@@ -167,15 +208,19 @@ void kernels::accumulate(const Call& call) {
         row[r] = std::min(top_row + r, end - 1);
         is_ordinary &= is_ordinary_row[row[r]];
       }
-      Tile tile{{}, {}, is_ordinary ? panel.values : panel.significands, panel.exponents};
+      Tile tile;
+      tile.b = is_ordinary ? panel.values : panel.significands;
+      tile.b_exponent = panel.exponents;
+      tile.b_runs = b_runs + worker * runs;
       Doubles total[kRows];
       for (int r = 0; r < kRows; ++r) {
         tile.a[r] = (is_ordinary ? a_values : o.a.as<float>()) + row[r] * length;
         tile.a_exponent[r] = o.a_exponent.as<int32_t>() + row[r] * length;
+        tile.a_runs[r] = a_runs + row[r] * runs;
         const float* start = o.c.as<float>() + row[r] * columns + column;
         total[r] = ToDoubles(LoadSome<F32>(start, columns - column));
       }
-      const Summation add = (is_ordinary ? kSummations<true> : kSummations<false>)[s.method];
+      const Summation add = (is_ordinary ? kOfOrdinaryValues : kOfSignificands)[s.method];
       AddProducts(add, tile, s, length, total);
       for (int r = 0; r < kRows; ++r) {
         float* to = o.out.as<float>() + row[r] * columns + column;

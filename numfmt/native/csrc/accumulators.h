@@ -27,7 +27,7 @@ constexpr int kExactRun = 16, kGuardBits = 8;
 // No product's exponent lies this far from zero, and doubles reach further.
 constexpr int kFar = 700;
 // Values with exponents within this of zero are ordinary: float32 holds their products as they are.
-constexpr int kOrdinary = 40;
+constexpr int kOrdinary = 38;
 
 #define EACH_ROW UNROLLED for (int r = 0; r < kRows; ++r)
 
@@ -38,6 +38,9 @@ struct Tile {
   const int32_t* a_exponent[kRows];
   const F32* b;
   const I32* b_exponent;
+  // For the blockwise method, these hold the `Summary` of each exact run.
+  const int32_t* a_runs[kRows];
+  const I32* b_runs;
 };
 
 // The products first, first + stride and so on, up to `end`.
@@ -103,9 +106,17 @@ INLINE I32 ExponentOf(const Doubles& total, int least, int of_zero) {
 
 // Raises each `top` to the greatest exponent among the products.
 INLINE void RaiseTops(const Tile& t, Span span, I32 (&top)[kRows]) {
+#pragma GCC unroll 4
   for (int64_t k = span.first; k < span.end; k += span.stride) {
     EACH_ROW top[r] = Max(top[r], t.a_exponent[r][k] + t.b_exponent[k]);
   }
+}
+
+// Adds `kCount` products of each row, whose sum float32 holds exactly.
+template <int kCount>
+INLINE void ExactSums(const Tile& t, int64_t k, F32 (&sum)[kRows]) {
+  EACH_ROW sum[r] = t.a[r][k] * t.b[k];
+  UNROLLED for (int i = 1; i < kCount; ++i) { EACH_ROW sum[r] += t.a[r][k + i] * t.b[k + i]; }
 }
 
 // The terms of a sum, in units of its last place. A term is a product, or an exact run of them.
@@ -123,10 +134,7 @@ class Terms {
   }
 
   INLINE void Get(int64_t k, F32 (&term)[kRows]) {
-    EACH_ROW term[r] = t_.a[r][k] * t_.b[k];
-    for (int i = 1; i < kRun; ++i) {
-      EACH_ROW term[r] += t_.a[r][k + i] * t_.b[k + i];
-    }
+    ExactSums<kRun>(t_, k, term);
     if constexpr (kIsOrdinary) {
       EACH_ROW term[r] *= scale_[r];
     } else {
