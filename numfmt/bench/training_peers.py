@@ -19,7 +19,10 @@ class FlaxDot(nnx.Module):
 
     def __call__(self, x: jax.Array, w: jax.Array, dimensions: Any, **_: Any) -> jax.Array:
         state = self.state.get_value()
-        return fp8_ops.fp8_scaled_dot_general(x, w, dimensions, None, x.dtype, **state)
+        # With bf16 results, XLA on a CPU would give some products to a far slower kernel.
+        wide = x.astype(jnp.float32), w.astype(jnp.float32)
+        y = fp8_ops.fp8_scaled_dot_general(*wide, dimensions, None, jnp.float32, **state)
+        return y.astype(x.dtype)
 
 
 def qwix_dot(x: jax.Array, w: jax.Array, dimensions: Any, **_: Any) -> jax.Array:
