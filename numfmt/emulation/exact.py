@@ -62,7 +62,7 @@ def add(a: jax.Array, b: jax.Array, zero_is_negative: bool = False) -> Exact:
     exponent, significand = _fields(larger)
     smaller_exponent, smaller_significand = _fields(smaller)
     zeros = jnp.zeros_like(significand)
-    aligned, low = _shifted_right(smaller_significand, zeros, exponent - smaller_exponent)
+    aligned, low = shifted_right(smaller_significand, zeros, exponent - smaller_exponent)
 
     subtracts = (first ^ second) >= SIGN
     borrow = (low != 0).astype(jnp.uint32)
@@ -80,7 +80,7 @@ def add(a: jax.Array, b: jax.Array, zero_is_negative: bool = False) -> Exact:
     cancels = subtracts & (high == 0)
     sign = jnp.where(cancels, SIGN if zero_is_negative else 0, larger & SIGN)
     result = _packed(sign, jnp.where(high == 0, 1, exponent), high, low)
-    return _unless((larger & MAGNITUDE) >= INFINITY, _class_of(a) + _class_of(b), result)
+    return unless((larger & MAGNITUDE) >= INFINITY, class_of(a) + class_of(b), result)
 
 
 def multiply(a: jax.Array, b: jax.Array) -> Exact:
@@ -97,8 +97,8 @@ def multiply(a: jax.Array, b: jax.Array) -> Exact:
     is_short = (high < _HIDDEN_BIT).astype(jnp.uint32)
     high, low = (high << is_short) | (low >> 31 & is_short), low << is_short
     exponent = a_exponent + b_exponent - 126 - is_short.astype(jnp.int32)
-    result = _denormalized((to_bits(a) ^ to_bits(b)) & SIGN, exponent, high, low)
-    return _unless(_is_special(a) | _is_special(b), _class_of(a) * _class_of(b), result)
+    result = denormalized((to_bits(a) ^ to_bits(b)) & SIGN, exponent, high, low)
+    return unless(_is_special(a) | _is_special(b), class_of(a) * class_of(b), result)
 
 
 def divide(a: jax.Array, b: jax.Array) -> Exact:
@@ -119,9 +119,9 @@ def divide(a: jax.Array, b: jax.Array) -> Exact:
 
     exponent = a_exponent - b_exponent + 127 - borrow.astype(jnp.int32)
     sign = (to_bits(a) ^ to_bits(b)) & SIGN
-    result = _denormalized(sign, exponent, quotient, _fraction(remainder, divisor))
+    result = denormalized(sign, exponent, quotient, _fraction(remainder, divisor))
     # The reciprocal of a class is exact, so it does not matter how XLA divides.
-    return _unless(_is_special(a) | _is_special(b), _class_of(a) / _class_of(b), result)
+    return unless(_is_special(a) | _is_special(b), class_of(a) / class_of(b), result)
 
 
 def sqrt(a: jax.Array) -> Exact:
@@ -139,7 +139,7 @@ def sqrt(a: jax.Array) -> Exact:
 
     fraction = _fraction(remainder, 2 * root.astype(jnp.int32) + 1)
     result = _packed(np.uint32(0), ((exponent - 127) >> 1) + 127, root, fraction)
-    return _unless(_is_special(a) | (to_bits(a) >= SIGN), jnp.sqrt(_class_of(a)), result)
+    return unless(_is_special(a) | (to_bits(a) >= SIGN), jnp.sqrt(class_of(a)), result)
 
 
 def _fields(bits: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -156,7 +156,7 @@ def _normalized(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     return exponent - shift.astype(jnp.int32), significand << shift
 
 
-def _shifted_right(
+def shifted_right(
     high: jax.Array, low: jax.Array, distance: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """Shift a pair of words. If any set bit falls off the end, the last bit is set."""
@@ -177,9 +177,9 @@ def _fraction(remainder: jax.Array, divisor: jax.Array) -> jax.Array:
     return jnp.where(2 * remainder > divisor, jnp.maximum(estimate, _HALF + 1), below)
 
 
-def _denormalized(sign: jax.Array, exponent: jax.Array, high: jax.Array, low: jax.Array) -> Exact:
+def denormalized(sign: jax.Array, exponent: jax.Array, high: jax.Array, low: jax.Array) -> Exact:
     """Pack a full significand whose exponent may lie below float32's."""
-    high, low = _shifted_right(high, low, jnp.maximum(1 - exponent, 0))
+    high, low = shifted_right(high, low, jnp.maximum(1 - exponent, 0))
     return _packed(sign, jnp.maximum(exponent, 1), high, low)
 
 
@@ -197,12 +197,12 @@ def _is_special(x: jax.Array) -> jax.Array:
     return (to_bits(x) & MAGNITUDE) - 1 >= INFINITY - 1
 
 
-def _class_of(x: jax.Array) -> jax.Array:
+def class_of(x: jax.Array) -> jax.Array:
     """Keep zeros, infinities and NaNs, and turn any other value into 1 with its sign."""
     return jnp.where(_is_special(x), x, from_bits(to_bits(x) & SIGN | _ONE))
 
 
-def _unless(special: jax.Array, value: jax.Array, result: Exact) -> Exact:
+def unless(special: jax.Array, value: jax.Array, result: Exact) -> Exact:
     """Take `value` where `special` is set. NaN gets one pattern, since processors differ in it."""
     bits = jnp.where(jnp.isnan(value), QUIET_NAN, to_bits(value))
     return Exact(jnp.where(special, bits, result.bits), jnp.where(special, 0, result.fraction))

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from numfmt.emulation import exact
-from numfmt.emulation.exact import Exact, _class_of, _denormalized, _shifted_right, _unless
+from numfmt.emulation.exact import Exact, class_of, denormalized, shifted_right, unless
 from numfmt.emulation.factors import OF_ZERO, Factors, split
 from numfmt.formats.bits import SIGN, to_bits
 
@@ -24,7 +24,7 @@ def multiply_add(a: Factors, b: Factors, c: jax.Array, zero_is_negative: bool = 
     pairs = list(zip(first, second, strict=True))
     exponent, high, low = (jnp.where(swapped, y, x) for x, y in pairs)
     other_exponent, other_high, other_low = (jnp.where(swapped, x, y) for x, y in pairs)
-    other_high, other_low = _shifted_right(other_high, other_low, exponent - other_exponent)
+    other_high, other_low = shifted_right(other_high, other_low, exponent - other_exponent)
 
     subtracts = (product.bits ^ to_bits(c)) >= SIGN
     borrow = (low < other_low).astype(jnp.uint32)
@@ -36,9 +36,9 @@ def multiply_add(a: Factors, b: Factors, c: jax.Array, zero_is_negative: bool = 
     sign = jnp.where(swapped, to_bits(c), product.bits) & SIGN
     sign = jnp.where(subtracts & is_zero, SIGN if zero_is_negative else 0, sign)
     exponent, high, low = _normalized(exponent, high, low)
-    result = _denormalized(sign, jnp.where(is_zero, 1, exponent + 127), high, low)
-    special = a.significand * b.significand + _class_of(c)
-    return _unless(~jnp.isfinite(special), special, result)
+    result = denormalized(sign, jnp.where(is_zero, 1, exponent + 127), high, low)
+    special = a.significand * b.significand + class_of(c)
+    return unless(~jnp.isfinite(special), special, result)
 
 
 def _term(significand: Exact, exponent: jax.Array) -> _Term:
@@ -65,4 +65,4 @@ def _normalized(exponent: jax.Array, high: jax.Array, low: jax.Array) -> _Term:
     shift = jnp.minimum(lax.clz(high), 31)
     high, low = (high << shift) | (low >> 1 >> (31 - shift)), low << shift
     exponent += 8 - _SPARE - shift.astype(jnp.int32) - jnp.where(is_short, 32, 0)
-    return exponent, *_shifted_right(high, low, jnp.int32(8))
+    return exponent, *shifted_right(high, low, jnp.int32(8))
