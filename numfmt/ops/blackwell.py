@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 
+from numfmt.formats.packing import pad_axis
 from numfmt.formats.registry import E2M1, E4M3, E8M0, native_dtype
 from numfmt.native.launch import varying_like
 from numfmt.ops import factors
@@ -13,6 +14,7 @@ from pallas_kernels import architectures
 
 # Element, block and scale: NVFP4, MXFP4 and MXFP8.
 _NATIVE = {(E2M1, 16, E4M3), (E2M1, 32, E8M0), (E4M3, 32, E8M0)}
+INPUTS = 128  # The product takes a multiple of this, and pads any other operand.
 
 
 def is_here() -> bool:
@@ -20,10 +22,10 @@ def is_here() -> bool:
     return architectures.target() // 10 == 10
 
 
-def supports(a: Scheme, b: Scheme, inputs: int) -> bool:
-    """Say whether its tensor cores take operands in these schemes, with so many inputs."""
+def supports(a: Scheme, b: Scheme) -> bool:
+    """Say whether its tensor cores take operands in these schemes."""
     kinds = {(scheme.element, _block_length(scheme), scheme.scale_format) for scheme in (a, b)}
-    return len(kinds) == 1 and kinds <= _NATIVE and inputs % 128 == 0
+    return len(kinds) == 1 and kinds <= _NATIVE
 
 
 def product(x: QArray, w: QArray) -> jax.Array:
@@ -54,9 +56,13 @@ def _block_length(scheme: Scheme) -> Block:
 def _operand(q: QArray) -> tuple[jax.Array, jax.Array]:
     """Return a tensor's elements and scales as matrices, in their own dtypes."""
     assert q.scale is not None
-    codes = q.codes.astype(jnp.uint4) if q.scheme.element.bits == 4 else q.codes
+    codes = pad_axis(q.codes.reshape(-1, q.shape[-1]), INPUTS)
+    codes = codes.astype(jnp.uint4) if q.scheme.element.bits == 4 else codes
     elements = codes.view(native_dtype(q.scheme.element))
     blocks = q.scale.shape[-1]
     scale = spread(q.scale, q.scheme.block, (*q.shape[:-1], blocks))
     scale = jnp.broadcast_to(scale, (*q.shape[:-1], blocks))
-    return elements.reshape(-1, q.shape[-1]), scale.reshape(-1, blocks)
+    # The padding's elements are zeros, and the code 0 is a finite scale in both formats.
+    scale_codes = scale.reshape(-1, blocks).view(jnp.uint8)
+    scale_codes = pad_axis(scale_codes, INPUTS // int(_block_length(q.scheme)))  # type: ignore[arg-type]
+    return elements, scale_codes.view(scale.dtype)

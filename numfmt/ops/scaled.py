@@ -31,7 +31,8 @@ def fit_tensor_cores(a: Scheme, b: Scheme, inputs: int, platform: str = "cuda") 
         # Before Ada, XLA would widen the whole of an FP8 weight.
         widened = on_gpu and architectures.target() < 89 and a.element != IntFormat(8)
         return factors.are_8_bit(a, b) and not widened
-    return on_gpu and blackwell.is_here() and blackwell.supports(a, b, inputs)
+    is_whole = inputs % blackwell.INPUTS == 0  # or each product would copy the weight to pad it
+    return on_gpu and is_whole and blackwell.is_here() and blackwell.supports(a, b)
 
 
 def tensor_core_product(x: QArray, w: QArray) -> jax.Array:
@@ -67,7 +68,7 @@ def _fit_scaled_dot(a: Operand, b: Operand) -> bool:
     if not (isinstance(a, QArray) and isinstance(b, QArray) and b.ndim == 2):
         return False
     separable = factors.is_separable(a, -1) and factors.is_separable(b, -2)
-    return separable and blackwell.is_here() and blackwell.supports(a.scheme, b.scheme, len(b))
+    return separable and blackwell.is_here() and blackwell.supports(a.scheme, b.scheme)
 
 
 def _in_float32(q: Operand) -> jax.Array:

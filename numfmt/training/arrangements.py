@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from numfmt.ops import grouped
+from numfmt.quant import QArray
 from numfmt.quant.qarray import static
 from numfmt.training import backends, counters, operands
 from numfmt.training.amaxes import Context
@@ -43,7 +44,10 @@ class Pair:
     def multiply(
         self, name: str, a: Matrix, b: Matrix, dtype: jnp.dtype, choice: Backends
     ) -> jax.Array:
-        return backends.multiply(*_contracting(name, a, b), dtype, choice)
+        a, b = _contracting(name, a, b)
+        if isinstance(a, jax.Array) and isinstance(b, QArray) and b.axis != -2:
+            return backends.multiply_by_decoded(a, b, dtype)
+        return backends.multiply(a, b, dtype, choice)
 
 
 @jax.tree_util.register_dataclass

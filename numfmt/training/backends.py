@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from numfmt.emulation import linear as emulated
 from numfmt.formats.widening import widen
 from numfmt.ops import Choice, scaled, scaled_native
-from numfmt.quant import QArray, platforms
+from numfmt.quant import QArray, dequantize, platforms
 from numfmt.training import fp8_kernels, native_passes, passes, shards
 from numfmt.training.passes import Copy
 
@@ -79,7 +79,20 @@ def multiply(
     if choice.accumulator is not None:
         return emulated.product(a, b, choice.accumulator).astype(dtype)
     on_shard = functools.partial(_multiply, choice=choice)
-    return shards.product(on_shard, a, b, choice.named).astype(dtype)
+    portable = None if choice.named else scaled.xla_product
+    return shards.product(on_shard, a, b, portable).astype(dtype)
+
+
+def multiply_by_decoded(dy: jax.Array, w: QArray, dtype: jax.typing.DTypeLike) -> jax.Array:
+    """Multiply dense `[M, N]` by the values of `[N, K]`, whose blocks run along any axis.
+
+    Each shard decodes for itself, so that a gather still moves codes.
+    """
+
+    def decoded(dy: jax.Array, w: QArray) -> jax.Array:
+        return scaled.xla_product(dy, dequantize(w, dy.dtype))
+
+    return shards.product(decoded, dy, w, portable=decoded).astype(dtype)
 
 
 def _multiply(a: scaled.Operand, b: scaled.Operand, choice: Backends) -> jax.Array:

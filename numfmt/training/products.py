@@ -15,10 +15,11 @@ from numfmt.training import counters, derivatives, operands
 from numfmt.training.amaxes import Context
 from numfmt.training.backends import Backends
 from numfmt.training.casting import Matrix
+from numfmt.training.casts import Cast
 from numfmt.training.derivatives import DerivativeRule, Probe
 from numfmt.training.dot_state import FIELD_OF, DotState, Role
 from numfmt.training.operands import Operands, Randomness
-from numfmt.training.recipes import AXES, FORWARD, PRODUCTS
+from numfmt.training.recipes import AXES, FORWARD, PRODUCTS, Recipe
 from numfmt.training.rematerializing import as_dot_result
 
 
@@ -211,7 +212,9 @@ def _backward_pass(
             return copy
         return arrangement.each(lambda each: operands.reused(each, name, role, recipe, like), copy)
 
-    w = operand(saved.w, "input_gradient", "weights", options.w)
+    w = saved.w
+    if not _is_decoded_in_product(recipe, options):
+        w = operand(w, "input_gradient", "weights", options.w)
     x = operand(saved.x, "weight_gradient", "activations", options.x)
     by_rows, by_columns = (gradients.copies[name] for name in AXES["gradients"])
     dx = arrangement.multiply("input_gradient", by_rows, w, options.x.dtype, choice)
@@ -219,3 +222,10 @@ def _backward_pass(
     if counts is not None:
         counts = derivatives.with_cast_noted(counts, gradients.counts)
     return (dx, dw), counts
+
+
+def _is_decoded_in_product(recipe: Recipe, options: ProductOptions) -> bool:
+    """Say whether the input gradient can take the forward pass's weight as it is packed."""
+    is_plain = recipe.operands["input_gradient", "gradients"] == Cast(None)
+    is_rotated = recipe._casts("weights")["output"].hadamard is not None
+    return is_plain and not (is_rotated or options.in_batch or recipe.accumulator)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 from numfmt.formats.bits import MAGNITUDE, from_bits, to_bits
 from numfmt.native.partitioning import Dimensions, Shard, per_shard, whole_units
-from numfmt.ops.scaled import Operand, xla_product
+from numfmt.ops.scaled import Operand
 from numfmt.quant import QArray
 from numfmt.quant.scheme import is_fitted
 from numfmt.quant.sharding import stored_dimensions
@@ -72,11 +72,15 @@ def encoded(
 
 
 def product(
-    multiply: Callable[[Operand, Operand], jax.Array], a: Operand, b: Operand, named: bool
+    multiply: Callable[..., jax.Array],
+    a: Operand,
+    b: Operand,
+    portable: Callable[..., jax.Array] | None,
 ) -> jax.Array:
     """Run `multiply` on each shard of `[M, K]` and `[K, N]`, and add up its float32 results.
 
     This serves XLA's own product too, for which XLA would otherwise decode before it gathers.
+    `portable` is as in `per_shard`.
     """
     if not (isinstance(b, QArray) and _can_be_split(a) and _can_be_split(b)):
         return multiply(a, b)
@@ -87,7 +91,6 @@ def product(
     def on_shard(shard: Shard, a: Operand, b: Operand) -> jax.Array:
         return shard.sum(multiply(a, b), "k")
 
-    portable = None if named else xla_product
     return per_shard(on_shard, (a, b), (left.names, right.names), "m n", units, portable)
 
 

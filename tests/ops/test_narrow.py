@@ -166,10 +166,10 @@ def test_blackwells_scaled_dot_keeps_varying_axes(scheme, blackwell_here):
 
 
 @pytest.mark.parametrize("axis", [0, pytest.param(1, marks=pytest.mark.thorough)])
-def test_blackwells_scaled_dot_takes_square_tiles(axis, blackwell_here, monkeypatch):
-    a = cast(normal(8, 128), "mxfp8", 1)
+def test_blackwells_scaled_dot_takes_square_tiles_and_any_size(axis, blackwell_here, monkeypatch):
+    a = cast(normal(8, 100), "mxfp8", 1)
     magnitudes = 4 ** np.arange(12.0).reshape(4, 3).repeat(32, 0).repeat(32, 1)
-    b = cast(np.float32(normal(128, 96) * magnitudes)[:, :72], "mxfp8-2d", axis)
+    b = cast(np.float32(normal(128, 96) * magnitudes)[:100, :72], "mxfp8-2d", axis)
     assert "scaled_dot" in lowered("cuda", lambda a, b: xla_product(a, b), a, b)
     take_branch(monkeypatch, "cuda")
     assert relative_error(xla_product(a, b), values(a) @ values(b)) < 1e-6

@@ -5,6 +5,7 @@ The arguments are `some` or `all`, and for two processes also a port and this on
 
 import functools
 import itertools
+import re
 import sys
 
 import jax
@@ -192,6 +193,19 @@ def check_counts_in_a_scan():
     assert " conditional(" not in step.lower(stack, low.init(stack, x), x).compile().as_text()
 
 
+def check_a_backward_pass_in_full_precision():
+    """It gathers the forward pass's codes, and decodes them afterwards."""
+    rows = jax.NamedSharding(jax.make_mesh((4,), "a", (AxisType.Auto,)), P("a"))
+    state, x, w = nf.CurrentScaling(backward=None).init_dot(), normal(128, 32), normal(32, 16)
+
+    def gradient(x, w):
+        return jax.grad(lambda x: (dot_general(x, w, MATMUL, state=state)[0] ** 2).sum())(x)
+
+    compiled = jax.jit(gradient, in_shardings=rows, out_shardings=rows).lower(x, w).compile()
+    assert {*re.findall(r"= (\w+)\S+ all-gather\(", compiled.as_text())} == {"u8"}
+    assert relative_error(compiled(x, w), 2 * x @ w @ w.T) < 0.1
+
+
 def check_a_decoders_norm():
     """Its kernel must not gather the rows."""
     rows = jax.NamedSharding(jax.make_mesh((4,), "a", (AxisType.Auto,)), P("a"))
@@ -241,6 +255,7 @@ def main(cases, port=None, index=None):
         check(nvfp4, "fully sharded", "in_shardings", "scan")
         check_random_bits()
         check_experts()
+        check_a_backward_pass_in_full_precision()
         check_a_decoders_norm()
         check_counts_in_a_scan()
         check_optimizer()
