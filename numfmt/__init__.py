@@ -67,6 +67,7 @@ if TYPE_CHECKING:
     from numfmt.quant import quantize as quantize
     from numfmt.quant import quantize_tree as quantize_tree
     from numfmt.quant import stack as stack
+    from numfmt.quant import zeros as zeros
     from numfmt.tracing import products as products
     from numfmt.training import BlockScaling as BlockScaling
     from numfmt.training import CurrentScaling as CurrentScaling

@@ -1,6 +1,6 @@
 """Schemes, quantized tensors and the rules that choose their scales."""
 
-from numfmt.quant.conversion import dequantize, fake_quantize, quantize
+from numfmt.quant.conversion import dequantize, fake_quantize, quantize, zeros
 from numfmt.quant.joining import concatenate, stack
 from numfmt.quant.qarray import QArray
 from numfmt.quant.report import ErrorReport, error_report
@@ -19,4 +19,5 @@ __all__ = [
     "quantize",
     "quantize_tree",
     "stack",
+    "zeros",
 ]

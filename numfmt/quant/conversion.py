@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -85,6 +85,54 @@ def quantize(
     return partitioned(quantized, spec, w, key)
 
 
+def zeros(
+    shape: Sequence[int], scheme: SchemeLike, axis: int = -1, *, amax: ArrayLike | None = None
+) -> QArray:
+    """Make a tensor of zeros, to be filled with `QArray.at`. No dense array of its shape is made.
+
+    Its scale rule is part of its pytree type, as after `QArray.with_fixed_rule`.
+
+    Args:
+      shape: the shape of the tensor.
+      scheme: a `Scheme` or its name.
+      axis: the axis along which blocks run.
+      amax: the largest magnitude that will be written. A two-level scheme such as nvfp4 needs it
+        for its tensor scale, and no other takes it.
+
+    Returns:
+      A `QArray` of `shape`.
+
+    Raises:
+      ValueError: if the scheme is unknown, or `amax` does not suit it.
+
+    Examples:
+      >>> zeros((8, 64), "nvfp4", amax=10.0)
+      QArray(nvfp4, shape=(8, 64), axis=-1, 292 bytes, 4.56 bits a weight)
+    """
+    shape = np.broadcast_shapes(shape)  # One integer is a shape too.
+    scheme = get_scheme(scheme)
+    if scheme.two_level and amax is None:
+        raise ValueError(f"{scheme.name} needs amax, the largest magnitude that will be written")
+    if amax is not None:
+        if not scheme.two_level:
+            raise ValueError(f"{scheme.name} has no tensor scale, so it takes no amax")
+        if np.ndim(amax) or not (platforms.is_traced(amax) or 0 < np.float32(amax) < np.inf):
+            raise ValueError(f"amax must be one positive, finite number, not {amax}")
+        amax = jnp.asarray(amax, jnp.float32)
+
+    def quantized(shape: Sequence[int]) -> QArray:
+        return quantize_with(jnp.zeros(shape), scheme, axis, "nearest_even", None, amax)
+
+    # All rows are alike, so one is quantized and then repeated.
+    row_shape = [1] * len(shape)
+    if row_shape:
+        row_shape[axis] = shape[normalize_axis_index(axis, len(shape))]
+    row = quantized(row_shape)
+    whole = jax.eval_shape(lambda: quantized(shape))
+    q = jax.tree.map(lambda leaf, like: jnp.broadcast_to(leaf, like.shape), row, whole)
+    return q.with_fixed_rule()
+
+
 def dequantize(q: QArray, dtype: DTypeLike = jnp.float32) -> jax.Array:
     """Compute the values of `q` in float32, and then convert them to `dtype`.
 
@@ -153,22 +201,9 @@ def quantize_like(w: jax.Array, like: QArray) -> QArray:
     a stack whose matrices have a tensor-wide scale each, so is the result.
     """
     x = w.reshape(merged(like).shape)
-    x = x.transpose(np.argsort(like._axes))
-
-    def by_input(leaf: jax.Array) -> jax.Array:
-        return lax.expand_dims(leaf, range(leaf.ndim - 1, x.ndim - 1))
-
-    # These three steps undo those of `decoding.in_place`.
-    if like.channel_scale is not None:
-        factors = by_input(like.channel_scale.astype(jnp.float32))
-        x = jnp.where(factors == 0, 0, x / factors)
-    if like.rotation > 1:
-        x = hadamard(x, like.rotation)
-    if like.permutation is not None:
-        x = jnp.take_along_axis(x, by_input(like.permutation), -1)
-
+    x = in_stored_basis(x.transpose(np.argsort(like._axes)), like)
     quantize_each: Callable[[jax.Array], QArray] = functools.partial(quantize, scheme=like.scheme)
-    for _ in range(_stack_axes(like)):
+    for _ in range(stack_axes(like)):
         quantize_each = jax.vmap(quantize_each)
     return dataclasses.replace(
         quantize_each(x),
@@ -177,10 +212,27 @@ def quantize_like(w: jax.Array, like: QArray) -> QArray:
         channel_scale=like.channel_scale,
         _order=like._order,
         _span=like._span,
+        _fixed_rule=like._fixed_rule,
     )
 
 
-def _stack_axes(q: QArray) -> int:
+def in_stored_basis(x: jax.Array, like: QArray) -> jax.Array:
+    """Undo the channel scales, rotation and permutation that `decoding.in_place` applies."""
+
+    def by_input(leaf: jax.Array) -> jax.Array:
+        return lax.expand_dims(leaf, range(leaf.ndim - 1, x.ndim - 1))
+
+    if like.channel_scale is not None:
+        factors = by_input(like.channel_scale.astype(jnp.float32))
+        x = jnp.where(factors == 0, 0, x / factors)
+    if like.rotation > 1:
+        x = hadamard(x, like.rotation)
+    if like.permutation is not None:
+        x = jnp.take_along_axis(x, by_input(like.permutation), -1)
+    return x
+
+
+def stack_axes(q: QArray) -> int:
     """Count the leading stored axes along which a scale for a whole tensor differs."""
     count = 0 if q.tensor_scale is None else q.tensor_scale.ndim
     if q.scheme.block == "tensor":

@@ -1,4 +1,4 @@
-"""`q[index]`: integers, slices, None, an ellipsis and at most one array of integers."""
+"""`q[index]`: integers, slices, `jax.ds`, None, an ellipsis and at most one array of integers."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from numfmt.quant import shaping
 from numfmt.quant.blocks import block_shape
+from numfmt.quant.platforms import is_traced
 from numfmt.quant.shaping import PER_BLOCK, PER_TENSOR, changed
 from numfmt.quant.storage import (
     merged,
@@ -24,10 +25,17 @@ from numfmt.quant.storage import (
 if TYPE_CHECKING:
     from numfmt.quant.qarray import QArray
 
+# JAX exports the function that makes these, but not their class.
+DynamicSlice: Any = type(jax.ds(0, 1))
+
 
 def indexed(q: QArray, index: Any) -> QArray:
     """Implement `q[index]`, one axis at a time."""
-    items = _spelled_out(index if isinstance(index, tuple) else (index,), q)
+    items = spelled_out(index if isinstance(index, tuple) else (index,), q.shape)
+    picking = [i for i, item in enumerate(items) if is_picking(item)]
+    arrays = sum(jnp.ndim(items[i]) > 0 for i in picking)
+    if arrays > 1 or (arrays and picking[-1] - picking[0] >= len(picking)):
+        raise IndexError("a QArray takes one array of indices at a time")
     sizes = iter(q.shape)
     shape: list[int] = []
     for item in items:
@@ -38,6 +46,7 @@ def indexed(q: QArray, index: Any) -> QArray:
     picks = [item for item in items if item is not None]
     # The last axis goes first, so that those still to come keep their positions.
     for axis, item in reversed(list(enumerate(picks))):
+        item = _as_slice_if_static(item, q.shape[axis])
         if isinstance(item, slice) and item.indices(q.shape[axis]) == (0, q.shape[axis], 1):
             continue
         if axis in quantized:
@@ -49,22 +58,40 @@ def indexed(q: QArray, index: Any) -> QArray:
     return shaping.settled(shaping.reshaped(q, shape))
 
 
-def _spelled_out(index: tuple[Any, ...], q: QArray) -> list[Any]:
+def is_picking(item: Any) -> bool:
+    """Say whether an item of an index picks single entries, as integers and arrays do."""
+    return not (item is None or item is ... or isinstance(item, (slice, DynamicSlice)))
+
+
+def spelled_out(index: tuple[Any, ...], shape: tuple[int, ...]) -> list[Any]:
     """Check an index, and expand it to an item for each axis, with None for each new one."""
-    items = [jnp.asarray(item) if isinstance(item, list) else item for item in index]
+    items = [_as_array(item) if isinstance(item, list | tuple) else item for item in index]
     used = sum(item is not None and item is not ... for item in items)
-    if used > q.ndim or sum(item is ... for item in items) > 1:
-        raise IndexError(f"too many indices for a QArray of shape {q.shape}")
+    if used > len(shape) or sum(item is ... for item in items) > 1:
+        raise IndexError(f"too many indices for a QArray of shape {shape}")
     at = next((i for i, item in enumerate(items) if item is ...), len(items))
-    items[at : at + 1] = [slice(None)] * (q.ndim - used)
-    picking = [i for i, item in enumerate(items) if not isinstance(item, slice | None)]
-    for item in (items[i] for i in picking):
+    items[at : at + 1] = [slice(None)] * (len(shape) - used)
+    for item in filter(is_picking, items):
         if not jnp.issubdtype(jnp.result_type(item), jnp.integer):
             raise IndexError(f"a QArray takes integers and slices, not {jnp.result_type(item)}")
-    arrays = sum(jnp.ndim(items[i]) > 0 for i in picking)
-    if arrays > 1 or (arrays and picking[-1] - picking[0] >= len(picking)):
-        raise IndexError("a QArray takes one array of indices at a time")
     return items
+
+
+def _as_array(item: Any) -> Any:
+    if is_traced(item):
+        return jnp.asarray(item)
+    return np.asarray(item) if item else np.zeros(0, np.int32)
+
+
+def _as_slice_if_static(item: Any, size: int) -> Any:
+    """Turn `jax.ds` into a plain slice, if its start is known."""
+    if not isinstance(item, DynamicSlice) or is_traced(item):
+        return item
+    start = int(item.start)
+    stop = start + (item.size - 1) * item.stride + 1
+    if start < 0 or stop > size:
+        raise IndexError(f"{start} to {stop} is outside an axis of length {size}")
+    return slice(start, max(start, stop), item.stride)
 
 
 def _lengths(item: Any, size: int) -> tuple[int, ...]:
@@ -73,6 +100,8 @@ def _lengths(item: Any, size: int) -> tuple[int, ...]:
         raise IndexError(f"index {item} is outside an axis of length {size}")
     if isinstance(item, slice):
         return (len(range(size)[item]),)
+    if isinstance(item, DynamicSlice):
+        return (item.size,)
     return (1,) if item is None else jnp.shape(item)
 
 

@@ -169,6 +169,9 @@ def _alike(given: Sequence[QArray], free: int | None) -> list[QArray]:
         shapes = {tuple(n for i, n in enumerate(a.shape) if i != skipped) for a in (first, q)}
         if len(shapes) > 1 or len({(a._order, a._scalar, a._span) for a in (first, q)}) > 1:
             raise ValueError(f"the shapes and quantized axes must match, unlike {first} and {q}")
+    # The result has the first one's rule.
+    rule: dict[str, Any] = {"scheme": first.scheme, "_fixed_rule": first._fixed_rule}
+    tensors = [dataclasses.replace(q, **rule) for q in tensors]
     if any(q.permutation is not None for q in tensors):
         tensors = [_with_permutation(q) for q in tensors]
     if any(q.channel_scale is not None for q in tensors):

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -32,6 +32,9 @@ from numfmt.quant.storage import (
     to_stored,
     with_codes,
 )
+
+if TYPE_CHECKING:
+    from numfmt.quant.updating import Indexer
 
 
 def static(**options: Any) -> Any:
@@ -91,7 +94,7 @@ _LEAVES = "data", "_scale", "_zero_point", "tensor_scale", "permutation"
 
 @dataclasses.dataclass(frozen=True)
 class _Structure:
-    """The static part of a `QArray`. Tensors that differ only in their scale rule have one type."""
+    """The static part of a `QArray`. The scale rule is compared only if it is fixed."""
 
     storage: Scheme
     scheme: Scheme = dataclasses.field(compare=False, repr=False)
@@ -99,6 +102,7 @@ class _Structure:
     rotation: int
     # The leaves that only some tensors have. Trees that were saved without them have no such keys.
     extras: tuple[str, ...]
+    fixed_rule: bool = False
 
 
 @serializable
@@ -111,7 +115,8 @@ class QArray(PackedArray):
     appear. So transposing copies nothing, and leading axes can be stacked, scanned or vmapped.
 
     Indexing, `reshape`, `stack` and `concatenate` move codes and scales, and round nothing. They
-    raise `ValueError` where that would split a block. `x @ q` is `matmul(x, q)`.
+    raise `ValueError` where that would split a block. `q.at[index].set(values)` replaces whole
+    blocks, and `x @ q` is `matmul(x, q)`.
 
     Attributes:
       data: the packed codes.
@@ -120,7 +125,8 @@ class QArray(PackedArray):
       rotation: the codes hold `hadamard(values, rotation)` along the quantized axis; 1 for none.
       channel_scale: bf16, one for each index of the quantized axis, or None. It multiplies the
         decoded values, so `matmul` applies it to the activations.
-      scheme: how to read all this. Its scale rule and its name are no part of the pytree's type.
+      scheme: how to read all this. Its name is no part of the pytree's type. Nor is its scale rule,
+        except after `with_fixed_rule`.
 
     Examples:
       >>> import numfmt as nf
@@ -144,6 +150,7 @@ class QArray(PackedArray):
     _offset: Any = None  # like the scale
     rotation: int = 1
     channel_scale: jax.Array | None = None
+    _fixed_rule: bool = False
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], _Structure]:
         extras: tuple[str, ...] = ()
@@ -154,8 +161,9 @@ class QArray(PackedArray):
         names = (*_LEAVES, *extras)
         leaves = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in names]
         geometry = self._order, self._spare, self._scalar, self._span
-        storage = without_rule(self.scheme)
-        return leaves, _Structure(storage, self.scheme, geometry, self.rotation, extras)
+        fixed = self._fixed_rule
+        storage = self.scheme if fixed else without_rule(self.scheme)
+        return leaves, _Structure(storage, self.scheme, geometry, self.rotation, extras, fixed)
 
     @classmethod
     def tree_unflatten(cls, structure: _Structure, leaves: Iterable[Any]) -> "QArray":
@@ -169,6 +177,7 @@ class QArray(PackedArray):
             structure.scheme,
             *structure.geometry,
             rotation=structure.rotation,
+            _fixed_rule=structure.fixed_rule,
             **dict(zip(structure.extras, extras, strict=True)),
         )
 
@@ -319,6 +328,40 @@ class QArray(PackedArray):
         if self.ndim < 2:
             raise ValueError(f"mT needs at least two axes, but the shape is {self.shape}")
         return self._transposed((*self._axes[:-2], self._axes[-1], self._axes[-2]))
+
+    @property
+    def at(self) -> "Indexer":
+        """The indexer for updates, as in `q.at[index].set(values)`. It follows `jax.Array.at`.
+
+        `set` replaces whole blocks, and all others keep their bits. It takes real numbers, or a
+        `QArray` that is stored alike. Its options are `mode` and `unique_indices` as in JAX, and
+        `rounding`, `key` and `random_bits` as in `quantize`. `q.at[index].get()` is `q[index]`.
+
+        Examples:
+          >>> import numfmt as nf
+          >>> q = nf.zeros((2, 3), "mxfp4").at[1].set(jnp.array([0.4, 2.2, -6.0]))
+          >>> np.asarray(q).tolist()
+          [[0.0, 0.0, 0.0], [0.5, 2.0, -6.0]]
+        """
+        # An update calls `quantize`, which is built on this class.
+        from numfmt.quant.updating import Indexer
+
+        return Indexer(self)
+
+    def with_fixed_rule(self) -> "QArray":
+        """Make the scale rule part of this tensor's pytree type. Nothing is copied.
+
+        `at[...].set` quantizes by that rule. `jit` traces a function once for each type, so without
+        this it would update tensors that differ only in their rule by the rule of the first.
+
+        Examples:
+          >>> import numfmt as nf
+          >>> a = nf.quantize(jnp.ones(32), "mxfp4").with_fixed_rule()
+          >>> b = nf.quantize(jnp.ones(32), nf.get_scheme("mxfp4", scale="ceil")).with_fixed_rule()
+          >>> jax.tree.structure(a) == jax.tree.structure(b)
+          False
+        """
+        return dataclasses.replace(self, _fixed_rule=True)
 
     def reshape(self, *shape: int | Sequence[int]) -> "QArray":
         """Give the same values another shape, which is spelled as for `jax.Array.reshape`.
