@@ -1,6 +1,7 @@
 """`QArray.at[...].set`, against dense arrays that were updated and then quantized."""
 
 import dataclasses
+import itertools
 
 import flax.serialization
 import jax
@@ -12,7 +13,7 @@ from numpy import s_
 
 import numfmt as nf
 from numfmt.quant import regions
-from tests.support import assert_same_floats, in_a_new_process, normal
+from tests.support import assert_same_floats, in_a_new_process, normal, on_every_jax
 
 THREE_BITS = nf.get_scheme("int4", element="uint3", block=4)
 TILES = nf.get_scheme("fp8-block", block=(4, 16))
@@ -212,6 +213,21 @@ def test_a_tensor_scale_stays_and_nothing_clips():
     assert_same_floats(update(q, other), with_values(np.asarray(q), 2, np.nan))
 
 
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize(
+    "options", [{"element": "uint4", "symmetric": False}, {"block": (2, 16)}, {}]
+)
+def test_rows_of_a_stack_keep_the_tensor_scale_of_their_matrix(options):
+    def stacked(w):
+        return nf.stack([nf.quantize(each, nf.get_scheme("nvfp4", **options)) for each in w])
+
+    sizes = np.float32([1, 100])[:, None, None]
+    w = with_values(normal(2, 4, 32), s_[:, 0, 0], 20) * sizes
+    values = normal(2, 2, 32, seed=1) * sizes
+    updated = jax.jit(lambda q: q.at[np.array([1, 0]), 2:].set(values[::-1]))(stacked(w))
+    assert_same_bits(updated, stacked(with_values(w, s_[:, 2:], values)))
+
+
 def test_rows_keep_the_basis_of_their_tensor():
     def in_a_basis(i):
         rng = np.random.default_rng(i)
@@ -348,19 +364,28 @@ def in_a_while_loop(update):
     return lambda q, values, i: lax.fori_loop(0, i, lambda j, q: update(q, values * j, j), q)
 
 
-@pytest.mark.sampled(4)
-@pytest.mark.parametrize("loop", [lambda update: update, in_a_while_loop, in_a_scan])
-@pytest.mark.parametrize("update", [at_one_position, at_a_position_for_each_row])
-@pytest.mark.parametrize("scheme", ["fp8", "q4_0", "mxfp4", "int8", "int4"])
-def test_a_donated_tensor_is_updated_in_place(scheme, update, loop):
+UPDATES = {"one": at_one_position, "each": at_a_position_for_each_row}
+LOOPS = {"once": lambda update: update, "while": in_a_while_loop, "scan": in_a_scan}
+DONATED = itertools.product(["fp8", "q4_0", "mxfp4", "int4", "int8"], UPDATES, LOOPS)
+
+
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize(
+    "case",
+    on_every_jax(map(" ".join, DONATED), "int4 each while", "mxfp4 one scan", "int8 one once"),
+)
+def test_a_donated_tensor_is_updated_in_place(case):
+    scheme, positions, loop = case.split()
     q = nf.zeros((2, 2, 8192, 128), scheme)
     values = normal(2, 2, 128)
-    compiled = jax.jit(loop(update), donate_argnums=0).lower(q, values, 3).compile()
+    compiled = (
+        jax.jit(LOOPS[loop](UPDATES[positions]), donate_argnums=0).lower(q, values, 3).compile()
+    )
     # XLA on a CPU scatters no 8-bit floats in place. Before jax 0.11, it updates no bf16 so either.
     if jax.__version_info__ < (0, 11):
         copies_scales = scheme in ("mxfp4", "int4")
     else:
-        copies_scales = scheme == "mxfp4" and update is at_a_position_for_each_row
+        copies_scales = scheme == "mxfp4" and positions == "each"
     allowed = 2**14 + copies_scales * q.scale.nbytes
     assert compiled.memory_analysis().temp_size_in_bytes < allowed
     pointers = [leaf.unsafe_buffer_pointer() for leaf in jax.tree.leaves(q)]
