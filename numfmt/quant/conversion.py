@@ -116,7 +116,7 @@ def zeros(
     if amax is not None:
         if not scheme.two_level:
             raise ValueError(f"{scheme.name} has no tensor scale, so it takes no amax")
-        if np.ndim(amax) or not (platforms.is_traced(amax) or 0 < np.float32(amax) < np.inf):
+        if np.ndim(amax) or not (platforms.is_traced(amax) or 0 < np.asarray(amax) < np.inf):
             raise ValueError(f"amax must be one positive, finite number, not {amax}")
         amax = jnp.asarray(amax, jnp.float32)
 

@@ -324,8 +324,8 @@ def _is_in_range(x: jax.Array, part: QArray, tensor_scale: jax.Array) -> jax.Arr
     above = jnp.maximum(blocks.max(-1), 0)
     below = jnp.maximum(-blocks.min(-1), 0)
     extent = jnp.maximum(above, below) if scheme.symmetric else above / 2 + below / 2
-    reach = scales.levels(scheme) * largest_scale(scheme.scale_format) * _ROUNDING_SLACK
-    reach = reach * lax.expand_dims(tensor_scale, range(tensor_scale.ndim, extent.ndim))
+    steps = scales.levels(scheme) * largest_scale(scheme.scale_format) * _ROUNDING_SLACK
+    reach = steps * lax.expand_dims(tensor_scale, range(tensor_scale.ndim, extent.ndim))
     # A block that is not finite has a NaN scale already, as `quantize` promises.
     return (extent <= reach) | ~jnp.isfinite(blocks).all(-1)
 
