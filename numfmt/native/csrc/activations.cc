@@ -75,7 +75,7 @@ Terms ToPairs(float* x, int count, int32_t largest, uint32_t* words, int stride)
     Store(x + i, value - ToFloat(whole) * scale);
     sum += whole;
   }
-  return {scale, SumPair(Sum(sum))};
+  return TermsOf(scale, Sum(sum));
 }
 
 // Leaves in `x` what ToPairs left there when it chose this scale.
@@ -131,7 +131,7 @@ Terms ToIntegers(Form form, float* x, int count, float scale, uint32_t* words, i
     }
     sum += Round(value);
   }
-  return {scale, SumPair(Sum(sum))};
+  return TermsOf(scale, Sum(sum));
 }
 
 float GivenScale(const Product& p, int64_t row, int step) {

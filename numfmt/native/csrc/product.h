@@ -78,11 +78,14 @@ inline Panel PanelAt(const Product& p, int64_t index) {
 INLINE uint32_t SumPair(int32_t sum) { return (sum & 127) | uint32_t(sum >> 7) << 16; }
 INLINE I16 MinusZeroPair(I32 zero) { return I16(U32(-zero & 0xFFFF) | U32(-zero) << 23); }
 
-// Activations are `scale` times integers, whose SumPair is `sum`.
+// A group of activations is `scale` times integers, whose SumPair is `sum`.
 struct Terms {
   float scale;
   uint32_t sum;
+  float total;  // of the activations themselves, which a block's offset multiplies
 };
+
+INLINE Terms TermsOf(float scale, int32_t sum) { return {scale, SumPair(sum), scale * sum}; }
 
 // Up to kMostRows rows of packed activations: `[steps][rows][words]` and `[groups][rows]`.
 struct Tile {
@@ -103,6 +106,8 @@ struct Slab {
   U32 words[kVectors];
   F32 scale[kVectors / 8][2];
   I16 minus_zero[kVectors / 8][2];
+  F32 offset[kVectors / 8][2];
+  bool has_offsets;
   int steps, group_steps;
 };
 

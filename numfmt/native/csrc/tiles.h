@@ -1,6 +1,7 @@
 // The one body of every product: a tile of rows times a panel, for any form and decoder.
 #pragma once
 
+#include "blocks.h"
 #include "decoders.h"
 
 template <Form>
@@ -86,7 +87,14 @@ INLINE void Accumulate(Words word, Scales blocks, Tile x, int64_t step, int64_t 
         }
       }
     }
-    if constexpr (IsInteger(form)) x.terms += Rows;
+    if constexpr (IsInteger(form)) {
+      if (blocks.has_offsets) {
+        UNROLLED for (int i = 0; i < 2 * Rows; ++i) {
+          total[i] += x.terms[i / 2].total * blocks.offset[i % 2];
+        }
+      }
+      x.terms += Rows;
+    }
   }
 }
 
@@ -109,7 +117,15 @@ struct SlabBlocks {
   int group = 0;
   const F32* scale = nullptr;
   const I16* minus_zero = nullptr;
-  INLINE void Next() { scale = slab.scale[group], minus_zero = slab.minus_zero[group], ++group; }
+  const F32* offset = nullptr;
+  const bool has_offsets = slab.has_offsets;
+
+  INLINE void Next() {
+    scale = slab.scale[group];
+    minus_zero = slab.minus_zero[group];
+    offset = slab.offset[group];
+    ++group;
+  }
 };
 
 template <Form form, int Rows>
@@ -135,6 +151,7 @@ void Unpack(const Product& p, const Panel& panel, int first, Slab& slab) {
   Blocks blocks(p, panel, first);
   U32* __restrict out = slab.words;
   slab.group_steps = fold ? slab.steps : group_steps;
+  slab.has_offsets = blocks.has_offsets;
   for (int64_t step = first, group = 0; step < last; ++group) {
     blocks.Next();
     F32 scale[2];
@@ -144,6 +161,7 @@ void Unpack(const Product& p, const Panel& panel, int first, Slab& slab) {
       zero[c] = I16(blocks.zero[c] * 0x10001);
       slab.scale[group][c] = fold ? Splat<F32>(1.f) : blocks.scale[c];
       slab.minus_zero[group][c] = blocks.minus_zero[c];
+      if (blocks.has_offsets) slab.offset[group][c] = blocks.offset[c];
     }
     const auto word = [&](int i, int c) __attribute__((always_inline)) {
       const U32 bits = Word<source>(w, step, i, c);
@@ -162,7 +180,8 @@ void Unpack(const Product& p, const Panel& panel, int first, Slab& slab) {
           } else {
             const F32 low = ToFloat(I32(word(i, c) << 16) >> 16),
                       high = ToFloat(I32(word(i, c)) >> 16);
-            words[c] = Bf16Pair(low * scale[c], high * scale[c]);
+            words[c] =
+                Bf16Pair(low * scale[c] + blocks.offset[c], high * scale[c] + blocks.offset[c]);
           }
         }
         *out++ = words[0], *out++ = words[1];
