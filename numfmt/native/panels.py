@@ -8,7 +8,9 @@ plane is `[streams, panels, bytes]`, where the streams share the vectors of each
   vector of a plane holds four inputs of each column, a byte each, in the order that its decoder
   wants. Narrower planes keep the next inputs in the higher bits of the same bytes.
 - Wider values are `[K, columns]`.
-- Scales and zero points are `[blocks, columns]`.
+- Scales and zero points are `[blocks, columns]`. With offsets, scales are `[blocks, 2, columns]`.
+- Nested scales are bytes. Each super-block has its fp16 units, `[columns]` or with offsets
+  `[2, columns]`, and then its blocks' multiples of those, which lie as plain scales do.
 """
 
 import enum
@@ -46,6 +48,11 @@ class ScaleType(enum.IntEnum):
     BF16 = 3
     FP16 = 4
     FP32 = 5
+    NESTED = 6  # each multiple is 128 too large
+    NESTED_WITH_OFFSETS = 7
+    NESTED_NIBBLES_WITH_OFFSETS = 8  # a block's offset lies in the high half of its scale's byte
+    FP16_WITH_OFFSETS = 9
+    FP32_WITH_OFFSETS = 10
 
 
 class Settings(NamedTuple):
@@ -61,6 +68,7 @@ class Settings(NamedTuple):
     block_steps: int = 0
     x_block_steps: int = 0
     factor: float = 1.0
+    nested_blocks: int = 1
 
 
 class Weight(NamedTuple):

@@ -22,7 +22,7 @@ from numfmt.quant.qarray import leaf_bytes, static
 from numfmt.quant.scheme import difference, without_rule
 from numfmt.quant.serialization import serializable
 from numfmt.quant.sharding import partitioned, spec_of, ways
-from numfmt.quant.storage import check_one_axis, moves_inputs
+from numfmt.quant.storage import check_one_axis, from_stored, moves_inputs
 
 Weight = QArray | Compressed
 
@@ -50,8 +50,6 @@ class Prepared(Operand):
     # One for each leaf of the layout. Any axes that a leaf has before these are a stack's.
     _leaf_types: tuple[LeafType, ...] = static()
     _lossless: bool = static(default=False)
-    # For a scheme with offsets: `[blocks, N]`, which multiplies the sums of each block of inputs.
-    _offsets: "Prepared | None" = None
     rotation: int = static(default=1)
     channel_scale: jax.Array | None = None
 
@@ -181,21 +179,33 @@ def as_prepared(w: Weight | Prepared) -> Prepared:
         stack_axes = w._base.ndim
         types = _leaf_types(w, stack_axes)
         return Prepared(w, None, LOSSLESS, w.shape[stack_axes:], types, _lossless=True)
-    main, added = qarray.in_one_level(w)
-    q = qarray.as_matrices(main)
+    q = _as_matrices(w)
     layout = _each_matrix(unpacked.from_qarray, len(w.shape[:-2]))(q)
     if w.ndim == 2 and w.axis == -1 and w.shape[1] % 8 == 0:  # spares a transposed copy
-        layout = dataclasses.replace(layout, data=main.data, transposed=True)
+        layout = dataclasses.replace(layout, data=w.data, transposed=True)
     return Prepared(
         layout,
         q.permutation,
         without_rule(w.scheme),
         w.shape[-2:],
         _leaf_types(layout, len(w.shape[:-2])),
-        _offsets=None if added is None else as_prepared(added),
         rotation=w.rotation,
         channel_scale=q.channel_scale,
     )
+
+
+def _as_matrices(w: QArray) -> QArray:
+    """Do what `qarray.as_matrices` does, and keep offsets and nested scales."""
+    if not (w.scheme.offsets or w.scheme.nested):
+        return qarray.as_matrices(w)
+
+    def by_column(leaf: jax.Array) -> jax.Array:
+        return leaf[None] if w.ndim == 1 else from_stored(w, leaf).mT
+
+    scale, offset = jax.tree.map(by_column, (w._scale, w._offset))
+    plain, _ = qarray.in_one_level(w)
+    matrices = qarray.as_matrices(plain)
+    return dataclasses.replace(matrices, _scale=scale, _offset=offset, scheme=w.scheme)
 
 
 def matrix_shape(w: Weight | Prepared) -> tuple[int, int]:
@@ -226,8 +236,6 @@ def columns(w: Prepared, index: jax.Array) -> jax.Array:
     flat = jnp.where(index < 0, index + outputs, index).reshape(-1).astype(jnp.int32)
     in_range = (flat >= 0) & (flat < outputs)
     values = jnp.where(in_range[:, None], jax.vmap(one)(flat), jnp.nan)
-    if w._offsets is not None:
-        values += columns(w._offsets, flat).repeat(w.scheme.block, 1)[:, :inputs]  # type: ignore[arg-type]
     if w._permutation is not None:
         values = values[:, jnp.argsort(w._permutation)]
     values = hadamard(values, w.rotation)
@@ -315,21 +323,13 @@ def _check_prepared(w: Prepared) -> None:
         shape = *w._stack_shape, w._matrix_shape[0]
         leaves.check_dtype(owner, "channel_scale", w.channel_scale, qarray.CHANNEL_SCALE_DTYPE)
         leaves.check_shape(owner, "channel_scale", w.channel_scale, shape)
-    if w._offsets is not None:
-        check_leaves(w._offsets)
-
-
-def has_offsets(w: Weight | Prepared) -> bool:
-    """Say whether the weight's blocks have offsets, which take a second product."""
-    return not isinstance(w, Compressed) and w.scheme.offsets
 
 
 def _choice(wanted: Implementation | None, w: Weight | Prepared, shape: tuple[int, int]) -> Choice:
     """Choose the back end whose layout `prepare` makes."""
-    dtype = jnp.float32 if has_offsets(w) else jnp.bfloat16
     problem = Problem(
         stored(w),
-        dtype,
+        jnp.bfloat16,
         shape=(1, *shape),
         platform=platforms.likely_platform(w),
         preparing=True,
@@ -352,20 +352,16 @@ def _prepare(w: Weight | Prepared, choice: Choice) -> Prepared:
     outputs = matrix_shape(w)[1]
     lay_out = functools.partial(backends.own_layout, choice=choice, outputs=outputs)
     layout = _each_matrix(lay_out, len(plain._stack_shape))(plain._layout)
-    offsets = plain._offsets and _prepare(plain._offsets, choice)
-    return dataclasses.replace(with_layout(plain, layout), _offsets=offsets)
+    return with_layout(plain, layout)
 
 
 @functools.partial(jax.jit, static_argnums=1)
 def _side_by_side(parts: Sequence[QArray | Prepared], choice: Choice) -> Prepared:
     plain = [*map(as_prepared, parts)]
     each = [interchanged(w._layout, w.shape[1]) for w in plain]
-    offsets = plain[0]._offsets and _side_by_side([w._offsets for w in plain], choice)
     joined = unpacked.side_by_side(each)
     layout = backends.named(choice.implementation).lay_out(joined, choice._config)
     types = _leaf_types(layout, 0)
     first = plain[0]
     shape = joined.codes.shape[::-1]
-    return Prepared(
-        layout, None, first.scheme, shape, types, _offsets=offsets, rotation=first.rotation
-    )
+    return Prepared(layout, None, first.scheme, shape, types, rotation=first.rotation)

@@ -12,7 +12,6 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from numfmt.formats.hadamard import hadamard
-from numfmt.formats.packing import pad_axis
 from numfmt.native.launch import in_one_piece, vmapped_by_rows
 from numfmt.native.partitioning import WHOLE, Shard
 from numfmt.ops import backends, shards
@@ -25,7 +24,6 @@ from numfmt.ops.prepared import (
     as_prepared,
     check_leaves,
     check_weight,
-    has_offsets,
     matrix_shape,
     stored,
 )
@@ -141,7 +139,7 @@ def _problem(x: Any, w: Weight | Prepared) -> Problem:
     rows = math.prod(x.shape[:-1] if len(w.shape) <= 2 else x.shape[-2:-1])
     return Problem(
         stored(w),
-        dtype=jnp.float32 if has_offsets(w) else dtype,
+        dtype=dtype,
         shape=(rows, inputs, outputs),
         platform=platforms.likely_platform((x, w)),
         preparing=False,
@@ -163,7 +161,7 @@ def _choices(wanted: Implementation | None, problem: Problem, possible: tuple[st
 
 def _takes_quantized(x: Any, w: Weight | Prepared, choice: Choice, problem: Problem) -> bool:
     """Say whether `x` is quantized in a way that the chosen back end multiplies as it is."""
-    if not isinstance(x, QArray) or len(w.shape) != 2 or has_offsets(w) or is_fitted(x.scheme):
+    if not isinstance(x, QArray) or len(w.shape) != 2 or is_fitted(x.scheme):
         return False
     permuted = isinstance(w, Prepared) and w._permutation is not None
     moved = permuted or moves_inputs(x) or moves_inputs(w)
@@ -247,13 +245,6 @@ def _stacked(x: jax.Array, w: Prepared, choices: Choices) -> jax.Array:
         x, w = in_basis_of_codes(x, w)
         if w._permutation is not None:
             x = x[..., w._permutation]
-        if w._offsets is not None:
-            # A block's offset multiplies the sum of that block's inputs.
-            wide = x.astype(jnp.float32)
-            block = int(w.scheme.block)
-            sums = pad_axis(wide, block).reshape(*x.shape[:-1], -1, block).sum(-1)
-            main = dataclasses.replace(w, _offsets=None, _permutation=None)
-            return (one_matrix(wide, main) + one_matrix(sums, w._offsets)).astype(x.dtype)
         y = _product(x.reshape(-1, x.shape[-1]), lax.stop_gradient(w._layout), choices, outputs)
         return y.reshape(x.shape[:-1] + w._matrix_shape[1:])
 

@@ -30,7 +30,7 @@ def product(x: jax.Array, w: Words, cpu: bool) -> jax.Array:
         return tiled_product(x, w, len(w.column_scale), cpu, x.dtype)
     x = pad_axis(x.astype(jnp.float32), RUN)
     element = w.scheme.element
-    if isinstance(element, TableFormat) and element.bits == 4:
+    if isinstance(element, TableFormat) and element.bits == 4 and w.offset is None:
         partials = functools.partial(_looked_up_partials, fmt=element)
     else:
         partials = functools.partial(_unrolled_partials, run=run)
@@ -156,17 +156,19 @@ def _decoded(w: Words) -> jax.Array:
     values, factor = words.elements(words.all_codes(w), w.scheme.element)
     run = _shared_run(w)
     values = values.reshape(-1, run, values.shape[-1]) * factor
-    zero, scale = words.block_terms(w, len(values), run)
+    zero, scale, offset = words.block_terms(w, len(values), run)
     if zero is not None:
         values -= zero if isinstance(zero, int) else zero[:, None]
     if scale is not None:
         values *= scale[:, None]
+    if offset is not None:
+        values -= offset[:, None]
     return values.reshape(-1, values.shape[-1])
 
 
 def _shared_run(w: Words) -> int:
     """Find the longest run of inputs, up to `RUN`, that never crosses a block."""
-    blocked = any(terms is not None and len(terms) > 1 for terms in (w.scale, w.zero))
+    blocked = any(len(terms) > 1 for terms in jax.tree.leaves((w.scale, w.zero)))
     return math.gcd(w.block, RUN) if blocked else RUN
 
 
@@ -179,13 +181,17 @@ def _run_length(w: Words) -> int:
 def _unrolled_partials(x: jax.Array, w: Words, run: int) -> jax.Array:
     """Compute `[rows, K / run, N]` sums in one elementwise expression that stores no weight."""
     x = x.reshape(len(x), -1, run)
-    zero, scale = words.block_terms(w, x.shape[1], run)
+    zero, scale, offset = words.block_terms(w, x.shape[1], run)
     products = []
     for index in range(run):
         values, factor = words.elements(words.codes_at(w, run, index), w.scheme.element)
-        products.append(x[:, :, index, None] * (values if zero is None else values - zero)[None])
+        if zero is not None:
+            values -= zero
+        if offset is not None:  # Taken off the sum instead, it would cancel most of that.
+            values = values * scale - offset
+        products.append(x[:, :, index, None] * values[None])
     partials = functools.reduce(jnp.add, products) * factor
-    return partials if scale is None else partials * scale[None]
+    return partials if scale is None or offset is not None else partials * scale[None]
 
 
 def _looked_up_partials(x: jax.Array, w: Words, fmt: TableFormat) -> jax.Array:
@@ -204,5 +210,5 @@ def _looked_up_partials(x: jax.Array, w: Words, fmt: TableFormat) -> jax.Array:
 
     pairs = [look_up(sums[:, i], ((plane >> (8 * i)) & 255).astype(jnp.int32)) for i in range(4)]
     partials = functools.reduce(jnp.add, pairs)
-    _, scale = words.block_terms(w, len(plane), 8)
+    scale = words.block_terms(w, len(plane), 8).scale
     return (partials if scale is None else partials * scale)[None]

@@ -34,6 +34,12 @@ SCHEMES = {
     "table": nf.Scheme(nf.TableFormat(np.linspace(-1, 1, 8) ** 5), block=48),
     "fnuz": nf.get_scheme("fp8", element="float8_e4m3fnuz"),
     "e5m6": nf.Scheme("e5m6", scale_format=None),
+    "q2_k": "q2_k",
+    "q3_k": "q3_k",
+    "q4_k": "q4_k",
+    "q5_1": "q5_1",
+    "offsets": nf.Scheme("int6", block=24, scale_format="bf16", offsets=True),
+    "nf4 offsets": nf.get_scheme("nf4", offsets=True),
 }
 native_matmul = functools.partial(nf.matmul, implementation="native")
 
@@ -74,7 +80,7 @@ def test_products_match_float64(name):
         assert relative_error(y, x.astype(float) @ exact) < (6e-5 if x.itemsize == 4 else 2**-8)
 
 
-@pytest.mark.parametrize("name", ["nvfp4", "int4", "int8", "nf4", "fp8"])
+@pytest.mark.parametrize("name", ["nvfp4", "int4", "int8", "nf4", "fp8", "q2_k"])
 def test_int8_activations_take_no_further_rounding(name):
     w, exact = stored(name)
     codes = np.random.default_rng(0).integers(-128, 128, (11, INPUTS), np.int8)
@@ -114,7 +120,7 @@ def test_large_inputs_that_meet_zeros_do_not_drown_the_others(name):
         assert relative_error(ours, theirs) < 1e-4
 
 
-@pytest.mark.parametrize("name", ["int8", "nvfp4"])
+@pytest.mark.parametrize("name", ["int8", "nvfp4", "q4_k"])
 def test_an_identity_gives_back_each_input(name):
     x = normal(9, 64) * np.exp(8 * normal(9, 64, seed=1))
     x[0], x[1] = np.pad([100001, 2e5, 3e5, 1], (0, 60)), normal(64)
@@ -124,7 +130,7 @@ def test_an_identity_gives_back_each_input(name):
         np.testing.assert_allclose(y, expected[: len(y)], rtol=4e-5)
 
 
-@pytest.mark.parametrize("name", ["int4", "nvfp4", "int7"])
+@pytest.mark.parametrize("name", ["int4", "nvfp4", "int7", "q4_k", "offsets"])
 def test_a_panels_norm_is_that_of_its_weights(name):
     w, exact = stored(name)
     layout = nf.prepare(w, "native")._layout
@@ -143,7 +149,7 @@ def test_sums_that_cancel_or_whose_errors_agree():
         assert relative_error(products([x], q)[0], expected) < 1e-4
 
 
-@pytest.mark.parametrize("name", ["int4", "nf4", "fp8"])
+@pytest.mark.parametrize("name", ["int4", "nf4", "fp8", "q4_k"])
 def test_nan_and_infinity_reach_their_rows_only(name):
     w, exact = stored(name)
     x = normal(9, INPUTS, seed=1)

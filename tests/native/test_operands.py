@@ -45,6 +45,7 @@ CALLS = {
     "int4": lambda: product("int4"),
     "nvfp4 by int8": lambda: product("nvfp4", nf.quantize(normal(2, 256), "int8")),
     "nf4": lambda: product("nf4"),
+    "q4_k": lambda: product("q4_k"),
     "mxfp6": lambda: product("mxfp6"),
     "bf16": lambda: product("bf16"),
     "fixed": lambda: product("fixed"),

@@ -67,7 +67,7 @@ MORE = [
         "tiered",
     )
     for form in ("stored", "xla")[: 1 if name in LOSSLESS else 2]
-    for rows in (1, 16, 512)[: 2 if name == "q4_k" else 3]  # whose offsets add float32 results
+    for rows in (1, 16, 512)
 ]
 
 

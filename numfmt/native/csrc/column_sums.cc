@@ -33,6 +33,21 @@ INLINE void AddStep(const U32* words, const uint32_t* masks, F32 scale, Sums& su
   sums.nonzero += ToFloat(nonzero);
 }
 
+// With an offset, the weights are no multiples of their scale, so each is decoded.
+INLINE void AddStep(const U32* words, const uint32_t* masks, F32 scale, F32 offset, Sums& sums) {
+  Sums step = {};
+  UNROLLED for (int k = 0; k < kStep; ++k) {
+    if (!(masks[k / 2] >> k % 2 * 16 & 1)) continue;
+    const F32 w = ToFloat(I32(words[k / 2 * 2] << (k % 2 ? 0 : 16)) >> 16) * scale + offset;
+    step.squares += w * w;
+    step.values += w;
+    step.nonzero -= ToFloat(w != 0);
+  }
+  sums.squares += step.squares;
+  sums.values += step.values;
+  sums.nonzero += step.nonzero;
+}
+
 }  // namespace
 
 void kernels::column_sums(const Call& call) {
@@ -60,7 +75,10 @@ void kernels::column_sums(const Call& call) {
       for (int step = 0; step < slab.steps; ++step) {
         const uint32_t* own = masks.data() + (first + step) * kStep / 2;
         UNROLLED for (int c = 0; c < 2; ++c) {
-          AddStep(slab.words + step * kStep + c, own, slab.scale[step][c] * factor[c], sums[c]);
+          const U32* words = slab.words + step * kStep + c;
+          const F32 scale = slab.scale[step][c] * factor[c];
+          p.HasOffsets() ? AddStep(words, own, scale, slab.offset[step][c] * factor[c], sums[c])
+                         : AddStep(words, own, scale, sums[c]);
         }
       }
     }

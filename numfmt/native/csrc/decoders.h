@@ -38,10 +38,13 @@ struct Plane {
     }
   }
 
+  // Each code lies in its byte from bit `Lowest` on.
+  template <int Lowest = 0>
   INLINE U8 Codes(int64_t step, int quad, int c) const {
-    const int place = Width * quad + (Width == 1 ? step % 2 * 4 : 0);
-    const U16 word = Load<U16>(At(step, (Width * quad / 8 * 2 + c) * kVectorBytes));
-    return U8(word >> place % 8) & uint8_t((1 << Width) - 1);
+    U16 word = Load<U16>(At(step, (Width * quad / 8 * 2 + c) * kVectorBytes));
+    if constexpr (Width == 1) word = U16(U32(word) >> step % 2 * 4);
+    const int down = Width * quad % 8 - Lowest;
+    return U8(down < 0 ? word << -down : word >> down) & uint8_t(((1 << Width) - 1) << Lowest);
   }
 };
 
@@ -81,6 +84,22 @@ struct Planes {
   }
 
   INLINE U8 Codes(int64_t, int quad, int c) const { return codes[2 * quad + c]; }
+};
+
+// The same for two planes whose widths are known, which spares the branches and half the shifts.
+template <int High, int Low>
+struct TwoPlanes {
+  Plane<High> high;
+  Plane<Low> low;
+
+  TwoPlanes(const Product& p, const Panel& panel) : high(p, panel), low(p, panel, 1) {}
+
+  INLINE void Start(int64_t, U16*) {}
+  INLINE void Begin(int64_t step) const { high.Begin(step), low.Begin(step); }
+
+  INLINE U8 Codes(int64_t step, int quad, int c) const {
+    return high.template Codes<Low>(step, quad, c) | low.Codes(step, quad, c);
+  }
 };
 
 INLINE I16 PairOfBytes(U8 quads, int pair) {

@@ -26,7 +26,20 @@ enum class Decoder : int32_t {
   kFixed,
   kTiered
 };
-enum class ScaleType : int32_t { kNone, kE4m3, kE8m0, kBf16, kFp16, kFp32 };
+// How the terms of each block lie in `scale`. See numfmt/native/panels.py.
+enum class ScaleType : int32_t {
+  kNone,
+  kE4m3,
+  kE8m0,
+  kBf16,
+  kFp16,
+  kFp32,
+  kNested,
+  kNestedWithOffsets,
+  kNestedNibblesWithOffsets,
+  kFp16WithOffsets,
+  kFp32WithOffsets
+};
 
 struct Operands {
   Array x, x_scale, planes[3], scale, zero, column_scale, table, positions, values, starts, norms,
@@ -39,7 +52,10 @@ struct Settings {
   int32_t offset, largest;  // of integer weights: the zero point where none is stored, and the top
   ScaleType scale_type;
   int32_t steps, block_steps, x_block_steps;
-  float factor;  // of the whole product
+  float factor;           // of the whole product
+  int32_t nested_blocks;  // of a super-block; a power of two
+
+  bool HasOffsets() const { return scale_type >= ScaleType::kNestedWithOffsets; }
 };
 
 struct Product : Operands, Settings {
@@ -82,10 +98,10 @@ INLINE I16 MinusZeroPair(I32 zero) { return I16(U32(-zero & 0xFFFF) | U32(-zero)
 struct Terms {
   float scale;
   uint32_t sum;
-  float total;  // of the activations themselves, which a block's offset multiplies
+  float total;  // the same sum, which a block's offset multiplies
 };
 
-INLINE Terms TermsOf(float scale, int32_t sum) { return {scale, SumPair(sum), scale * sum}; }
+INLINE Terms TermsOf(float scale, int32_t sum) { return {scale, SumPair(sum), float(sum)}; }
 
 // Up to kMostRows rows of packed activations: `[steps][rows][words]` and `[groups][rows]`.
 struct Tile {

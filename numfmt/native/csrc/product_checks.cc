@@ -24,6 +24,9 @@ bool DecodesItsWidth(const Product& p) {
 void CheckSettings(const Product& p) {
   Require(DecodesItsWidth(p) && (!HasIntegerWeights(p) || p.largest > 0), "the weight's decoder");
   Require(p.steps > 0 && p.steps % 2 == 0 && p.block_steps > 0, "the weight's blocks");
+  Require(p.scale_type >= ScaleType::kNone && p.scale_type <= ScaleType::kFp32WithOffsets &&
+              p.nested_blocks > 0 && !(p.nested_blocks & (p.nested_blocks - 1)),
+          "the weight's block scales");
 }
 
 void CheckActivations(const Product& p) {
@@ -71,18 +74,41 @@ void CheckCodes(const Product& p, int64_t panels) {
   for (; planes < 3; ++planes) Require(!p.planes[planes].size(), "the weight's codes");
 }
 
+// The type of `scale`, and how many items it has for each column.
+std::pair<Type, int64_t> ScaleItems(const Product& p, int64_t blocks) {
+  const int64_t super_blocks = Ceil(blocks, p.nested_blocks);
+  switch (p.scale_type) {
+    case ScaleType::kE4m3:
+    case ScaleType::kE8m0:
+      return {Type::kU8, blocks};
+    case ScaleType::kBf16:
+    case ScaleType::kFp16:
+      return {Type::kU16, blocks};
+    case ScaleType::kNested:
+      return {Type::kU8, super_blocks * (2 + int64_t(p.nested_blocks))};
+    case ScaleType::kNestedWithOffsets:
+      return {Type::kU8, super_blocks * (4 + 2 * int64_t(p.nested_blocks))};
+    case ScaleType::kNestedNibblesWithOffsets:
+      return {Type::kU8, super_blocks * (4 + int64_t(p.nested_blocks))};
+    case ScaleType::kFp16WithOffsets:
+      return {Type::kU16, 2 * blocks};
+    case ScaleType::kFp32WithOffsets:
+      return {Type::kU32, 2 * blocks};
+    default:
+      return {Type::kU32, blocks};
+  }
+}
+
 void CheckScales(const Product& p, int64_t panels) {
-  const int64_t columns = Ceil(p.steps, p.block_steps) * kPanel;
-  const auto has_each_block = [&](const Array& terms, Type type) {
-    return terms.type == type && terms.HasShape(1, 1, panels, columns);
+  const auto holds = [&](const Array& terms, Type type, int64_t items) {
+    return terms.type == type && terms.HasShape(1, 1, panels, items * kPanel);
   };
-  // Scales come as their codes.
-  const Type codes = p.scale_type <= ScaleType::kE8m0  ? Type::kU8
-                     : p.scale_type < ScaleType::kFp32 ? Type::kU16
-                                                       : Type::kU32;
-  Require(p.scale_type == ScaleType::kNone ? !p.scale.size() : has_each_block(p.scale, codes),
+  const int64_t blocks = Ceil(p.steps, p.block_steps);
+  const auto [type, items] = ScaleItems(p, blocks);
+  Require(p.scale_type == ScaleType::kNone ? !p.scale.size() : holds(p.scale, type, items),
           "the weight's block scales");
-  Require(!p.zero.size() || has_each_block(p.zero, Type::kU8), "the weight's zero points");
+  Require(!p.zero.size() || (holds(p.zero, Type::kU8, blocks) && !p.HasOffsets()),
+          "the weight's zero points");
   Require(!p.column_scale.size() || p.column_scale.Holds(Type::kF32, panels * kPanel),
           "the weight's column scales");
 }

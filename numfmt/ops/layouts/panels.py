@@ -2,36 +2,28 @@
 
 import dataclasses
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from numfmt.formats import FloatFormat, Format, IntFormat, decode, encode
-from numfmt.formats.decoding import codes_of
+from numfmt.formats import FloatFormat, Format, IntFormat, decode
 from numfmt.formats.packing import pad_axis
 from numfmt.formats.registry import BF16, E4M3, E8M0, FP16, FP32
 from numfmt.native import panels as packing
 from numfmt.native.panels import RUN, STEP, DecoderKind, ScaleType, Settings, Weight
 from numfmt.native.partitioning import Dimensions, Shard, per_shard, whole_units
+from numfmt.ops.layouts import panel_scales, terms
+from numfmt.ops.layouts.panel_scales import recoded
 from numfmt.ops.layouts.unpacked import Unpacked, input_units
 from numfmt.ops.layouts.words import fits_half, plane_widths
 from numfmt.quant import Scheme, platforms
 from numfmt.quant.qarray import static
-from numfmt.quant.scale_codes import decode_scales, encode_scales
 
 _WIDE = {BF16: DecoderKind.BF16, FP16: DecoderKind.FP16}
 _INTEGER_DECODERS = DecoderKind.INTEGERS, DecoderKind.BYTE_TABLE
 _SPARSE = 1 / 8  # a column is sparse if under this share of its weights are not zero
-_SCALES: dict[Format, ScaleType] = {
-    E4M3: ScaleType.E4M3,
-    E8M0: ScaleType.E8M0,
-    BF16: ScaleType.BF16,
-    FP16: ScaleType.FP16,
-    FP32: ScaleType.FP32,
-}
 
 
 @jax.tree_util.register_dataclass
@@ -56,10 +48,10 @@ class Panels:
         w = jax.tree.map(lambda leaf: packing.panels_of(leaf, first, count), self.weight)
         element = self.scheme.element
         lanes = self.lanes
-        decoder = _decoding(element)[0].decoder
+        decoder = _decoding(self.scheme)[0].decoder
         if element.bits > 8:
             values = packing.from_streams(w.planes[0], _held_as(element).bits, lanes)
-            codes = _recoded(packing.by_column(values, lanes), _held_as(element), element)
+            codes = recoded(packing.by_column(values, lanes), _held_as(element), element)
         else:
             codes = jnp.zeros((), jnp.uint8)
             for plane, bits in zip(w.planes, plane_widths(element.bits), strict=True):
@@ -67,45 +59,48 @@ class Panels:
             codes ^= _sign_bit(element)
         if _spare(self.block, self.inputs):
             codes = codes[:, _places(self.block, self.inputs)]
-        scale = zero = None
+        scale = zero = offset = None
         if w.scale is not None:
-            fmt: Any = self.scheme.scale_format
-            scale = _recoded_scales(packing.by_column(w.scale, lanes), _scale_format(fmt), fmt)
+            blocks = -(-self.inputs // self.block)
+            scale, offset = panel_scales.unpack(w.scale, self.scheme, blocks, lanes)
         if w.zero is not None:
             zero = packing.by_column(w.zero, lanes) ^ _sign_bit(element)
         ones = jnp.ones(len(codes), jnp.float32)
         column_scale = ones if w.column_scale is None else w.column_scale.reshape(-1)
-        whole = Unpacked(
-            codes[:, : self.inputs], scale, zero, column_scale, self.scheme, self.block
-        )
+        codes = codes[:, : self.inputs]
+        whole = Unpacked(codes, scale, zero, column_scale, self.scheme, self.block, offset)
         return whole.unpacked(0, width)
 
     def operands(self, x: jax.Array) -> tuple[jax.Array, Weight, Settings]:
         """Return what the kernel takes: the padded activations, the weight and the settings."""
-        settings, table = _decoding(self.scheme.element)
-        fmt = None if self.weight.scale is None else self.scheme.scale_format
+        settings, table = _decoding(self.scheme)
+        is_scaled = self.weight.scale is not None
+        scale_type = panel_scales.scale_type(self.scheme) if is_scaled else ScaleType.NONE
         padded = self.block + _spare(self.block, self.inputs)
         if padded != self.block:
             blocks = pad_axis(x, self.block).reshape(len(x), -1, self.block)
             x = pad_axis(blocks, STEP).reshape(len(x), -1)
         steps = -(-x.shape[1] // RUN) * RUN // STEP
         settings = settings._replace(
-            scale_type=ScaleType.NONE if fmt is None else _SCALES[_scale_format(fmt)],
+            scale_type=scale_type,
             steps=steps,
             block_steps=steps if self.block >= self.inputs else padded // STEP,
-            factor=settings.factor * (256 if fmt == E4M3 else 1),
+            factor=settings.factor * (256 if scale_type == ScaleType.E4M3 else 1),
+            nested_blocks=terms.nested_blocks(self.scheme),
         )
         return x, self.weight._replace(table=table), settings
 
     def dimensions(self) -> Dimensions:
         w = self.weight
-        terms = "n k" if self.block < self.inputs else "n _"
+        by_block = "n k" if self.block < self.inputs else "n _"
         names = (
             ["_ n k" for _ in w.planes],
-            [terms for each in (w.scale, w.zero) if each is not None],
+            [by_block for each in (w.scale, w.zero) if each is not None],
             ["n _" for each in (w.column_scale, w.norms) if each is not None],
         )
-        inputs = 1 if _spare(self.block, self.inputs) else input_units(self.inputs, self.block, RUN)
+        inputs = input_units(self.inputs, self.block, self.scheme, RUN)
+        if _spare(self.block, self.inputs):
+            inputs = 1
         return Dimensions(names, {"k": inputs, "n": whole_units(self.outputs, self.granule)})
 
     def share(self, inputs: int, outputs: int) -> "Panels":
@@ -121,10 +116,10 @@ def of(w: Unpacked, lanes: int) -> Panels:
     element = w.scheme.element
     fmt = w.scheme.scale_format
     outputs, inputs = w.codes.shape
-    decoder = _decoding(element)[0].decoder
+    decoder = _decoding(w.scheme)[0].decoder
     if decoder == DecoderKind.FLOATS and element.has_nan:
         w = w.with_nan_columns(w.codes, element)
-    if w.scale is not None and fmt in (E4M3, E8M0):
+    if w.scale is not None and not isinstance(w.scale, terms.Nested) and fmt in (E4M3, E8M0):
         w = w.with_nan_columns(w.scale, fmt)
 
     codes = w.codes
@@ -132,7 +127,7 @@ def of(w: Unpacked, lanes: int) -> Panels:
         codes = pad_axis(pad_axis(codes, w.block).reshape(outputs, -1, w.block), STEP)
     codes = pad_axis(codes.reshape(outputs, -1), RUN)
     if element.bits > 8:
-        values = packing.by_panel(_recoded(codes, element, _held_as(element)), lanes)
+        values = packing.by_panel(recoded(codes, element, _held_as(element)), lanes)
         planes = [packing.to_streams(values, _held_as(element).bits, lanes)]
     else:
         codes = codes ^ _sign_bit(element)
@@ -142,18 +137,14 @@ def of(w: Unpacked, lanes: int) -> Panels:
             for index, bits in enumerate(widths)
         ]
 
-    def by_block(terms: jax.Array) -> jax.Array:
-        """Lay out a term of each block, with one more if the padding of K begins a block."""
-        blocks = 1 if w.block >= inputs else -(-codes.shape[1] // (w.block + -w.block % STEP))
-        return packing.by_panel(jnp.pad(terms, [(0, 0), (0, blocks - terms.shape[1])]), lanes)
-
+    # The padding of K may begin one more block.
+    blocks = 1 if w.block >= inputs else -(-codes.shape[1] // (w.block + -w.block % STEP))
     scale = zero = column_scale = None
     if w.scale is not None:
-        assert fmt is not None
-        scale = by_block(_recoded_scales(w.scale, fmt, _scale_format(fmt)))
+        scale = panel_scales.pack(w.scale, w.offset, w.scheme, blocks, lanes)
     if w.zero is not None:
-        zero = by_block(w.zero ^ _sign_bit(element))
-    if fmt is not None or decoder == DecoderKind.FLOATS:
+        zero = packing.by_panel(pad_axis(w.zero ^ _sign_bit(element), blocks), lanes)
+    if (fmt is not None and not w.scheme.nested) or decoder == DecoderKind.FLOATS:
         column_scale = packing.by_panel(w.column_scale[:, None], lanes)
     weight = Weight(tuple(planes), scale, zero, column_scale)
     panels = Panels(weight, w.scheme, w.block, inputs, outputs, lanes)
@@ -217,37 +208,16 @@ def _held_as(element: Format) -> Format:
     return element if element in _WIDE else FP32
 
 
-def _scale_format(fmt: Format) -> Format:
-    """Return the format in which the kernels read scales of this format."""
-    if fmt in _SCALES:
-        return fmt
-    fits_bf16 = fmt.precision <= BF16.precision and fmt.smallest >= 2.0**BF16.min_exponent
-    return BF16 if fits_bf16 else FP32
-
-
-def _recoded_scales(codes: jax.Array, old: Format, new: Format) -> jax.Array:
-    """Convert scales as `_recoded` does. Those of a format with no NaN may yet mark one."""
-    if old.has_nan and new.has_nan:
-        return _recoded(codes, old, new)
-    return encode_scales(decode_scales(codes, old), new)
-
-
-def _recoded(codes: jax.Array, old: Format, new: Format) -> jax.Array:
-    """Convert codes between two formats, one of which holds every value of the other."""
-    if old == new:
-        return codes
-    values = decode(codes, old)
-    return codes_of(values, FP32) if new == FP32 else encode(values, new, saturate=False)
-
-
 @functools.cache
-def _decoding(fmt: Format) -> tuple[Settings, np.ndarray | None]:
-    """Choose the fastest decoder for a format. Return its settings, and its table if it has one."""
+def _decoding(scheme: Scheme) -> tuple[Settings, np.ndarray | None]:
+    """Choose the fastest decoder for a scheme. Return its settings, and its table if it has one."""
+    fmt = scheme.element
     if fmt.bits > 8:
         return Settings(_WIDE.get(fmt, DecoderKind.FP32), fmt.bits), None  # type: ignore[arg-type]
     if isinstance(fmt, IntFormat):
         middle = 1 << (fmt.bits - 1)
-        return Settings(DecoderKind.INTEGERS, fmt.bits, offset=middle, largest=2 * middle - 1), None
+        zero = 0 if scheme.offsets and not fmt.signed else middle
+        return Settings(DecoderKind.INTEGERS, fmt.bits, offset=zero, largest=2 * middle - 1), None
     with jax.ensure_compile_time_eval():
         values = np.asarray(decode(np.arange(2**fmt.bits), fmt))
     if fmt.bits == 4:
@@ -255,7 +225,8 @@ def _decoding(fmt: Format) -> tuple[Settings, np.ndarray | None]:
         multiples = values.astype(float) / unit
         least = multiples.min(initial=0)
         span = np.ptp([0, *multiples])
-        if span < 256 and (multiples == np.rint(multiples)).all():
+        fits_bytes = span < 256 and (multiples == np.rint(multiples)).all()
+        if fits_bytes and (unit == 1 or not scheme.offsets):  # the factor would multiply offsets
             settings = Settings(DecoderKind.BYTE_TABLE, 4, 0, int(-least), int(span), factor=unit)
             return settings, (multiples - least).astype(np.uint8)
         by_byte = values.view(np.uint8).reshape(16, 4)

@@ -12,6 +12,7 @@ from numfmt.formats.packing import pad_axis
 from numfmt.formats.registry import BF16, E2M1, E4M3, E8M0, FP16
 from numfmt.native.launch import per_device
 from numfmt.native.partitioning import Dimensions, whole_units
+from numfmt.ops.layouts.terms import in_one_level
 from numfmt.ops.layouts.unpacked import Unpacked
 from numfmt.ops.scaled import has_outer_scales
 from numfmt.quant import Scheme, get_scheme
@@ -106,7 +107,7 @@ def kind_of(scheme: Scheme) -> Kind | None:
         if element == E4M3:
             return "fp8"
         return "int8" if element == _INT8 else None
-    if not isinstance(scheme.block, int) or scheme.block % 16:
+    if not isinstance(scheme.block, int) or scheme.block % 16 or scheme.offsets:
         return None
     if element == E2M1 and scales == E4M3:
         return "nvfp4"
@@ -142,7 +143,8 @@ def of(w: Unpacked, lookup: bool) -> Tiles:
     terms = None
     if layout.group is not None:
         assert isinstance(scale_format, FloatFormat)
-        scales = by_group(w.scale, scale_format.bias << scale_format.mantissa_bits)
+        scale_codes = None if w.scale is None else in_one_level(w.scale, w.scheme)
+        scales = by_group(scale_codes, scale_format.bias << scale_format.mantissa_bits)
         w = w.with_nan_columns(scales, scale_format)
         terms = scales if layout.has_word_terms else scales.astype(jnp.uint8)
         if kind == "int4":

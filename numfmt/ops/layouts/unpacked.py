@@ -10,15 +10,15 @@ import jax.numpy as jnp
 from jax import lax
 
 from numfmt.formats import Format, decode, unpack
-from numfmt.formats.decoding import codes_of
 from numfmt.lossless import Compressed, decompress
 from numfmt.native.partitioning import Dimensions, whole_units
+from numfmt.ops.layouts import terms
+from numfmt.ops.layouts.terms import Terms
 from numfmt.quant import QArray, Scheme, get_scheme
 from numfmt.quant.blocks import block_shape
 from numfmt.quant.decoding import stored_scale
 from numfmt.quant.elements import Grid, decode_elements
 from numfmt.quant.qarray import static
-from numfmt.quant.scale_codes import decode_scales
 from numfmt.quant.scheme import without_rule
 from numfmt.quant.storage import stored_zero_codes
 
@@ -47,17 +47,19 @@ class Unpacked:
 
     Attributes:
       codes: `[N, K]`.
-      scale: the codes of block scales `[N, blocks]`, or None if a column has only one.
+      scale: the block scales `[N, blocks]`, or None if a column has only one.
       zero: uint8 zero point codes `[N, blocks]`, or None.
       column_scale: float32 `[N]`, applied to the product: the tensor scale, or a column's only one.
+      offset: what each block subtracts, held as its scale is; or None.
     """
 
     codes: jax.Array
-    scale: jax.Array | None
+    scale: Terms | None
     zero: jax.Array | None
     column_scale: jax.Array
     scheme: Scheme = static()
     block: int = static()
+    offset: Terms | None = None
 
     granule = 1
 
@@ -75,11 +77,14 @@ class Unpacked:
             return decode(self.codes, scheme.element)
         step = jnp.float32(1)
         if self.scale is not None:
-            step = spread(decode_scales(self.scale, scheme.scale_format))
+            step = spread(terms.decoded(self.scale, scheme))
         zero = (
             scheme.implied_zero if self.zero is None else spread(decode(self.zero, scheme.element))
         )
-        return decode_elements(self.codes, Grid(step * column_scale, zero), scheme)
+        values = decode_elements(self.codes, Grid(step * column_scale, zero), scheme)
+        if self.offset is None:
+            return values
+        return values - spread(terms.decoded(self.offset, scheme)) * column_scale
 
     def with_nan_columns(self, codes: jax.Array, fmt: Format) -> "Unpacked":
         """Make NaN the scale of each column where `codes` has one, for decoders that miss it."""
@@ -118,9 +123,11 @@ class Stored:
         return dataclasses.replace(self.rest.unpacked(start, width), codes=codes)
 
     def dimensions(self) -> Dimensions:
-        terms = ["n k" for each in (self.rest.scale, self.rest.zero) if each is not None]
-        names = "k n" if self.transposed else "n k", "n _", terms, "n"
-        inputs = input_units(self.inputs, self.rest.block, 1 if self.transposed else 8)
+        rest = self.rest
+        by_block = ["n k" for _ in jax.tree.leaves((rest.scale, rest.zero))]
+        offsets = ["n k" for _ in jax.tree.leaves(rest.offset)]
+        names = "k n" if self.transposed else "n k", "n _", by_block, "n", offsets
+        inputs = input_units(self.inputs, rest.block, rest.scheme, 1 if self.transposed else 8)
         return Dimensions(names, {"k": inputs, "n": whole_units(self.outputs, self.granule)})
 
     def share(self, inputs: int, outputs: int) -> "Stored":
@@ -129,8 +136,10 @@ class Stored:
         return dataclasses.replace(self, rest=rest, inputs=own)
 
 
-def input_units(inputs: int, block: int, run: int) -> int:
+def input_units(inputs: int, block: int, scheme: Scheme, run: int) -> int:
     """Count the pieces of K that hold whole runs, and whole blocks unless there is only one."""
+    if terms.stay_nested(scheme):
+        return whole_units(inputs, math.lcm(block * terms.nested_blocks(scheme), run))
     return whole_units(inputs, run if block >= inputs else math.lcm(block, run))
 
 
@@ -144,14 +153,17 @@ def from_qarray(q: QArray) -> Stored:
         return per_block if len(per_block) == outputs else per_block.repeat(rows, 0)[:outputs]
 
     column_scale = jnp.full(outputs, 1 if q.tensor_scale is None else q.tensor_scale, jnp.float32)
-    scale = zero = None
-    if q._scale is not None and q._scale.shape[-1] == 1 and not scheme.two_level:
+    scale = zero = offset = None
+    has_second_term = scheme.two_level or scheme.nested or scheme.offsets
+    if q._scale is not None and q._scale.shape[-1] == 1 and not has_second_term:
         column_scale *= by_column(stored_scale(q))[:, 0]
     elif q._scale is not None:
-        scale = by_column(codes_of(q._scale, scheme.scale_format))  # type: ignore[arg-type]
+        scale = jax.tree.map(by_column, terms.of(q._scale, scheme))
     if not scheme.symmetric:
         zero = by_column(stored_zero_codes(q))
-    rest = Unpacked(q.data[:, :0], scale, zero, column_scale, scheme, block)
+    if scheme.offsets:
+        offset = terms.of(q._offset, scheme)
+    rest = Unpacked(q.data[:, :0], scale, zero, column_scale, scheme, block, offset)
     return Stored(q.data, rest, inputs)
 
 

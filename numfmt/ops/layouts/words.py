@@ -5,6 +5,7 @@ With outputs along the last axis, decoding is the same shift for a whole vector 
 
 import dataclasses
 import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,10 +17,11 @@ from numfmt.formats.packing import pad_axis
 from numfmt.formats.registry import BF16
 from numfmt.formats.types import code_dtype
 from numfmt.native.partitioning import Dimensions
+from numfmt.ops.layouts import terms
+from numfmt.ops.layouts.terms import Terms
 from numfmt.ops.layouts.unpacked import Unpacked, input_units
 from numfmt.quant import Scheme
 from numfmt.quant.qarray import static
-from numfmt.quant.scale_codes import decode_scales
 
 RUN = 32  # K is padded to a multiple of this, which fills whole words at any width
 
@@ -35,15 +37,17 @@ class Words:
       zero: uint8 zero point codes `[blocks, N]`, or None.
       column_scale: float32 `[N]`, applied to the product: the tensor scale, a column's only
         scale, and NaN if the column has a NaN code, which `elements` need not notice.
+      offset: what each block subtracts, held as its scale is; or None.
     """
 
     planes: tuple[jax.Array, ...]
-    scale: jax.Array | None
+    scale: Terms | None
     zero: jax.Array | None
     column_scale: jax.Array
     scheme: Scheme = static()
     block: int = static()
     inputs: int = static()
+    offset: Terms | None = None
 
     granule = 1
 
@@ -55,12 +59,13 @@ class Words:
         w = self.columns(start, width)
         bits = self.scheme.element.bits
         codes = (all_codes(w)[: w.inputs] >> (32 - bits)).astype(code_dtype(bits))
-        codes, scale, zero = jax.tree.map(jnp.transpose, (codes, w.scale, w.zero))
-        return Unpacked(codes, scale, zero, w.column_scale, w.scheme, w.block)
+        scale, zero, offset = jax.tree.map(jnp.transpose, (w.scale, w.zero, w.offset))
+        return Unpacked(codes.T, scale, zero, w.column_scale, w.scheme, w.block, offset)
 
     def dimensions(self) -> Dimensions:
-        names = ["k n" for _ in jax.tree.leaves((self.planes, self.scale, self.zero))], "n"
-        inputs = input_units(self.inputs, self.block, RUN)
+        before = ["k n" for _ in jax.tree.leaves((self.planes, self.scale, self.zero))]
+        names = before, "n", ["k n" for _ in jax.tree.leaves(self.offset)]
+        inputs = input_units(self.inputs, self.block, self.scheme, RUN)
         return Dimensions(names, {"k": inputs, "n": self.column_scale.shape[-1]})
 
     def share(self, inputs: int, outputs: int) -> "Words":
@@ -90,8 +95,8 @@ def of(w: Unpacked) -> Words:
         fields = fields.reshape(outputs, codes.shape[1] * width // 32, 32 // width)
         shifts = np.arange(0, 32, width, dtype=np.uint32)[None, None]
         planes.append((fields << shifts).sum(-1, dtype=jnp.uint32).T)
-    scale, zero = jax.tree.map(jnp.transpose, (w.scale, w.zero))
-    return Words(tuple(planes), scale, zero, w.column_scale, scheme, w.block, inputs)
+    scale, zero, offset = jax.tree.map(jnp.transpose, (w.scale, w.zero, w.offset))
+    return Words(tuple(planes), scale, zero, w.column_scale, scheme, w.block, inputs, offset)
 
 
 def all_codes(w: Words) -> jax.Array:
@@ -153,10 +158,16 @@ def fits_half(fmt: Format) -> bool:
     return fmt.exponent_bits < 5 and fmt.specials in ("fn", "finite") and fmt.mantissa_bits <= 10
 
 
-def block_terms(
-    w: Words, count: int, stride: int
-) -> tuple[jax.Array | int | None, jax.Array | None]:
-    """Decode the zero points and scales at inputs `0, stride, ...`. Either may be None."""
+class BlockTerms(NamedTuple):
+    """A weight is `(element - zero) * scale - offset`. A term that is None plays no part."""
+
+    zero: jax.Array | int | None
+    scale: jax.Array | None
+    offset: jax.Array | None
+
+
+def block_terms(w: Words, count: int, stride: int) -> BlockTerms:
+    """Decode the terms of the blocks at inputs `0, stride, ...`."""
 
     def sampled(values: jax.Array) -> jax.Array:
         if len(values) == 1:
@@ -167,7 +178,8 @@ def block_terms(
 
     implied_zero = w.scheme.implied_zero or None
     zero = implied_zero if w.zero is None else sampled(decode(w.zero, w.scheme.element))
-    if w.scale is None:
-        return zero, None
-    assert w.scheme.scale_format is not None
-    return zero, sampled(decode_scales(w.scale, w.scheme.scale_format))
+    scale, offset = (
+        None if each is None else sampled(terms.decoded(each, w.scheme, axis=0))
+        for each in (w.scale, w.offset)
+    )
+    return BlockTerms(zero, scale, offset)
