@@ -81,20 +81,18 @@ INLINE void Accumulate(Words word, Scales blocks, Tile x, int64_t step, int64_t 
           if constexpr (kZeroPoints) {
             sum = DotPairs(sum, blocks.minus_zero[c], I16(Splat<U32>(x.terms[r].sum)));
           }
-          total[2 * r + c] += ToFloat(sum) * x.terms[r].scale * blocks.scale[c];
+          if (blocks.has_offsets) {  // The scale comes last: two infinite terms could give NaN.
+            const F32 added = x.terms[r].total * blocks.offset[c];
+            total[2 * r + c] += (ToFloat(sum) * blocks.scale[c] + added) * x.terms[r].scale;
+          } else {
+            total[2 * r + c] += ToFloat(sum) * x.terms[r].scale * blocks.scale[c];
+          }
         } else {
           total[2 * r + c] += sums[0][r][c] * blocks.scale[c];
         }
       }
     }
-    if constexpr (IsInteger(form)) {
-      if (blocks.has_offsets) {
-        UNROLLED for (int i = 0; i < 2 * Rows; ++i) {
-          total[i] += x.terms[i / 2].total * blocks.offset[i % 2];
-        }
-      }
-      x.terms += Rows;
-    }
+    if constexpr (IsInteger(form)) x.terms += Rows;
   }
 }
 
@@ -165,7 +163,7 @@ void Unpack(const Product& p, const Panel& panel, int first, Slab& slab) {
     }
     const auto word = [&](int i, int c) __attribute__((always_inline)) {
       const U32 bits = Word<source>(w, step, i, c);
-      if constexpr (source == Form::kFloats) return U32(F32(bits) * scale[c]);
+      if constexpr (source == Form::kFloats) return U32(F32(bits) * scale[c] + blocks.offset[c]);
       return source == Form::kPairs ? U32(I16(bits) - zero[c]) : bits;
     };
     for (const int64_t end = std::min(step + group_steps, last); step < end; ++step) {
