@@ -15,7 +15,6 @@ from numfmt.quant.scheme import GGML_SCHEMES
 from tests.support import normal, relative_error
 
 pytestmark = pytest.mark.usefixtures("native")
-HALVES = nf.TableFormat(np.arange(16) / 2)
 OWN_SCHEMES = {
     "signed multiples": nf.get_scheme("q4_k", nested=nf.get_scheme("q8_0", block=4)),
     "three blocks": nf.get_scheme("q6_k", nested=nf.get_scheme("q8_0", block=3)),
@@ -23,7 +22,7 @@ OWN_SCHEMES = {
     "nested floats": nf.get_scheme("nf4", nested=nf.get_scheme("q8_0", block=4)),
     "padded blocks": nf.get_scheme("q4_k", block=24),
     "one block": nf.get_scheme("q4_k", block=512),
-    "halves": nf.Scheme(HALVES, block=32, offsets=True),
+    "eight bits": nf.Scheme("uint8", block=32, offsets=True),
     "whole table": nf.get_scheme("iq4_nl", offsets=True),
 }
 

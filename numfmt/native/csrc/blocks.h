@@ -3,8 +3,10 @@
 
 #include "decoders.h"
 
-// The scales, zero points and offsets of one group after another.
-class Blocks {
+// The scales, zero points and offsets of one group after another. The weight's ScaleType lies
+// from `First` to `Last`, so a kernel spends no registers or branches on the others.
+template <ScaleType First, ScaleType Last>
+class BlocksOf {
  public:
   F32 scale[2];
   I32 zero[2];
@@ -12,8 +14,8 @@ class Blocks {
   const bool has_offsets;
   F32 offset[2] = {};  // added to each weight, after its scale
 
-  INLINE Blocks(const Product& p, const Panel& panel, int step)
-      : has_offsets(p.HasOffsets()),
+  INLINE BlocksOf(const Product& p, const Panel& panel, int step)
+      : has_offsets(HasOffsets(First) || (HasOffsets(Last) && HasOffsets(p.scale_type))),
         scales_(panel.scale),
         zeros_(panel.zero),
         type_(p.scale_type),
@@ -29,22 +31,22 @@ class Blocks {
   }
 
   INLINE void Next() {
-    if (__builtin_expect(type_ == ScaleType::kE4m3, 1)) {  // its blocks are the shortest
+    if (__builtin_expect(Is(ScaleType::kE4m3), 1)) {  // its blocks are the shortest
       Read<1, LoadE4m3>();
     } else if (has_offsets) {
       ReadWithOffsets();
-    } else if (type_ == ScaleType::kNested) {
+    } else if (Is(ScaleType::kNested)) {
       ReadNested();
-    } else if (type_ == ScaleType::kE8m0) {
+    } else if (Is(ScaleType::kE8m0)) {
       Read<1, LoadE8m0>();
-    } else if (type_ == ScaleType::kFp32) {
+    } else if (Is(ScaleType::kFp32)) {
       Read<4, LoadFp32>();
-    } else if (type_ == ScaleType::kBf16) {
+    } else if (Is(ScaleType::kBf16)) {
       Read<2, LoadBf16>();
-    } else if (type_ == ScaleType::kFp16) {
+    } else if (Is(ScaleType::kFp16)) {
       Read<2, LoadFp16>();
     }
-    if (zeros_) {
+    if (!HasOffsets(First) && zeros_) {
       UNROLLED for (int c = 0; c < 2; ++c) {
         zero[c] = I32(WidenBytes(zeros_ + at_ + c * kLanes));
         minus_zero[c] = MinusZeroPair(zero[c]);
@@ -54,6 +56,10 @@ class Blocks {
   }
 
  private:
+  INLINE bool Is(ScaleType type) const {
+    return type >= First && type <= Last && (First == Last || type == type_);
+  }
+
   static INLINE F32 LoadE8m0(const void* from) { return F32(WidenBytes(from) << 23); }
 
   template <int Bytes, F32 (*Widen)(const void*)>
@@ -92,18 +98,18 @@ class Blocks {
 
   INLINE void ReadWithOffsets() {
     F32 terms[4];  // two vectors of scales, and two of the offsets that the scheme subtracts
-    if (type_ == ScaleType::kNestedWithOffsets) {
+    if (Is(ScaleType::kNestedWithOffsets)) {
       const auto [multiples, units] = FindNested<2, 4>();
       UNROLLED for (int i = 0; i < 4; ++i) {
         terms[i] = InUnits(I32(WidenBytes(multiples + i * kLanes)), units, i);
       }
-    } else if (type_ == ScaleType::kNestedNibblesWithOffsets) {
+    } else if (Is(ScaleType::kNestedNibblesWithOffsets)) {
       const auto [multiples, units] = FindNested<1, 4>();
       UNROLLED for (int i = 0; i < 4; ++i) {
         const I32 both = I32(WidenBytes(multiples + i % 2 * kLanes));
         terms[i] = InUnits(i < 2 ? both & 15 : both >> 4, units, i);
       }
-    } else if (type_ == ScaleType::kFp16WithOffsets) {
+    } else if (Is(ScaleType::kFp16WithOffsets)) {
       ReadFour<2, LoadFp16>(terms);
     } else {
       ReadFour<4, LoadFp32>(terms);
@@ -137,3 +143,7 @@ class Blocks {
   int64_t at_;
   int left_;
 };
+
+typedef BlocksOf<ScaleType::kNone, ScaleType::kFp32WithOffsets> Blocks;
+typedef BlocksOf<ScaleType::kNone, ScaleType::kNested> PlainBlocks;
+typedef BlocksOf<ScaleType::kNestedWithOffsets, ScaleType::kFp32WithOffsets> OffsetBlocks;

@@ -77,8 +77,9 @@ void kernels::column_sums(const Call& call) {
         UNROLLED for (int c = 0; c < 2; ++c) {
           const U32* words = slab.words + step * kStep + c;
           const F32 scale = slab.scale[step][c] * factor[c];
-          p.HasOffsets() ? AddStep(words, own, scale, slab.offset[step][c] * factor[c], sums[c])
-                         : AddStep(words, own, scale, sums[c]);
+          HasOffsets(p.scale_type)
+              ? AddStep(words, own, scale, slab.offset[step][c] * factor[c], sums[c])
+              : AddStep(words, own, scale, sums[c]);
         }
       }
     }

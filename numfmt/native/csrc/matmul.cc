@@ -36,7 +36,8 @@ int GroupSteps(const Product& p, Form form) {
 // Whether weights go from memory straight into the sums, rather than through a slab. For those that
 // take much memory and little decoding, a second pass beats waiting for memory.
 bool IsFused(const Product& p) {
-  if (p.HasOffsets() && !HasIntegerWeights(p)) return false;  // only a slab adds them to floats
+  if (HasOffsets(p.scale_type) && !HasIntegerWeights(p))
+    return false;  // only a slab adds them to floats
   return p.x.rows() <= (p.decoder >= Decoder::kBf16 && p.decoder != Decoder::kTiered ? 8 : 4);
 }
 

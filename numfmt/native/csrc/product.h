@@ -41,6 +41,8 @@ enum class ScaleType : int32_t {
   kFp32WithOffsets
 };
 
+constexpr bool HasOffsets(ScaleType type) { return type >= ScaleType::kNestedWithOffsets; }
+
 struct Operands {
   Array x, x_scale, planes[3], scale, zero, column_scale, table, positions, values, starts, norms,
       out;
@@ -54,8 +56,6 @@ struct Settings {
   int32_t steps, block_steps, x_block_steps;
   float factor;           // of the whole product
   int32_t nested_blocks;  // of a super-block; a power of two
-
-  bool HasOffsets() const { return scale_type >= ScaleType::kNestedWithOffsets; }
 };
 
 struct Product : Operands, Settings {

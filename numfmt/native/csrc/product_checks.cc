@@ -107,7 +107,8 @@ void CheckScales(const Product& p, int64_t panels) {
   const auto [type, items] = ScaleItems(p, blocks);
   Require(p.scale_type == ScaleType::kNone ? !p.scale.size() : holds(p.scale, type, items),
           "the weight's block scales");
-  Require(!p.zero.size() || (holds(p.zero, Type::kU8, blocks) && !p.HasOffsets()),
+  Require(p.decoder != Decoder::kByteTable || !HasOffsets(p.scale_type), "the weight's offsets");
+  Require(!p.zero.size() || (holds(p.zero, Type::kU8, blocks) && !HasOffsets(p.scale_type)),
           "the weight's zero points");
   Require(!p.column_scale.size() || p.column_scale.Holds(Type::kF32, panels * kPanel),
           "the weight's column scales");

@@ -96,7 +96,7 @@ INLINE void Accumulate(Words word, Scales blocks, Tile x, int64_t step, int64_t 
   }
 }
 
-template <Form form, int Rows, class Weights>
+template <Form form, int Rows, class Weights, class Scales = PlainBlocks>
 void Fused(const Product& p, const Panel& panel, Tile x, int first, int last, F32* total) {
   Weights w(p, panel);
   U16 room[32];
@@ -106,7 +106,7 @@ void Fused(const Product& p, const Panel& panel, Tile x, int first, int last, F3
     return Word<form>(w, step, i, c);
   };
   constexpr int kChains = std::min(Arithmetic<form>::kChains, kLanes == 16 ? 4 : 2);  // registers
-  Accumulate<form, Rows, kChains, IsInteger(form)>(word, Blocks(p, panel, first), x, first, last,
+  Accumulate<form, Rows, kChains, IsInteger(form)>(word, Scales(p, panel, first), x, first, last,
                                                    p.group_steps, total);
 }
 

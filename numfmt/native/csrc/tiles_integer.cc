@@ -1,42 +1,56 @@
 // The kernels of weights that decode to integers.
+#include <type_traits>
+
 #include "tiles.h"
 
 namespace {
 
-template <class Weights>
-Kernels OfBytes(Form form) {
-  return form == Form::kQuads ? KernelsFor<Form::kQuads, Weights>(form)
-                              : KernelsFor<Form::kPairs, Weights>(form);
+template <Form form, class Source>
+Kernels WithOffsets() {
+  Kernels kernels = KernelsFor<form, Integers<Source>>(form);
+  kernels.fused[0] = Fused<form, 1, Integers<Source>, OffsetBlocks>;
+  kernels.fused[1] = Fused<form, 2, Integers<Source>, OffsetBlocks>;
+  kernels.fused[2] = Fused<form, 4, Integers<Source>, OffsetBlocks>;
+  return kernels;
 }
 
-// One row is bound by decoding, so only it gets a decoder for each width. Doing that for every
-// tile would triple the time that this file takes to compile.
-template <class Source>
-Kernels OfPlanes(Form form) {
-  Kernels kernels = OfBytes<Integers<Planes>>(form);
-  if (form == Form::kPairs) kernels.fused[0] = Fused<Form::kPairs, 1, Integers<Source>>;
-  if (form == Form::kQuads) kernels.fused[0] = Fused<Form::kQuads, 1, Integers<Source>>;
+template <Form source>
+Kernels OfAnyScales(const Settings& s, Form form) {
+  if (s.decoder == Decoder::kByteTable) return KernelsFor<source, ByteTable>(form);
+  if (HasOffsets(s.scale_type) && form == source) {
+    return s.bits == 4 ? WithOffsets<source, Plane<4>>() : WithOffsets<source, Planes>();
+  }
+  if (s.bits == 4) return KernelsFor<source, Integers<Plane<4>>>(form);
+  if (s.bits == 8) return KernelsFor<source, Integers<Plane<8>>>(form);
+  return KernelsFor<source, Integers<Planes>>(form);
+}
+
+// Gives one row its own kernel, if the weight has this width and one of these types of scale.
+template <Form form, int Bits, ScaleType First, ScaleType Last = First>
+void Specialize(const Settings& s, Kernels& kernels) {
+  if (s.bits != Bits || s.scale_type < First || s.scale_type > Last) return;
+  constexpr int kHigh = Bits >= 4 ? 4 : 2;
+  using Source = std::conditional_t<Bits == kHigh, Plane<kHigh>, TwoPlanes<kHigh, Bits - kHigh>>;
+  kernels.fused[0] = Fused<form, 1, Integers<Source>, BlocksOf<First, Last>>;
+}
+
+// One row is bound by decoding, so it has a kernel for each of GGUF's types and for the other
+// narrow integers. Having those for every tile would take several times as long to compile.
+template <Form source>
+Kernels OfBytes(const Settings& s, Form form) {
+  Kernels kernels = OfAnyScales<source>(s, form);
+  if (s.decoder != Decoder::kIntegers || form != source) return kernels;
+  Specialize<source, 2, ScaleType::kNestedNibblesWithOffsets>(s, kernels);
+  Specialize<source, 3, ScaleType::kNone, ScaleType::kNested>(s, kernels);
+  Specialize<source, 4, ScaleType::kNestedWithOffsets>(s, kernels);
+  Specialize<source, 5, ScaleType::kNone, ScaleType::kNested>(s, kernels);
+  Specialize<source, 5, ScaleType::kNestedWithOffsets, ScaleType::kFp16WithOffsets>(s, kernels);
+  Specialize<source, 6, ScaleType::kNone, ScaleType::kNested>(s, kernels);
   return kernels;
 }
 
 }  // namespace
 
 Kernels IntegerKernels(const Settings& s, Form form) {
-  if (s.decoder == Decoder::kByteTable) return OfBytes<ByteTable>(form);
-  switch (s.bits) {
-    case 2:
-      return OfPlanes<Plane<2>>(form);
-    case 3:
-      return OfPlanes<TwoPlanes<2, 1>>(form);
-    case 4:
-      return OfBytes<Integers<Plane<4>>>(form);
-    case 5:
-      return OfPlanes<TwoPlanes<4, 1>>(form);
-    case 6:
-      return OfPlanes<TwoPlanes<4, 2>>(form);
-    case 8:
-      return OfBytes<Integers<Plane<8>>>(form);
-    default:
-      return OfBytes<Integers<Planes>>(form);
-  }
+  return form == Form::kQuads ? OfBytes<Form::kQuads>(s, form) : OfBytes<Form::kPairs>(s, form);
 }

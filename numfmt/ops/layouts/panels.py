@@ -226,7 +226,7 @@ def _decoding(scheme: Scheme) -> tuple[Settings, np.ndarray | None]:
         least = multiples.min(initial=0)
         span = np.ptp([0, *multiples])
         fits_bytes = span < 256 and (multiples == np.rint(multiples)).all()
-        if fits_bytes and (unit == 1 or not scheme.offsets):  # the factor would multiply offsets
+        if fits_bytes and not scheme.offsets:
             settings = Settings(DecoderKind.BYTE_TABLE, 4, 0, int(-least), int(span), factor=unit)
             return settings, (multiples - least).astype(np.uint8)
         by_byte = values.view(np.uint8).reshape(16, 4)
