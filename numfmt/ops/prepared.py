@@ -12,11 +12,13 @@ import numpy as np
 from numfmt.formats.hadamard import hadamard
 from numfmt.lossless import Compressed
 from numfmt.lossless import decoding as lossless_decoding
+from numfmt.native.partitioning import whole_units
 from numfmt.ops import backends, shards
 from numfmt.ops.choice import Choice, Implementation, Problem
-from numfmt.ops.layouts import unpacked
+from numfmt.ops.layouts import terms, unpacked
 from numfmt.ops.layouts.unpacked import LOSSLESS, interchanged
 from numfmt.quant import QArray, Scheme, leaves, platforms, qarray
+from numfmt.quant.decoding import unnested
 from numfmt.quant.operators import Operand
 from numfmt.quant.qarray import leaf_bytes, static
 from numfmt.quant.scheme import difference, without_rule
@@ -114,13 +116,30 @@ def prepare(
         return _side_by_side(w, _choice(implementation, w[0], shape))
     check_weight(w)
     assert isinstance(w, Weight)
+    scheme = without_rule(w.scheme) if isinstance(w, QArray) else LOSSLESS
+    if isinstance(w, QArray) and _has_split_super_blocks(w):
+        w = _unnested(w)
     choice = _choice(implementation, w, matrix_shape(w))
     if implementation is None and not _stays_split(w, choice):
         choice = _choice("xla", w, matrix_shape(w))
     prepared = partitioned(lambda w: _prepare(w, choice), functools.partial(_specs, w), w)
     layout = backends.named(choice.implementation).shrink(prepared._layout, w)
-    scheme = without_rule(w.scheme) if isinstance(w, QArray) else prepared.scheme
     return dataclasses.replace(with_layout(prepared, layout), scheme=scheme)
+
+
+def _has_split_super_blocks(w: QArray) -> bool:
+    """Say whether `w` is known to be cut between blocks that share a second level of scales."""
+    if not terms.stay_nested(w.scheme):
+        return False
+    length = int(w.scheme.block) * terms.nested_blocks(w.scheme)  # type: ignore[arg-type]
+    return whole_units(matrix_shape(w)[0], length) % _shard_counts(w.data)[-1] != 0
+
+
+def _unnested(w: QArray) -> QArray:
+    """Decode nested scales and offsets to float32, which can be cut at any block."""
+    scheme = dataclasses.replace(w.scheme, nested=None)
+    scale, offset = unnested(w._scale), unnested(w._offset)
+    return dataclasses.replace(w, _scale=scale, _offset=offset, scheme=scheme)
 
 
 def _stays_split(w: Weight, choice: Choice) -> bool:

@@ -187,7 +187,7 @@ def _unrolled_partials(x: jax.Array, w: Words, run: int) -> jax.Array:
         values, factor = words.elements(words.codes_at(w, run, index), w.scheme.element)
         if zero is not None:
             values -= zero
-        if offset is not None:  # Taken off the sum instead, it would cancel most of that.
+        if scale is not None and offset is not None:  # Two separate sums would mostly cancel.
             values = values * scale - offset
         products.append(x[:, :, index, None] * values[None])
     partials = functools.reduce(jnp.add, products) * factor

@@ -38,6 +38,7 @@ SCHEMES = {
     "q3_k": "q3_k",
     "q4_k": "q4_k",
     "q5_1": "q5_1",
+    "q6_k": "q6_k",
     "offsets": nf.Scheme("int6", block=24, scale_format="bf16", offsets=True),
     "nf4 offsets": nf.get_scheme("nf4", offsets=True),
 }

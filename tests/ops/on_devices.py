@@ -104,6 +104,16 @@ def check_awkward_sizes():
     print("agrees: awkward sizes")
 
 
+def check_split_super_blocks():
+    """A K-quant that is cut within its super-blocks stays spread, and can join one that is not."""
+    w, x = normal(32, 512), normal(2, 512, seed=1)
+    whole = nf.quantize(w, "q4_k").T
+    split = jax.device_put(w, jax.NamedSharding(mesh_of(AxisType.Auto), P(None, ("a", "b"))))
+    joined = nf.prepare([nf.prepare(nf.quantize(split, "q4_k").T), whole])
+    assert relative_error(nf.matmul(x, joined), np.tile(x @ np.float64(whole), 2)) < 1e-4
+    check(AxisType.Explicit, "row", "q4_k", 16)
+
+
 def check_unset_mesh():
     """The operands' types have explicit axes, but no mesh is set."""
     x, w = normal(8, 128, seed=1), normal(128, 128)
@@ -214,6 +224,8 @@ def check_all():
         check(kind, split, "int8", 16, "xla")
     check_quantizing()
     check_awkward_sizes()
+    check(AxisType.Explicit, "fsdp and row", "q4_k", 16)
+    check_split_super_blocks()
     check_unset_mesh()
     check_transformations()
     check_shard_map("xla")

@@ -51,11 +51,14 @@ def check_products(q):
     """Each back end reads both layouts, and so do lookups and gradients."""
     exact = np.float64(nf.dequantize(q))
     x = normal(6, len(exact), seed=1) + 1
+    x[0] = np.rint(8 * x[0])
+    in_bytes = nf.QArray.from_codes(np.int8(x[:1]), np.ones((1, 1), np.float32), "int8")
 
     @jax.jit
     def run(q, x):
         native, xla = nf.prepare(q, "native"), nf.prepare(q, "xla")
         ours = [nf.matmul(x[:1], native, "native"), nf.matmul(x, xla, "native")]
+        ours.append(nf.matmul(in_bytes, native, "native"))
         plain = [nf.matmul(x[:1], xla, "xla"), nf.matmul(x, native, "xla")]
         gradient = jax.grad(lambda x: nf.matmul(x, native).sum())(x[0])
         return ours, plain, gradient, columns(native, jnp.array([-1, 3]))
@@ -67,7 +70,7 @@ def check_products(q):
     assert relative_error(looked_up, exact.T[[-1, 3]]) < 1e-7
 
 
-@pytest.mark.parametrize("name", ["q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "q4_1", "iq4_xs"])
+@pytest.mark.parametrize("name", ["q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "q5_0", "q4_1", "iq4_xs"])
 @pytest.mark.sampled(2)
 def test_gguf_types_match_float64(name):
     check_products(from_random_bytes(name).T)
@@ -77,6 +80,15 @@ def test_gguf_types_match_float64(name):
 @pytest.mark.sampled(2)
 def test_other_schemes_match_float64(name):
     check_products(nf.quantize(normal(37, 300), OWN_SCHEMES[name]).T)
+
+
+@pytest.mark.kernel
+def test_gpu_kernels_take_nested_scales_and_refuse_offsets():
+    q = nf.quantize(normal(64, 256), OWN_SCHEMES["nested floats"]).T
+    looked_up = jax.jit(lambda q: columns(nf.prepare(q, "interpret"), jnp.arange(3)))(q)
+    np.testing.assert_array_equal(looked_up, nf.dequantize(q).T[:3])
+    with pytest.raises(ValueError, match="no offsets"):
+        nf.prepare(from_random_bytes("q4_1").T, "interpret")
 
 
 def test_a_product_is_one_kernel_call():

@@ -21,7 +21,7 @@ COMMAND = [sys.executable, "-m", "tests.ops.on_devices"]
 @pytest.mark.compiler
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("cases", "count"), [("some", 8), pytest.param("all", 69, marks=pytest.mark.thorough)]
+    ("cases", "count"), [("some", 8), pytest.param("all", 71, marks=pytest.mark.thorough)]
 )
 def test_four_devices(pytestconfig, cases, count):
     output = subprocess.check_output([*COMMAND, cases], cwd=pytestconfig.rootpath)

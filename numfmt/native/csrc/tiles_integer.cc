@@ -34,8 +34,8 @@ void Specialize(const Settings& s, Kernels& kernels) {
   kernels.fused[0] = Fused<form, 1, Integers<Source>, BlocksOf<First, Last>>;
 }
 
-// One row is bound by decoding, so it has a kernel for each of GGUF's types and for the other
-// narrow integers. Having those for every tile would take several times as long to compile.
+// One row is bound by decoding, so it has a kernel for each of GGUF's types. Having those for every
+// tile would take several times as long to compile.
 template <Form source>
 Kernels OfBytes(const Settings& s, Form form) {
   Kernels kernels = OfAnyScales<source>(s, form);

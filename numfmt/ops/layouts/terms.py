@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from numfmt.formats import IntFormat, TableFormat, decode
 from numfmt.formats.decoding import codes_of
-from numfmt.formats.registry import FP16, FP32
+from numfmt.formats.registry import FP16
 from numfmt.quant import QArray, Scheme
 from numfmt.quant.decoding import unnested
 from numfmt.quant.scale_codes import decode_scales
@@ -66,8 +66,3 @@ def decoded(terms: Terms, scheme: Scheme, axis: int = 1) -> jax.Array:
     units = decode(terms.units, FP16).repeat(nested_blocks(scheme), axis)
     blocks = terms.multiples.shape[axis]
     return terms.multiples.astype(jnp.float32) * jax.lax.slice_in_dim(units, 0, blocks, axis=axis)
-
-
-def in_one_level(terms: Terms, scheme: Scheme) -> jax.Array:
-    """Return `[N, blocks]` codes in the scheme's scale format."""
-    return codes_of(decoded(terms, scheme), FP32) if isinstance(terms, Nested) else terms

@@ -12,7 +12,7 @@ from numfmt.formats.packing import pad_axis
 from numfmt.formats.registry import BF16, E2M1, E4M3, E8M0, FP16
 from numfmt.native.launch import per_device
 from numfmt.native.partitioning import Dimensions, whole_units
-from numfmt.ops.layouts.terms import in_one_level
+from numfmt.ops.layouts.terms import Nested
 from numfmt.ops.layouts.unpacked import Unpacked
 from numfmt.ops.scaled import has_outer_scales
 from numfmt.quant import Scheme, get_scheme
@@ -21,8 +21,8 @@ from pallas_kernels.weight_only.config import TILE_INPUTS, TILE_OUTPUTS, Config
 from pallas_kernels.weight_only.layout import Kind, Layout, pack, unpack
 
 SUPPORTED = (
-    "nvfp4, mxfp4, nf4, int4 in groups of a multiple of 32 with 16-bit scales, "
-    "and fp8 or int8 scaled per channel or tensor"
+    "nvfp4, mxfp4, nf4, int4 in groups of a multiple of 32 with 16-bit scales "
+    "and no offsets, and fp8 or int8 scaled per channel or tensor"
 )
 _UINT4 = IntFormat(4, signed=False)
 _INT8 = IntFormat(8)
@@ -143,7 +143,8 @@ def of(w: Unpacked, lookup: bool) -> Tiles:
     terms = None
     if layout.group is not None:
         assert isinstance(scale_format, FloatFormat)
-        scale_codes = None if w.scale is None else in_one_level(w.scale, w.scheme)
+        scale_codes = w.in_one_level().scale
+        assert not isinstance(scale_codes, Nested)
         scales = by_group(scale_codes, scale_format.bias << scale_format.mantissa_bits)
         w = w.with_nan_columns(scales, scale_format)
         terms = scales if layout.has_word_terms else scales.astype(jnp.uint8)

@@ -10,10 +10,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from numfmt.formats import Format, decode, unpack
+from numfmt.formats.decoding import codes_of
+from numfmt.formats.registry import FP32
 from numfmt.lossless import Compressed, decompress
 from numfmt.native.partitioning import Dimensions, whole_units
 from numfmt.ops.layouts import terms
-from numfmt.ops.layouts.terms import Terms
+from numfmt.ops.layouts.terms import Nested, Terms
 from numfmt.quant import QArray, Scheme, get_scheme
 from numfmt.quant.blocks import block_shape
 from numfmt.quant.decoding import stored_scale
@@ -85,6 +87,15 @@ class Unpacked:
         if self.offset is None:
             return values
         return values - spread(terms.decoded(self.offset, scheme)) * column_scale
+
+    def in_one_level(self) -> "Unpacked":
+        """Decode any nested scales and offsets to float32."""
+        scale, offset = (
+            codes_of(terms.decoded(each, self.scheme), FP32) if isinstance(each, Nested) else each
+            for each in (self.scale, self.offset)
+        )
+        scheme = dataclasses.replace(self.scheme, nested=None)
+        return dataclasses.replace(self, scale=scale, offset=offset, scheme=scheme)
 
     def with_nan_columns(self, codes: jax.Array, fmt: Format) -> "Unpacked":
         """Make NaN the scale of each column where `codes` has one, for decoders that miss it."""
@@ -185,4 +196,6 @@ def interchanged(w: MatrixLayout, outputs: int) -> Unpacked:
 
 def side_by_side(parts: Sequence[Unpacked]) -> Unpacked:
     """Concatenate the columns of matrices that have one scheme."""
+    if len({each.scheme.nested for each in parts}) > 1:  # Some were prepared in one level.
+        parts = [each.in_one_level() for each in parts]
     return jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *parts)
