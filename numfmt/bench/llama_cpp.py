@@ -1,61 +1,87 @@
-"""A whole model against llama.cpp (`llama-cpp-python`), with random weights of equal size."""
+"""A whole model against llama.cpp (`llama-cpp-python`): both run one file of random weights."""
 
 import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 
 from numfmt.bench import serving
 from numfmt.bench.comparisons import Comparison, threads
-from numfmt.llm import Config, sizes
-from numfmt.quant import get_scheme
+from numfmt.checkpoints.conventions import ggml
+from numfmt.llm import Config, Decoder, load_model, pair_projections
+from numfmt.llm.packing import packed
+from numfmt.llm.sizes import SMOLLM2_360M
+from numfmt.nn.linear import QuantizedLinear
+from numfmt.quant import get_scheme, quantize
+
+
+class File(NamedTuple):
+    """A model's shapes, and the type of its embedding, which is also its head."""
+
+    config: Config
+    embedding: str
+
 
 PROMPT, TOKENS = 128, 64
-# Schemes that take the same bits as llama.cpp's types. Its embeddings are always Q8_0.
-SCHEMES = {
-    "Q4_0": get_scheme("int4", block=32, symmetric=True),
-    "Q8_0": get_scheme("int8", block=32, scale_format="bf16"),
+# K-quants need widths that 256 divides, and SmolLM2-360M's is 960.
+_WIDENED = SMOLLM2_360M.but(hidden_size=1024, num_attention_heads=16, num_key_value_heads=4)
+FILES = {  # by the type of the blocks' matrices
+    "Q4_0": File(SMOLLM2_360M, "Q8_0"),
+    "Q8_0": File(SMOLLM2_360M, "Q8_0"),
+    "Q4_K": File(_WIDENED, "Q6_K"),
+    "Q6_K": File(_WIDENED, "Q6_K"),
 }
 _BLOCK = "attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"
+_DISTINCT_ROWS = 256  # A matrix repeats these, since fitting a K-quant's scales is slow.
 
 
-def against(kind: str, config: Config, rounds: int) -> list[Comparison]:
-    """Milliseconds a token in each phase at batch 1, with exact activations and with INT8 ones."""
-    model, scheme = sizes.random_model(config, jnp.float32), SCHEMES[kind]
+def against(kind: str, rounds: int) -> list[Comparison]:
+    """Time a token in each phase at batch 1, with exact activations and with INT8 ones."""
     setup = serving.Setup(PROMPT, TOKENS, rounds, np.inf, np.nan, None)
     prompt = jnp.ones((1, PROMPT), jnp.int32)
-    ours = {
-        note: serving.variants(model, [scheme], inputs, SCHEMES["Q8_0"], None, lambda: None)[1]
-        for note, inputs in (("", None), (", int8 activations", get_scheme("int8")))
-    }
     with tempfile.TemporaryDirectory() as folder:
-        size = _write(path := Path(folder) / "model.gguf", config, kind)
+        path = Path(folder) / "model.gguf"
+        size = _write(path, kind, FILES[kind])
+        model = packed(pair_projections(load_model(path)))
+        models = {"": model, ", int8 activations": _with_int8_activations(model)}
+        ours = [serving.Variant(kind, each, None, size, size) for each in models.values()]
         turns = [_turn(path, flash_attention) for flash_attention in (False, True)]
         turns += [
-            lambda v=v: [seconds for seconds, _ in serving.turn_of(v, prompt, setup)]
-            for v in ours.values()
+            lambda v=v: [seconds for seconds, _ in serving.turn_of(v, prompt, setup)] for v in ours
         ]
         seconds = [[turn() for turn in turns] for _ in range(1 + rounds)][1:]  # the first compiles
     ms = 1e3 * np.median(seconds, 0) / [PROMPT, TOKENS]
     return [
         Comparison(
-            f"{scheme.name} {phase}, {variant.weight_bytes / 1e6:.0f} MB{note}",
+            f"{kind} {phase}, {size / 1e6:.0f} MB{note}",
             float(own[index]),
-            f"llama.cpp {kind}, {size / 1e6:.0f} MB",
+            "llama.cpp",
             float(ms[:2, index].min()),
         )
-        for (note, variant), own in zip(ours.items(), ms[2:], strict=True)
+        for note, own in zip(models, ms[2:], strict=True)
         for index, phase in enumerate(serving.PHASES)
     ]
 
 
-def _write(path: Path, config: Config, kind: str) -> int:
-    """A model with tied embeddings in Q8_0 and other matrices in `kind`; returns their bytes."""
+def _with_int8_activations(model: Decoder) -> Decoder:
+    """Return a model with the same weights, whose linear layers round their inputs."""
+    model = nnx.clone(model)
+    for _, layer in nnx.iter_modules(model):
+        if isinstance(layer, QuantizedLinear):
+            layer.activations = get_scheme("int8")
+    return model
+
+
+def _write(path: Path, kind: str, file: File) -> int:
+    """Write a model whose blocks have matrices of type `kind`, and count its tensors' bytes."""
     import gguf
 
+    config = file.config
     writer, rng, size = gguf.GGUFWriter(path, "llama"), np.random.default_rng(0), 0
     writer.add_context_length(config.max_length)
     writer.add_embedding_length(config.hidden_size)
@@ -68,8 +94,10 @@ def _write(path: Path, config: Config, kind: str) -> int:
     writer.add_tokenizer_model("none")
 
     def random(shape: tuple[int, int], kind: str) -> tuple[np.ndarray, object]:
-        stored = gguf.GGMLQuantizationType[kind]
-        return gguf.quantize(0.02 * rng.standard_normal(shape, np.float32), stored), stored
+        outputs, inputs = shape
+        values = 0.02 * rng.standard_normal((_DISTINCT_ROWS, inputs), np.float32)
+        rows = ggml.payload(quantize(values, kind))
+        return np.resize(rows, (outputs, rows.shape[1])), gguf.GGMLQuantizationType[kind]
 
     norm = np.ones(config.hidden_size, np.float32), None
     width, inner = config.hidden_size, config.intermediate_size
@@ -78,7 +106,7 @@ def _write(path: Path, config: Config, kind: str) -> int:
     block = {name: random(shape, kind) for name, shape in zip(_BLOCK, shapes, strict=True)}
     block |= {"attn_norm": norm, "ffn_norm": norm}
     tensors = {
-        "token_embd": random((config.vocab_size, config.hidden_size), "Q8_0"),
+        "token_embd": random((config.vocab_size, config.hidden_size), file.embedding),
         "output_norm": norm,
     }
     for index in range(config.num_hidden_layers):

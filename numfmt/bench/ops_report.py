@@ -7,7 +7,6 @@ import numpy as np
 
 from numfmt import defaults
 from numfmt.bench import comparisons, llama_cpp, ops, products
-from numfmt.llm.sizes import SMOLLM2_360M
 from numfmt.native import library
 from numfmt.pipeline import options
 from numfmt.reporting import Parts, Progress, Record, Report, Table, number, stages
@@ -34,7 +33,7 @@ class Operations(Report):
         )
         yield "Bandwidth is a share of the fastest dense form's read rate, in the same rounds."
         if self.whole_model:
-            yield "The model has SmolLM2-360M's shapes, and its times are for one token."
+            yield "A whole model is one GGUF file that both sides run. Its times are for one token."
         if self.missing_peers:
             yield f"Not installed, so their rows are missing: {', '.join(self.missing_peers)}."
 
@@ -82,7 +81,7 @@ def time_ops(
     if model and not comparisons.has("llama_cpp"):
         raise ValueError("--model needs llama-cpp-python, built for this host")
     whole = comparisons.has("llama_cpp") and (not schemes if model is None else model)
-    kinds = [*llama_cpp.SCHEMES] * whole
+    kinds = [*llama_cpp.FILES] * whole
     w = jax.numpy.asarray(np.random.default_rng(0).standard_normal((size, size), np.float32))
     advance = stages(progress)("Timing", 1 + len(storages) + len(kinds))
     rows, matrix = ops.conversions(w, rounds), products.Products(w, rounds)
@@ -91,7 +90,7 @@ def time_ops(
         rows += matrix.of(each)
         advance()
     for kind in kinds:
-        rows += llama_cpp.against(kind, SMOLLM2_360M, rounds)
+        rows += llama_cpp.against(kind, rounds)
         advance()
     return Operations(
         device=jax.devices()[0].device_kind,
