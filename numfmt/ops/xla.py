@@ -182,16 +182,20 @@ def _unrolled_partials(x: jax.Array, w: Words, run: int) -> jax.Array:
     """Compute `[rows, K / run, N]` sums in one elementwise expression that stores no weight."""
     x = x.reshape(len(x), -1, run)
     zero, scale, offset = words.block_terms(w, x.shape[1], run)
+    middle = round(sum(w.scheme.range) / 2) if offset is not None else 0
+    if middle:  # Centred on zero, the codes leave no two large sums to cancel.
+        zero = middle
     products = []
     for index in range(run):
         values, factor = words.elements(words.codes_at(w, run, index), w.scheme.element)
-        if zero is not None:
-            values -= zero
-        if scale is not None and offset is not None:  # Two separate sums would mostly cancel.
-            values = values * scale - offset
-        products.append(x[:, :, index, None] * values[None])
+        products.append(x[:, :, index, None] * (values if zero is None else values - zero)[None])
     partials = functools.reduce(jnp.add, products) * factor
-    return partials if scale is None or offset is not None else partials * scale[None]
+    if scale is None:
+        return partials
+    partials *= scale[None]
+    if offset is None:
+        return partials
+    return partials + x.sum(2, keepdims=True) * (middle * scale - offset)[None]
 
 
 def _looked_up_partials(x: jax.Array, w: Words, fmt: TableFormat) -> jax.Array:
