@@ -19,26 +19,29 @@ Form FormOf(const Product& p) {
     return Form::kBf16;
   }
   if (!integers) return Form::kFloats;
-  const bool bytes = p.x.item_bytes == 1 && QuadSteps(p);
-  return bytes ? Form::kQuads : Form::kPairs;
+  if (!QuadSteps(p)) return Form::kPairs;
+  if (p.x.item_bytes == 1) return Form::kQuads;
+  return p.x.rows() <= 2 && kLanes > 4 ? Form::kSplitPairs : Form::kPairs;
 }
 
 int GroupSteps(const Product& p, Form form) {
   int64_t most = SlabSteps(form);
-  if (form == Form::kQuads) most = std::min(most, QuadSteps(p));
-  if (form == Form::kPairs && p.x.item_bytes > 1) most = kMostRoundedSteps;
+  if (form >= Form::kPairs && p.x.item_bytes > 1) most = kMostRoundedSteps;
+  if (form >= Form::kSplitPairs) most = std::min(most, QuadSteps(p));
   int steps = 1;
   const auto divides = [&](int block) { return block >= p.steps || block % (2 * steps) == 0; };
   while (2 * steps <= most && divides(p.block_steps) && divides(p.x_block_steps)) steps *= 2;
   return steps;
 }
 
-// Whether weights go from memory straight into the sums, rather than through a slab. For those that
-// take much memory and little decoding, a second pass beats waiting for memory.
+// Whether weights go from memory straight into the sums, rather than through a slab. The sums then
+// hide the wait for memory, which is worth decoding twice unless the code is slow to decode.
 bool IsFused(const Product& p) {
-  if (HasOffsets(p.scale_type) && !HasIntegerWeights(p))
+  if (HasOffsets(p.scale_type) && !HasIntegerWeights(p)) {
     return false;  // only a slab adds them to floats
-  return p.x.rows() <= (p.decoder >= Decoder::kBf16 && p.decoder != Decoder::kTiered ? 8 : 4);
+  }
+  const bool slow = p.decoder == Decoder::kTiered || p.decoder == Decoder::kTable;
+  return p.x.rows() <= (slow ? 1 : 2) * kFusedRows;
 }
 
 // The kernel for a tile of this many rows, and the height that it pads them to.
@@ -58,16 +61,14 @@ class Activations {
         words_(padded_ * steps_ * per_step_),
         terms_(padded_ * groups_),
         roundings_(padded_) {
-    const int workers = Workers(pool, rows_ * steps_ * kStep / 2);
+    const int workers = Workers(pool, 2 * rows_ * steps_ * kStep);
     const Scratch<float> scratch(workers * steps_ * kStep);
-    ForEach(pool, workers, Ceil(rows_, tile_rows_), [&](int64_t tile, int worker) {
-      const int64_t first = tile * tile_rows_;
-      const int height = Height(TileRows(first));
-      for (int r = 0; r < height; ++r) {  // the last row fills the last tile
-        PackRow(p, form, std::min(first + r, rows_ - 1), height,
-                words_ + (first * steps_ + r) * per_step_, terms_ + first * groups_ + r,
-                roundings_[first + r], scratch + worker * steps_ * kStep);
-      }
+    const int64_t last_tile = padded_ - tile_rows_;
+    ForEach(pool, workers, last_tile + Height(TileRows(last_tile)), [&](int64_t row, int worker) {
+      const int64_t r = row % tile_rows_, first = row - r;
+      const int64_t source = std::min(row, rows_ - 1);  // the last row fills the last tile
+      PackRow(p, form, source, Height(TileRows(first)), words_ + (first * steps_ + r) * per_step_,
+              terms_ + first * groups_ + r, roundings_[row], scratch + worker * steps_ * kStep);
     });
   }
 
@@ -151,17 +152,22 @@ class Multiplier {
 
  private:
   void Finish(int64_t index, const Panel& panel, int64_t row, int rows, F32* total) const {
+    F32 scale[2];
+    UNROLLED for (int c = 0; c < 2; ++c) {
+      const float* own = p_.column_scale.as<float>();
+      scale[c] = scaled_ ? Load<F32>(own + index * kPanel + c * kLanes) : Splat<F32>(1.f);
+    }
+    const auto output = [&, factor = p_.factor](int c) { return total[c] * factor * scale[c]; };
     for (int r = 0; r < rows; ++r, total += 2) {
       const Rounding& rounding = x_.RoundingOf(row + r);
       Add(rounding.of_outliers, panel, total);
-      if (rounding.noise > 0 && IsTooNoisy(index, total, rounding.noise)) {
-        const Refinement& more = rounding.Refined(p_, row + r);
+      if (rounding.noise > 0 && IsTooNoisy(index, output(0), output(1), rounding.noise)) {
+        const Refinement& more = rounding.Refined(p_, form_, row + r);
         kernels_.fused[0](p_, panel, {more.words.data(), more.terms.data()}, 0, p_.steps, total);
         Add(more.deeper, panel, total);
       }
-      for (int c = 0; c < 2; ++c) {
-        Row(p_.out, row + r).Store(index * kPanel + c * kLanes, Outputs(index, total, c));
-      }
+      const Row out(p_.out, row + r);
+      UNROLLED for (int c = 0; c < 2; ++c) out.Store(index * kPanel + c * kLanes, output(c));
     }
   }
 
@@ -172,18 +178,16 @@ class Multiplier {
     }
   }
 
-  INLINE F32 Outputs(int64_t index, const F32* total, int c) const {
-    const F32 value = total[c] * p_.factor;
-    if (!p_.column_scale.size()) return value;
-    return value * Load<F32>(p_.column_scale.as<float>() + index * kPanel + c * kLanes);
-  }
-
   // The activations' rounding reaches a panel's outputs as `noise` times the norm of its weights.
   // That is too much where the outputs came out small: the large inputs met zeros, or cancelled.
-  INLINE bool IsTooNoisy(int64_t index, const F32* total, float noise) const {
-    const float tolerance = p_.x.type == Type::kF32 ? kFloat32Tolerance : kBf16Tolerance;
-    const float inverse = tolerance / (noise * p_.norms.as<float>()[index]);
-    const F32 low = Outputs(index, total, 0) * inverse, high = Outputs(index, total, 1) * inverse;
+  INLINE bool IsTooNoisy(int64_t index, F32 low, F32 high, float noise) const {
+    const float over = p_.x.type == Type::kF32 ? 1 / kFloat32Tolerance : 1 / kBf16Tolerance;
+    const float least_norm = noise * p_.norms.as<float>()[index] * over;
+    // One large output usually settles it, with no sum across lanes.
+    const F32 larger = F32(Max(I32(low) & kMagnitude, I32(high) & kMagnitude));
+    if (Any(larger > least_norm)) return false;
+    low /= least_norm;
+    high /= least_norm;
     return Sum(low * low + high * high) < 1;
   }
 
@@ -191,7 +195,81 @@ class Multiplier {
   const Form form_;
   const Kernels kernels_;
   const Activations x_;
+  const bool scaled_ = p_.column_scale.size();
 };
+
+// The weight's arrays, as the streams that a pass over its panels reads.
+Streams StreamsOf(const Product& p) {
+  Streams streams;
+  for (int i = 0; i < (p.decoder == Decoder::kTiered ? 1 : 3); ++i) {
+    const Array& plane = p.planes[i];
+    for (int64_t s = 0; s < plane.shape[1] && plane.size(); ++s) {
+      streams.Add(plane.row(s * plane.shape[2]), plane.shape[2] * plane.row_bytes());
+    }
+  }
+  for (const Array* terms : {&p.scale, &p.zero}) {
+    streams.Add(terms->data, terms->size() * terms->item_bytes);
+  }
+  return streams;
+}
+
+// The tiered code is expanded first, into a buffer for each of a worker's slots.
+class Panels {
+ public:
+  Panels(const Product& p, int workers, int slots)
+      : p_(p),
+        slots_(slots),
+        bytes_(p.decoder == Decoder::kTiered ? RankBytes(p) : 0),
+        ranks_(workers * (slots + 1) * bytes_) {}
+
+  Panel At(int64_t index, int worker, int slot) const {
+    Panel panel = PanelAt(p_, index);
+    uint8_t* own = ranks_ + worker * (slots_ + 1) * bytes_;
+    if (bytes_) ExpandTiers(p_, index, panel, own + (slot + 1) * bytes_, own);
+    return panel;
+  }
+
+ private:
+  const Product& p_;
+  const int64_t slots_, bytes_;
+  const Scratch<uint8_t> ranks_;
+};
+
+void MultiplyFewRows(const Product& p, Form form, Pool& pool, int workers) {
+  const int64_t rows = p.x.rows(), count = Ceil(p.out.columns(), kPanel);
+  const int64_t span = Ceil(kTaskWeights, int64_t(p.steps) * kStep * kPanel);
+  const Panels panels(p, workers, 1);
+  const Multiplier multiplier(p, form, pool);
+  const auto task = [&](int64_t index, int worker) {
+    for (int64_t i = index * span; i < std::min((index + 1) * span, count); ++i) {
+      const Panel panel = panels.At(i, worker, 0);
+      for (int r = 0; r < rows; r += kFusedRows) multiplier.FewRows(i, panel, r);
+    }
+  };
+  ForEach(pool, workers, Ceil(count, span), task, StreamsOf(p));
+}
+
+void MultiplyManyRows(const Product& p, Form form, Pool& pool, int workers) {
+  const Multiplier multiplier(p, form, pool);
+  const int64_t rows = p.x.rows(), count = Ceil(p.out.columns(), kPanel);
+  const int64_t row_tasks = Ceil(rows, kTaskRows);
+  const int64_t task_rows = Ceil(Ceil(rows, row_tasks), kMostRows) * kMostRows;
+  // Panels share a pass over the activations only if those would not stay in cache.
+  const int64_t most = rows * p.steps <= 4096 ? 1 : kTaskColumns / kPanel;
+  const int64_t span = std::clamp<int64_t>(count * row_tasks / (8 * workers), 1, most);
+  const int64_t column_tasks = Ceil(count, span), sums = 2 * task_rows * span;
+  const Scratch<F32> totals(workers * sums);
+  const Panels panels(p, workers, span);
+  ForEach(pool, workers, row_tasks * column_tasks, [&](int64_t task, int worker) {
+    const int64_t first = task % column_tasks * span, row = task / column_tasks * task_rows;
+    if (row >= rows) return;
+    const int own = std::min(span, count - first);
+    Panel each[kTaskColumns / kPanel];
+    for (int i = 0; i < own; ++i) each[i] = panels.At(first + i, worker, i);
+    multiplier.ManyRows(first, each, own, row, std::min(task_rows, rows - row),
+                        totals + worker * sums);
+  });
+}
 
 }  // namespace
 
@@ -200,45 +278,7 @@ void kernels::matmul(const Call& call) {
   CheckOperands(p);
   const Form form = FormOf(p);
   p.group_steps = GroupSteps(p, form);
-  const Multiplier multiplier(p, form, call.pool);
-
-  const int64_t rows = p.x.rows(), panels = Ceil(p.out.columns(), kPanel);
-  const int64_t weights = int64_t(p.steps) * kStep * kPanel;  // of a panel
-  const int workers = Workers(call.pool, double(panels) * weights * (rows + 3) / 32);
-  const bool fused = IsFused(p), tiered = p.decoder == Decoder::kTiered;
-  const int64_t row_tasks = Ceil(rows, kTaskRows);
-  const int64_t task_rows = Ceil(Ceil(rows, row_tasks), kMostRows) * kMostRows;
-  // Panels share a pass over the activations only if those would not stay in cache.
-  const int64_t span =
-      fused ? Ceil(kTaskWeights, weights)
-      : rows * p.steps <= 4096
-          ? 1
-          : std::clamp<int64_t>(panels * row_tasks / (8 * workers), 1, kTaskColumns / kPanel);
-  const int64_t column_tasks = Ceil(panels, span), together = fused ? 1 : span;
-  const int64_t sums = fused ? 0 : 2 * task_rows * span;
-  const int64_t tier_bytes = tiered ? RankBytes(p) : 0;
-  const Scratch<F32> totals(workers * sums);
-  const Scratch<uint8_t> tiers(workers * (together + 1) * tier_bytes);
-
-  ForEach(call.pool, workers, row_tasks * column_tasks, [&](int64_t task, int worker) {
-    const int64_t first = task % column_tasks * span, row = task / column_tasks * task_rows;
-    const int count = std::min(span, panels - first);
-    uint8_t* own = tiers + worker * (together + 1) * tier_bytes;
-    const auto panel = [&](int i, int slot) {
-      Panel found = PanelAt(p, first + i);
-      if (tiered) ExpandTiers(p, first + i, found, own + (slot + 1) * tier_bytes, own);
-      return found;
-    };
-    if (fused) {
-      for (int i = 0; i < count; ++i) {
-        const Panel one = panel(i, 0);
-        for (int r = 0; r < rows; r += kFusedRows) multiplier.FewRows(first + i, one, r);
-      }
-    } else if (row < rows) {
-      Panel each[kTaskColumns / kPanel];
-      for (int i = 0; i < count; ++i) each[i] = panel(i, i);
-      multiplier.ManyRows(first, each, count, row, std::min(task_rows, rows - row),
-                          totals + worker * sums);
-    }
-  });
+  const double weights = double(p.out.columns()) * p.steps * kStep;
+  const int workers = Workers(call.pool, weights * (p.x.rows() + 3) / 32);
+  (IsFused(p) ? MultiplyFewRows : MultiplyManyRows)(p, form, call.pool, workers);
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <mutex>
 #include <vector>
 
@@ -12,7 +13,8 @@ constexpr int kPanel = 2 * kLanes;  // columns
 constexpr int kStep = 16;           // inputs; a block of weights is a whole number of steps
 // A longer group of activations would cost each of them more of its 16 bits.
 constexpr int kMostRoundedSteps = 4;
-constexpr int kFusedRows = 4;  // of a tile that decodes its own weights
+// A tile that decodes its own weights needs registers for that, beside its sums.
+constexpr int kFusedRows = kLanes == 16 ? kMostRows : 4;
 
 enum class Decoder : int32_t {
   kIntegers,
@@ -57,6 +59,11 @@ struct Settings {
   float factor;           // of the whole product
   int32_t nested_blocks;  // of a super-block; a power of two
 };
+
+// What an instruction multiplies: float32, or two bf16, two int16 or four int8 in a lane.
+// kSplitPairs is kPairs with each int16 split into a high and a low byte. It takes as many
+// multiplications and more sums, but the weights stay bytes, which pays for one or two rows.
+enum class Form { kFloats, kBf16, kPairs, kSplitPairs, kQuads };
 
 struct Product : Operands, Settings {
   int group_steps;  // a group shares a weight's scale and an activation's
@@ -127,9 +134,6 @@ struct Slab {
   int steps, group_steps;
 };
 
-// What an instruction multiplies: float32, or two bf16, two int16 or four int8 in a lane.
-enum class Form { kFloats, kBf16, kPairs, kQuads };
-
 constexpr int WordsPerStep(Form form) {
   return form == Form::kFloats ? 16 : form == Form::kQuads ? 4 : 8;
 }
@@ -138,9 +142,9 @@ constexpr int SlabSteps(Form form) { return Slab::kVectors / 2 / WordsPerStep(fo
 
 // Tiles have 1, 2, 4 or kMostRows rows. Sums are added to `total`, which is `[rows][2]`.
 struct Kernels {
-  void (*fused[3])(const Product&, const Panel&, Tile, int first, int last, F32* total);
+  void (*fused[4])(const Product&, const Panel&, Tile, int first, int last, F32* total);
   void (*unpack)(const Product&, const Panel&, int first, Slab&);
-  void (*unpacked[4])(const Slab&, Tile, F32* total);
+  std::array<void (*)(const Slab&, Tile, F32* total), 4> unpacked;
 };
 
 Kernels FloatKernels(const Settings&, Form);
@@ -161,7 +165,7 @@ struct Rounding {
   int height = 0;
 
   // Few rows need it, so it is made on first use, by whichever thread comes first.
-  const Refinement& Refined(const Product&, int64_t row) const;
+  const Refinement& Refined(const Product&, Form, int64_t row) const;
 
  private:
   mutable std::once_flag once_;

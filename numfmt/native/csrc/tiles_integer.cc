@@ -5,20 +5,12 @@
 
 namespace {
 
-template <Form form, class Source>
-Kernels WithOffsets() {
-  Kernels kernels = KernelsFor<form, Integers<Source>>(form);
-  kernels.fused[0] = Fused<form, 1, Integers<Source>, OffsetBlocks>;
-  kernels.fused[1] = Fused<form, 2, Integers<Source>, OffsetBlocks>;
-  kernels.fused[2] = Fused<form, 4, Integers<Source>, OffsetBlocks>;
-  return kernels;
-}
-
 template <Form source>
 Kernels OfAnyScales(const Settings& s, Form form) {
   if (s.decoder == Decoder::kByteTable) return KernelsFor<source, ByteTable>(form);
-  if (HasOffsets(s.scale_type) && form == source) {
-    return s.bits == 4 ? WithOffsets<source, Plane<4>>() : WithOffsets<source, Planes>();
+  if (HasOffsets(s.scale_type)) {
+    if (s.bits == 4) return KernelsFor<source, Integers<Plane<4>>, OffsetBlocks>(form);
+    return KernelsFor<source, Integers<Planes>, OffsetBlocks>(form);
   }
   if (s.bits == 4) return KernelsFor<source, Integers<Plane<4>>>(form);
   if (s.bits == 8) return KernelsFor<source, Integers<Plane<8>>>(form);
@@ -52,5 +44,7 @@ Kernels OfBytes(const Settings& s, Form form) {
 }  // namespace
 
 Kernels IntegerKernels(const Settings& s, Form form) {
-  return form == Form::kQuads ? OfBytes<Form::kQuads>(s, form) : OfBytes<Form::kPairs>(s, form);
+  if (form == Form::kQuads) return OfBytes<Form::kQuads>(s, form);
+  if (form == Form::kSplitPairs) return OfBytes<Form::kSplitPairs>(s, form);
+  return OfBytes<Form::kPairs>(s, form);
 }

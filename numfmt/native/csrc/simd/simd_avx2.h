@@ -52,6 +52,8 @@ INLINE U8 Narrowed(const I32 (&v)[4]) {
   return U8(_mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
 }
 
+INLINE bool Any(I32 mask) { return _mm256_movemask_epi8(__m256i(mask)); }
+
 INLINE F32 LoadFp16(const void* from) { return _mm256_cvtph_ps(Load<__m128i>(from)); }
 
 INLINE F32 LoadE4m3(const void* from) {

@@ -41,6 +41,8 @@ INLINE U8 Narrowed(const I32 (&v)[4]) {
   return U8(_mm512_permutexvar_epi32(__m512i(order), bytes));
 }
 
+INLINE bool Any(I32 mask) { return _mm512_test_epi32_mask(__m512i(mask), __m512i(mask)); }
+
 INLINE F32 LoadFp16(const void* from) { return _mm512_cvtph_ps(Load<__m256i>(from)); }
 
 INLINE F32 LoadE4m3(const void* from) {

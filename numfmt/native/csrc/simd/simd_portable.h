@@ -73,6 +73,9 @@ INLINE F32 FromFp16(U32 half) {
              half >> 15 << 31);
 }
 
+// Whether a comparison holds in any lane.
+INLINE bool Any(I32 mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
+
 INLINE F32 LoadFp16(const void* from) { return FromFp16(WidenWords(from)); }
 
 // E4M3 bytes, 256 times too small: moved into a float16, they need no change of exponent.
