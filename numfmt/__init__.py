@@ -45,6 +45,7 @@ if TYPE_CHECKING:
     from numfmt.ops import Choice as Choice
     from numfmt.ops import Prepared as Prepared
     from numfmt.ops import choose_implementation as choose_implementation
+    from numfmt.ops import dot_product_attention as dot_product_attention
     from numfmt.ops import matmul as matmul
     from numfmt.ops import prepare as prepare
     from numfmt.pipeline import compare as compare

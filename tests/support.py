@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from numfmt.ops import prepared, product
+from numfmt.ops.attention import function as attention
 from numfmt.quant import conversion
 from pallas_kernels import architectures
 
@@ -40,6 +41,7 @@ def in_a_new_process(function, *arguments):
 def forget_traces():
     """Of the functions that choose a back end's paths. Clearing all would slow later tests."""
     for function in (
+        attention._attend,
         product._matmul,
         prepared._prepare,
         prepared._side_by_side,

@@ -14,16 +14,18 @@ from jax.typing import ArrayLike, DTypeLike
 
 from numfmt.llm.config import Config
 from numfmt.llm.layers.attention import einsum
-from numfmt.llm.layers.cache import Cache, KeysValues, empty, extended
+from numfmt.llm.layers.cache import Cache, Layer, empty, extended, is_narrow
 from numfmt.llm.layers.kernels import OnePlusRMSNorm, RMSNorm
 from numfmt.llm.models import ARCHITECTURES
 from numfmt.nn.embed import QuantizedEmbed
+from numfmt.quant import QArray
 from numfmt.quant.scheme import SchemeLike
 from numfmt.training.gradients import dot_states
 
 # The default would let a GPU round float32 operands to 10 mantissa bits.
 _PRECISION = lax.Precision.HIGHEST
 _RUN = 256
+_PROBE_TOKENS = 64
 _NORMS: dict[str, Any] = {
     "rms": RMSNorm,
     "rms+1": OnePlusRMSNorm,
@@ -41,7 +43,7 @@ def _shared(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @_shared
-def run_block(block: Any, x: jax.Array, start: jax.Array, past: KeysValues | None) -> Any:
+def run_block(block: Any, x: jax.Array, start: jax.Array, past: Layer | None) -> Any:
     return block(x, start, past)
 
 
@@ -93,13 +95,16 @@ class Decoder(nnx.Module):
     def init_cache(self, batch: int, capacity: int, kv: SchemeLike | None = None) -> Cache:
         """An empty cache with room for `capacity` positions, held in `kv` if that is given.
 
-        `kv` is a scheme, or `"lossless"` for a model that computes in bfloat16.
+        `kv` is a scheme, or `"lossless"` for a model that computes in bfloat16. For a scheme of
+        under 8 bits, the model first reads a few fixed tokens, to find the means of its keys.
         """
         shape = batch, self.config.num_key_value_heads, capacity, self.config.head_dim
-        layers = [
+        layers: list[Layer] = [
             (empty(shape, self.dtype, kv), empty(shape, self.dtype, kv))
             for _ in self.config.windows
         ]
+        if isinstance(keys := layers[0][0], QArray) and is_narrow(keys.scheme):
+            layers = [(*pair, each) for pair, each in zip(layers, _probed(self), strict=True)]
         return Cache(tuple(layers), jnp.int32(0), jnp.int32(0))
 
     def extend(self, tokens: ArrayLike, cache: Cache) -> tuple[jax.Array, Cache]:
@@ -111,6 +116,23 @@ class Decoder(nnx.Module):
         hidden, longer = hidden_states(self, tokens, cache)
         assert longer is not None
         return logits(self, hidden), longer
+
+
+def _probed(model: Decoder) -> Iterator[jax.Array]:
+    """Fit each layer's `Vectors` for a narrow cache, on tokens that depend on no prompt."""
+    config = model.config
+    # Frequent tokens have low numbers, and the very lowest are special ones.
+    exponents = np.random.RandomState(0).uniform(0.3, 1, (1, min(_PROBE_TOKENS, config.max_length)))
+    x = embedded(model, (config.vocab_size**exponents).astype(np.int32))
+    for block in model.layers:
+        x, vectors = _probe_block(block, x)
+        yield lax.stop_gradient(jax.block_until_ready(vectors) if is_streamed(model) else vectors)
+
+
+@jax.jit
+def _probe_block(block: Any, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    vectors = block.self_attn.fitted_vectors(block.input_layernorm(x))
+    return block(x, jnp.int32(0), None)[0], vectors
 
 
 def _linear(inputs: int, outputs: int, *, stack: int = 0, rngs: Any, **options: Any) -> nnx.Linear:

@@ -23,6 +23,7 @@ _KERNELS = (
     "cast_maxima",
     "cast_codes",
     "attention",
+    "self_attention",
     "rms_norm",
     "scaled_matmul",
     "accumulate",

@@ -1,8 +1,9 @@
-"""Products with quantized weights."""
+"""Products with quantized weights, and attention on quantized keys and values."""
 
 from typing import TYPE_CHECKING
 
 from numfmt import lazy
+from numfmt.ops.attention import dot_product_attention
 from numfmt.ops.choice import Choice
 from numfmt.ops.prepared import Prepared, prepare
 from numfmt.ops.product import choose_implementation, matmul
@@ -18,6 +19,7 @@ __all__ = [
     "Prepared",
     "Transformed",
     "choose_implementation",
+    "dot_product_attention",
     "init_lora",
     "matmul",
     "prepare",

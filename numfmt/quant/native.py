@@ -111,6 +111,12 @@ def quantized(
     return QArray(data, scale, zero, tensor, None, scheme, order, spare)
 
 
+def with_unit_tensor_scale(scheme: Scheme, length: int) -> tuple[np.ndarray, list[int | float]]:
+    """Return the bounds and the settings with which another kernel quantizes rows of this length."""
+    block = block_shape(scheme.block, (length,))[-1]
+    return _fixed_bounds(scheme), _encoding(scheme, block, False)
+
+
 def axis_names(x: jax.Array) -> list[str]:
     """Name the dimensions of a tensor for `per_shard`."""
     return [f"axis{axis}" for axis in range(x.ndim)]

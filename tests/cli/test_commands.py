@@ -92,7 +92,7 @@ def test_bench_ops(run):
         ("plan 8B --gpu P100", "unknown GPU"),
         ("plan 70", "such as 70B"),
         ("bench serve 405B", "GB in bf16"),
-        ("eval MODEL --kv nvfp4", "KV cache cannot"),
+        ("eval MODEL --kv fp8-tensor", "KV cache cannot"),
         ("bench train --recipe fp4", "unknown recipe"),
         ("bench train --text short.txt", "too short"),
     ],

@@ -149,4 +149,4 @@ def test_a_quantized_cache(kv, tmp_path):
     assert 1e-4 < relative_error(whole, model(TOKENS)) < 0.2
     assert nf.llm.generate(model, TOKENS, 2, kv=kv)[0, 0] == whole[0, -1].argmax()
     with pytest.raises(ValueError, match="shares a scale between positions"):
-        model.init_cache(1, 20, "nvfp4")
+        model.init_cache(1, 20, "fp8-tensor")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.native import harness, test_accumulate, test_casts, test_kernels, test_scaled_product
+from tests.native import harness, test_accumulate, test_attention, test_casts, test_kernels, test_scaled_product
 
 # `make native` compiles as users' machines do, which takes several times as long.
 THOROUGH = bool(os.environ.get("NUMFMT_TEST_THOROUGH"))
@@ -23,6 +23,7 @@ def check(name, command):
         assert found == name
         test_kernels.run_all()
         test_casts.run_all()
+        test_attention.run_small()
         test_scaled_product.run_small()
         test_accumulate.run_small()
 

@@ -11,7 +11,7 @@ import pytest
 from flax import nnx
 
 import numfmt as nf
-from numfmt.llm.layers import attention, kernels
+from numfmt.llm.layers import kernels
 from numfmt.lossless import archive
 from numfmt.native import library
 from numfmt.testing import assert_bit_identical
@@ -243,23 +243,6 @@ def test_archives_decode_with_and_without_the_kernel(shape):
         assert_bit_identical(archive.decode(code, parts, shape, w.dtype), w)
     noise = parts[1][:-2000] + b"\xff" * 2000  # codes that run on past the stream's end
     assert archive.decode(code, [parts[0], noise, *parts[2:]], shape, w.dtype).shape == shape
-
-
-# Length, start, the cache's capacity, window and width.
-@pytest.mark.parametrize(
-    "case", [(1, 37, 38, None, 80), (19, 20, 45, 11, 16), (35, 0, None, None, 16)]
-)
-def test_attention_matches_the_jax_form(case):
-    length, start, capacity, window, width = case
-    past = capacity and tuple(jnp.asarray(normal(2, 2, 2, capacity, width, seed=1)))
-    angles = normal(length, width // 2, seed=2)
-    rotations = (jnp.cos(angles), jnp.sin(angles)) if capacity else None
-    operands = jnp.asarray(3 * normal(2, length, 10, width)), rotations, past, jnp.int32(start)
-    ours, expected = (
-        jax.jit(functools.partial(form, groups=2, window=window))(*operands)
-        for form in (attention._native, attention.in_jax)
-    )
-    assert max(jax.tree.leaves(jax.tree.map(relative_error, ours, expected))) < 2e-6
 
 
 def test_rms_norm_matches_float64():

@@ -7,7 +7,9 @@ import pytest
 from flax import nnx
 
 import numfmt as nf
-from numfmt.llm.layers import attention, kernels
+from numfmt.llm.layers import attention, cache, kernels
+from numfmt.llm.layers.channels import Channels, Vectors
+from numfmt.llm.rope import Rope
 from numfmt.lossless import archive
 from numfmt.native import library
 from numfmt.ops import scaled_native
@@ -31,9 +33,16 @@ def scaled_product():
 
 
 def attend():
-    past = (jnp.zeros((1, 1, 8, 16)),) * 2
-    operands = jnp.ones((1, 2, 4, 16)), (jnp.ones((2, 8)),) * 2, past, jnp.int32(0)
-    return lambda: attention._native(*operands, groups=1, window=None)
+    q = nf.quantize(normal(1, 16, 2, 256), nf.get_scheme("int4", block=16))
+    query, bias = jnp.ones((1, 2, 2, 256)), jnp.ones((2, 16))
+    return lambda: nf.dot_product_attention(query, q, q, bias, bias > 0, implementation="native")
+
+
+def self_attend():
+    past = (cache.empty((1, 1, 8, 32), jnp.float32, "int4"),) * 2
+    taken_out = Channels(Vectors.neutral(1, 32).stacked(), Rope(), 32, True)
+    operands = jnp.ones((1, 2, 4, 32)), (jnp.ones((2, 16)),) * 2, past, jnp.int32(0), taken_out
+    return lambda: attention.in_one_call(*operands, attention.Scoring(1, 1.0))
 
 
 def normalize():
@@ -53,6 +62,7 @@ CALLS = {
     "quantize": lambda: lambda: nf.quantize(normal(4, 64), "nvfp4", implementation="native"),
     "scaled_matmul": scaled_product,
     "attention": attend,
+    "self_attention": self_attend,
     "rms_norm": normalize,
 }
 
@@ -80,7 +90,7 @@ def test_a_cast_or_a_shortened_operand_is_refused(name, monkeypatch):
     for kernel, results, operands, settings in made:
         jax.block_until_ready(library.call(kernel, results, operands, settings))
         for index, operand in enumerate(operands):
-            if operand is None or (kernel == "attention" and index > 3):
+            if operand is None or (kernel == "self_attention" and index < 6):
                 continue  # the old cache is never read, as the new one takes its place
             faults = [operand.astype(np.float16)]
             # Maxima take any number of values, and activations and their scales are extended.

@@ -12,9 +12,11 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from numfmt.formats import Format, round_to
+from numfmt.formats.hadamard import largest_block
 from numfmt.llm.config import Config, Experts
-from numfmt.llm.layers.attention import Rotations, attend, einsum
-from numfmt.llm.layers.cache import Channels, KeysValues
+from numfmt.llm.layers.attention import Rotations, Scoring, attend, einsum
+from numfmt.llm.layers.cache import Layer
+from numfmt.llm.layers.channels import Channels, Vectors, fitted
 from numfmt.llm.layers.kernels import OnePlusRMSNorm
 from numfmt.llm.rope import rotate
 from numfmt.ops.experts import by_group, expert, has_grouped_kernel
@@ -66,7 +68,7 @@ class CacheRounding(nnx.Module):
 class Attention(Projections):
     sharing_an_input = "q_proj", "k_proj", "v_proj"
     cache_rounding: Any = None
-    by_head, query_scale = False, 1.0
+    by_head = False
     cap: float | None = None
 
     def __init__(self, config: Config, layer: int, linear: Any, norm: Any) -> None:
@@ -84,34 +86,45 @@ class Attention(Projections):
         self.q_norm = norm(self.head_dim) if config.qk_norm else None
         self.k_norm = norm(self.head_dim) if config.qk_norm else None
         self.groups, self.cap = config.num_key_value_heads, config.attention_cap
-        if config.attention_scale is not None:
-            self.query_scale = config.attention_scale / self.head_dim**-0.5
+        scale = config.attention_scale
+        self.scale = self.head_dim**-0.5 if scale is None else scale
         self.window = config.windows[layer]
         rope = (self.window and config.window_rope) or config.rope
         self.rope = rope if config.uses_rope[layer] else None
 
     def __call__(
-        self, x: jax.Array, start: jax.Array, past: KeysValues | None
-    ) -> tuple[jax.Array, KeysValues | None]:
+        self, x: jax.Array, start: jax.Array, past: Layer | None
+    ) -> tuple[jax.Array, Layer | None]:
         batch, length, _ = x.shape
-        qkv = self._heads(self.joined(x))
+        qkv = self._normalized(self._heads(self.joined(x)))
         positions = start + jnp.arange(length, dtype=start.dtype)
         rotations = self.rope.rotations(positions, self.head_dim) if self.rope else None
-        partial = rotations is not None and 2 * rotations[0].shape[1] < self.head_dim
-        if self.q_norm is not None or self.query_scale != 1 or partial:
-            q, k, v = lax.split(qkv, (qkv.shape[2] - 2 * self.groups, self.groups, self.groups), 2)
-            if self.q_norm is not None and self.k_norm is not None:
-                q, k = self.q_norm(q), self.k_norm(k)
-            if rotations is not None and partial:
-                q, k, rotations = rotate(q, *rotations), rotate(k, *rotations), None
-            qkv = jnp.concatenate([q * self.query_scale, k, v], 2)
         if self.cache_rounding is not None:
             qkv, rotations = self.cache_rounding(qkv, rotations), None
-        options: Any = {"groups": self.groups, "window": self.window, "cap": self.cap}
-        if past is not None and isinstance(past[0], QArray):
-            options["channels"] = self._channels(past[0].shape[2])
-        mixed, past = attend(qkv, rotations, past, start, **options)
-        return self.o_proj(mixed.reshape(batch, length, -1)), past
+        scoring = Scoring(self.groups, self.scale, self.window, self.cap)
+        stored: Any = past and past[:2]
+        mixed, kept = attend(qkv, rotations, stored, start, self._channels(past), scoring)
+        y = self.o_proj(mixed.reshape(batch, length, -1))
+        return y, None if past is None or kept is None else (*kept, *past[2:])
+
+    def fitted_vectors(self, x: jax.Array) -> jax.Array:
+        """Fit a narrow cache's stacked `Vectors` to this layer's input for one sequence."""
+        qkv = self._normalized(self._heads(self.joined(x))).astype(jnp.float32)
+        q, k, v = (each[0] for each in self._split(qkv))
+        known = self._known_vectors() or Vectors.neutral(self.groups, self.head_dim)
+        return fitted(known, q, k, v, self._rotating_pairs()).stacked()
+
+    def _split(self, qkv: jax.Array) -> Any:
+        return lax.split(qkv, (qkv.shape[2] - 2 * self.groups, self.groups, self.groups), 2)
+
+    def _normalized(self, qkv: jax.Array) -> jax.Array:
+        if self.q_norm is None or self.k_norm is None:
+            return qkv
+        q, k, v = self._split(qkv)
+        return jnp.concatenate([self.q_norm(q), self.k_norm(k), v], 2)
+
+    def _rotating_pairs(self) -> int:
+        return int(self.head_dim * self.rope.partial_rotary_factor) // 2 if self.rope else 0
 
     def _heads(self, qkv: jax.Array) -> jax.Array:
         """`[batch, length, heads, head_dim]`: the queries' heads, the keys' and the values'."""
@@ -120,31 +133,42 @@ class Attention(Projections):
             qkv = qkv.reshape(batch, length, -1, 3, self.head_dim).swapaxes(2, 3)
         return qkv.reshape(batch, length, -1, self.head_dim)
 
-    def _channels(self, capacity: int) -> tuple[Channels, Channels]:
-        """For the keys and the values in a quantized cache."""
+    def _channels(self, past: Layer | None) -> Channels | None:
+        """Say what this layer's cache takes out of its keys and values, if anything."""
+        if past is None or not isinstance(past[0], QArray):
+            return None
+        # The centres' part of a score is a bias, which would escape the cap.
+        may_centre = not self.cap
+        if len(past) > 2:
+            return Channels(past[2], self.rope, largest_block(self.head_dim), may_centre)
+        if (known := self._known_vectors()) is None:
+            return None
+        return Channels(known.stacked(), self.rope, 1, may_centre and self.k_norm is None)
+
+    def _known_vectors(self) -> Vectors | None:
+        """Return what the biases and the keys' norm put in each channel, if the layer has any."""
         layers = [self.paired] if self.paired is not None else []
         layers = layers or [getattr(self, name) for name in self.sharing_an_input]
         biases = [getattr(layer, "bias", None) for layer in layers]
-        keys = values = Channels()
-        if all(bias is not None for bias in biases):
+        has_biases = all(bias is not None for bias in biases)
+        if not has_biases and self.k_norm is None:
+            return None
+        vectors = Vectors.neutral(self.groups, self.head_dim)
+        if has_biases:
             joined = jnp.concatenate([bias[...].astype(jnp.float32) for bias in biases])  # type: ignore[index]
-            heads = self._heads(joined[None, None])[:, :, -2 * self.groups :]
-            k, v = jnp.split(heads.repeat(capacity, 1), 2, 2)
-            if self.rope is not None:
-                k = rotate(k, *self.rope.rotations(jnp.arange(capacity), self.head_dim))
-            keys, values = (Channels(each[0].swapaxes(0, 1)) for each in (k, v))
-        if self.k_norm is not None:  # it comes after the bias, which is then no longer added
-            keys = Channels(gain=self._key_gain())
-        return keys, values
+            _, k, v = (each[0, 0] for each in self._split(self._heads(joined[None, None])))
+            vectors = vectors._replace(value_centre=v)
+            if self.k_norm is None:  # It comes after the bias, which is then no longer added.
+                return vectors._replace(key_centre=k, first_key_centre=k)
+        return vectors._replace(key_gain=vectors.key_gain * self._key_gain()[None])
 
     def _key_gain(self) -> jax.Array:
         """The size that the keys' norm gives each channel, once RoPE has mixed its pairs."""
         weight = self.k_norm.scale[...].astype(jnp.float32)  # type: ignore[union-attr]
         gain = jnp.abs(1 + weight if isinstance(self.k_norm, OnePlusRMSNorm) else weight)
-        if self.rope is not None:
-            half = int(self.head_dim * self.rope.partial_rotary_factor) // 2
-            first, second, rest = jnp.split(gain, (half, 2 * half))
-            gain = jnp.concatenate([*[jnp.maximum(first, second)] * 2, rest])
+        half = self._rotating_pairs()
+        first, second, rest = jnp.split(gain, (half, 2 * half))
+        gain = jnp.concatenate([*[jnp.maximum(first, second)] * 2, rest])
         return jnp.where(gain > 0, gain, 1)
 
 
@@ -235,8 +259,8 @@ class Block(nnx.Module):
             self.mlp_output_norm = norm(config.hidden_size)
 
     def __call__(
-        self, x: jax.Array, start: jax.Array, past: KeysValues | None
-    ) -> tuple[jax.Array, KeysValues | None]:
+        self, x: jax.Array, start: jax.Array, past: Layer | None
+    ) -> tuple[jax.Array, Layer | None]:
         attended, past = self.self_attn(self.input_layernorm(x), start, past)
         if self.attention_output_norm is not None:
             attended = self.attention_output_norm(attended)

@@ -12,7 +12,8 @@ from jax.typing import DTypeLike
 from numfmt.formats.printing import has_shapes, shown
 from numfmt.lossless import appending
 from numfmt.lossless.appending import Appendable
-from numfmt.quant import QArray, Scheme, dequantize, get_scheme, leaves, quantize
+from numfmt.quant import QArray, Scheme, get_scheme, leaves
+from numfmt.quant.conversion import quantize_with
 from numfmt.quant.qarray import leaf_bytes
 from numfmt.quant.scheme import SchemeLike
 from numfmt.quant.serialization import serializable
@@ -29,11 +30,15 @@ class _Growing(QArray):
 
 
 def _quantized(x: jax.Array, scheme: Scheme) -> QArray:
-    return _Growing(**vars(quantize(x, scheme)))
+    """Quantize heads. A tensor scale cannot follow later positions, so it is one."""
+    tensor_scale = jnp.float32(1) if scheme.two_level else None
+    return _Growing(**vars(quantize_with(x, scheme, -1, "nearest_even", None, None, tensor_scale)))
 
 
 Stored = jax.Array | QArray | Appendable
 KeysValues = tuple[Stored, Stored]
+# In a scheme that `is_narrow`, the keys and the values are followed by their stacked `Vectors`.
+Layer = tuple[Any, ...]
 
 
 class Cache(NamedTuple):
@@ -43,7 +48,7 @@ class Cache(NamedTuple):
     before. It takes no more until it is `grown`.
     """
 
-    layers: tuple[KeysValues, ...]
+    layers: tuple[Layer, ...]
     length: jax.Array
     shortfall: jax.Array
 
@@ -78,12 +83,19 @@ def cache_scheme(scheme: SchemeLike) -> Scheme:
     if scheme == "lossless":
         raise ValueError("a lossless KV cache is for generate and init_cache; try fp8 or int8")
     scheme = get_scheme(scheme)
-    if scheme.two_level or scheme.block == "tensor" or isinstance(scheme.block, tuple):
+    # Only a narrow cache brings its values to a known size, which a fixed tensor scale needs.
+    has_tensor_scale = scheme.two_level and not is_narrow(scheme)
+    if has_tensor_scale or scheme.block == "tensor" or isinstance(scheme.block, tuple):
         raise ValueError(
             f"{scheme.name} shares a scale between positions, so a KV cache cannot use it; "
             "try fp8 or int8"
         )
     return scheme
+
+
+def is_narrow(scheme: Scheme) -> bool:
+    """Say whether a cache has so few bits that its heads are centred, balanced and rotated."""
+    return scheme.element.bits < 8
 
 
 def empty(shape: tuple[int, ...], dtype: DTypeLike, scheme: SchemeLike | None) -> Stored:
@@ -95,53 +107,14 @@ def empty(shape: tuple[int, ...], dtype: DTypeLike, scheme: SchemeLike | None) -
     return zeros if scheme is None else _quantized(zeros, cache_scheme(scheme))
 
 
-class Channels(NamedTuple):
-    """What the model's own parameters put in each channel of its keys, or of its values.
-
-    A position's channels share one scale, so a large bias or gain in a few would drown the others.
-    A quantized cache therefore holds `(x - centre) / gain`.
-
-    Attributes:
-      centre: `[heads, capacity, head_dim]`, or None for zero.
-      gain: positive, `[head_dim]`, or None for one.
-    """
-
-    centre: jax.Array | None = None
-    gain: jax.Array | None = None
-
-
-def joined(
-    stored: Stored, new: jax.Array, start: jax.Array, channels: Channels
-) -> tuple[jax.Array, Any]:
-    """All the values with `new` at `start`, and what `extended` needs to keep them."""
-    if isinstance(stored, QArray):
-        return _joined_quantized(stored, new, start, channels)
+def joined(stored: Stored, new: jax.Array, start: jax.Array) -> tuple[jax.Array | QArray, Any]:
+    """Return all the values with `new` at `start`, and what `extended` needs to keep them."""
     if isinstance(stored, Appendable):
         old, bits = appending.decoded_bits(stored), new.view(jnp.uint16)
         return lax.dynamic_update_slice_in_dim(old, bits, start, 2).view(jnp.bfloat16), new
-    whole = lax.dynamic_update_slice_in_dim(stored, new, start, 2)
+    part = _quantized(new, stored.scheme) if isinstance(stored, QArray) else new
+    whole = jax.tree.map(lambda a, b: lax.dynamic_update_slice_in_dim(a, b, start, 2) if a.ndim else a, stored, part)
     return whole, whole
-
-
-def _joined_quantized(
-    stored: QArray, new: jax.Array, start: jax.Array, channels: Channels
-) -> tuple[jax.Array, QArray]:
-    centre, gain = channels
-    x = new.astype(jnp.float32)
-    if centre is not None:
-        x -= lax.dynamic_slice_in_dim(centre, start, new.shape[2], 1)[None]
-    if gain is not None:
-        x /= gain[None, None, None]
-    part = _quantized(x, stored.scheme)
-    whole = jax.tree.map(lambda a, b: lax.dynamic_update_slice_in_dim(a, b, start, 2), stored, part)
-    if centre is None and gain is None:
-        return dequantize(whole, new.dtype), whole
-    values = dequantize(whole)
-    if gain is not None:
-        values *= gain[None, None, None]
-    if centre is not None:
-        values += centre[None]
-    return values.astype(new.dtype), whole
 
 
 def check_fits(stored: Stored, shape: tuple[int, int, int], dtype: DTypeLike) -> None:

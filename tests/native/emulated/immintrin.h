@@ -54,6 +54,7 @@ inline uint64_t _mm512_movepi8_mask(__m512i a) {
 }
 
 // clang-format off
+EACH(__m512i, int32_t, _mm512_cvtepi8_epi32, (__m128i a), Get<int8_t>(a, i))
 EACH(__m512i, uint8_t, _mm512_broadcast_i32x4, (__m128i a), Get<uint8_t>(a, i % 16))
 EACH(__m512i, uint8_t, _mm512_shuffle_epi8, (__m512i a, __m512i b),
      Get<int8_t>(b, i) < 0 ? 0 : Get<uint8_t>(a, i / 16 * 16 + Get<uint8_t>(b, i) % 16))

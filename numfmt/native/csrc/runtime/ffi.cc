@@ -8,7 +8,7 @@ namespace ffi = xla::ffi;
 
 namespace {
 
-constexpr size_t kMostArrays = 16;
+constexpr size_t kMostArrays = 24;
 
 class XlaPool final : public Pool {
  public:
