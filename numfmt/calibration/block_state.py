@@ -49,7 +49,7 @@ class BlockState:
 
     def dense_block(self) -> Runnable:
         """Gives the block as it now stands, with no rounding of its inputs."""
-        return Runnable(self.block.apply, self.block.dense(self.result.tensors), {})
+        return Runnable.of(self.block, self.block.dense(self.result.tensors))
 
     def request(self, span: Span) -> Request:
         """Gives the request for the statistics of a span's inputs."""

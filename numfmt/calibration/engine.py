@@ -11,10 +11,12 @@ from numfmt.calibration.block_state import BlockState
 from numfmt.calibration.gradients import Gradients
 from numfmt.calibration.groups import GroupRounding
 from numfmt.calibration.input_transforms import transform_inputs
+from numfmt.calibration.kept_inputs import with_kept_inputs
 from numfmt.calibration.network import Block, Network, Precisions, Stream, Tensors
 from numfmt.calibration.protocol import Pass, needs_of
 from numfmt.calibration.recording import Runnable, roundings_of
 from numfmt.calibration.results import BlockResult, Store
+from numfmt.calibration.stream_file import StreamFile
 from numfmt.calibration.tuning import Tuned, Tuning
 from numfmt.quant import Scheme
 from numfmt.reporting import Advance, Stage
@@ -33,6 +35,8 @@ class Calibration:
     ) -> None:
         self.network, self.passes, self.store, self.stage = network, tuple(passes), store, stage
         self.needs = needs_of(passes)
+        # The original's stream before each block and after the last, if the backward pass left it.
+        self._originals: StreamFile | None = None
 
     def inputs(self) -> list[Stream]:
         """Gives the first block's input in each batch."""
@@ -46,7 +50,8 @@ class Calibration:
         if not found.are_found:
             streams = self.inputs()
             advance = self.stage("Weighing tokens", len(network.blocks))
-            found.find(network, streams, needs.robust, needs.output_hessian, advance)
+            originals = found.find(network, streams, needs.robust, needs.output_hessian, advance)
+            self._originals = originals if needs.errors else None
         return found
 
     def prepare(self) -> Gradients | None:
@@ -89,13 +94,14 @@ class Calibration:
             compares_outputs = any(g.makes_up_for == "block" for g in block.groups)
             original_inputs = originals if compares_inputs else []
             if originals and (compares_outputs or not is_last):
-                originals = self._outputs(block, BlockResult(block.tensors), None, originals)
+                originals = self._original_outputs(index, block, originals)
             if not store.has(f"block{index}"):
                 state = self._state(index, block, precisions, streams)
                 with _naming_block(index, count):
                     transform_inputs(state)
                     GroupRounding(state, original_inputs, originals).run(on_matrices)
                 store.put(f"block{index}", state.result.as_tensors())
+                streams = [*state.inputs]
                 del state
             # A run that goes on from here then sees the very same bytes as one that resumes.
             result = result_in(store, index)
@@ -139,8 +145,18 @@ class Calibration:
     ) -> list[Stream]:
         """Runs a block, with the tensors of `result`, on each batch."""
         roundings = roundings_of(block, result, activations)
-        runnable = Runnable(block.apply, block.dense(result.tensors), roundings)
-        return jax.block_until_ready([*self.network.each_batch(recording.run, runnable, inputs)])
+        runnable = Runnable.of(block, block.dense(result.tensors), roundings)
+        if activations is None:
+            inputs = with_kept_inputs(self.network, block, runnable, inputs, len(block.groups))
+        return self._run(runnable, inputs)
+
+    def _original_outputs(self, index: int, block: Block, inputs: list[Stream]) -> list[Stream]:
+        if self._originals is not None:
+            return self._originals[index + 1]
+        return self._run(Runnable.of(block), inputs)
+
+    def _run(self, block: Runnable, inputs: Sequence[Stream]) -> list[Stream]:
+        return jax.block_until_ready([*self.network.each_batch(recording.run, block, inputs)])
 
 
 @contextlib.contextmanager

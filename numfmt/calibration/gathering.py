@@ -11,6 +11,7 @@ import numpy as np
 from numfmt.calibration.network import Network, Stream
 from numfmt.calibration.recording import Recorded, Recorder, Runnable, by_example, summed_by_matrix
 from numfmt.formats.hadamard import hadamard
+from numfmt.ptq import products
 from numfmt.ptq.correction import Regression
 from numfmt.ptq.rotations import block_for
 from numfmt.ptq.statistics import Statistics, dot
@@ -327,20 +328,20 @@ def _totals(
     """`correlated` has the count of examples, and the correlation of the gradients within one."""
 
     def of_rows(rows: _Rows) -> tuple[_Sums, _Maxima]:
-        seen = Statistics.init(width).update(rows.x, rows.weights)
-        given = jnp.where(rows.weights[:, None] > 0, rows.given, 0)
+        weights = rows.weights[:, None]
+        x, given = (jnp.where(weights > 0, each, 0) for each in (rows.x, rows.given))
         rotated = None
         if extras.rotated_amax:
             rotated = jnp.abs(hadamard(given, block_for(width))).max(0, initial=0).max()
         count = rows.counts.sum(dtype=jnp.float32)
-        cross = None if rows.errors is None else dot(rows.x.T, rows.errors)
-        hessian = seen.hessian
+        cross = None if rows.errors is None else products.cross(rows.x, rows.errors)
+        hessian = products.gram(x * jnp.sqrt(weights))
         if rows.x_sums is not None:
             hessian += dot(rows.x_sums.T, rows.x_sums)
             if cross is not None and rows.error_sums is not None:
                 cross += dot(rows.x_sums.T, rows.error_sums)
         return (
-            _Sums(hessian, seen.magnitude, count, rows.weights.sum(), cross),
+            _Sums(hessian, jnp.abs(x * weights).sum(0), count, weights.sum(), cross),
             _Maxima(jnp.abs(given).max(0, initial=0), rotated),
         )
 

@@ -2,10 +2,7 @@
 
 import collections
 import functools
-import pickle
-import tempfile
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +14,8 @@ from numfmt.calibration.gathering import LEAST_WEIGHT
 from numfmt.calibration.network import Block, Group, Network, Stream, Tensors
 from numfmt.calibration.recording import Recorded, Recorder, Runnable, by_example, summed_by_matrix
 from numfmt.calibration.results import Store
+from numfmt.calibration.stream_file import StreamFile
+from numfmt.ptq.products import gram
 from numfmt.ptq.statistics import dot, with_products
 from numfmt.tracing.axes import Axes
 from numfmt.tracing.matrices import Matmul
@@ -88,30 +87,35 @@ class Gradients:
         robust: bool,
         output_hessians: bool,
         on_block: Callable[[], Any],
-    ) -> None:
-        """Runs the pass. `streams` are the first block's inputs."""
-        count = len(network.blocks)
-        with tempfile.TemporaryDirectory() as folder:  # all the blocks' inputs would fill memory
-            for index, block in enumerate(network.blocks):
-                Path(folder, str(index)).write_bytes(pickle.dumps(jax.device_get(streams)))
-                streams = [*network.each_batch(recording.run, _runnable(block), streams)]
-            cotangents = [
-                jax.tree.leaves(network.output_gradient(output, batch, robust))
-                for batch, output in enumerate(streams)
-            ]
-            for index in reversed(range(count)):
-                streams = pickle.loads(Path(folder, str(index)).read_bytes())
-                goes_on = index > 0 or network.has_input_gradients
-                found = _of_block(
-                    network, network.blocks[index], streams, cotangents, output_hessians, goes_on
-                )
-                self._store.put(f"gradients{index}", found.as_tensors())
-                on_block()
+    ) -> StreamFile:
+        """Runs the pass on the first block's inputs, `streams`.
+
+        Returns:
+          The streams before each block, and after the last.
+        """
+        dense = StreamFile()
+        dense.append(streams)
+        for block in network.blocks:
+            streams = [*network.each_batch(recording.run, Runnable.of(block), streams)]
+            dense.append(streams)
+        cotangents = [
+            jax.tree.leaves(network.output_gradient(output, batch, robust))
+            for batch, output in enumerate(streams)
+        ]
+        for index in reversed(range(len(network.blocks))):
+            streams = dense[index]
+            goes_on = index > 0 or network.has_input_gradients
+            found = _of_block(
+                network, network.blocks[index], streams, cotangents, output_hessians, goes_on
+            )
+            self._store.put(f"gradients{index}", found.as_tensors())
+            on_block()
         hessian = None
         for leaves in cotangents if network.has_input_gradients else ():
             rows = leaves[0].reshape(-1, leaves[0].shape[-1]).astype(jnp.float32)
             hessian = with_products(hessian, rows, rows)
         self._store.put(_FINISHED, {"hessian": np.zeros(0) if hessian is None else hessian})
+        return dense
 
 
 def information_of(
@@ -136,10 +140,6 @@ def token_weights(information: Sequence[np.ndarray], power: float) -> list[np.nd
     return [np.maximum(each, LEAST_WEIGHT).astype(np.float32) for each in weights]
 
 
-def _runnable(block: Block) -> Runnable:
-    return Runnable(block.apply, block.dense(block.tensors), {})
-
-
 def _layers(group: Group) -> tuple[Layer, ...]:
     return tuple(zip(group.weights, group.axes, strict=True))
 
@@ -160,7 +160,7 @@ def _of_block(
     )
     information: dict[int, list[np.ndarray]] = {n: [] for n in range(len(block.groups))}
     hessians: dict[int, jax.Array] = {}
-    results = network.each_batch(backward, _runnable(block), streams, cotangents)
+    results = network.each_batch(backward, Runnable.of(block), streams, cotangents)
     products = np.zeros((len(block.groups), 2))
     for batch, (gradient, by_group, pairs, own) in enumerate(results):
         products += np.asarray(pairs).reshape(-1, 2)
@@ -273,8 +273,7 @@ class _Use:
         weights = jnp.where(self.information > 0, self.information ** (_DIRECTION_POWER / 2), 0)
         tiles = jnp.concatenate(self._gradients, -1) * weights[..., None]
         if count == 1:
-            rows = tiles.reshape(-1, tiles.shape[-1])
-            return dot(rows.T, rows)[None]
+            return gram(tiles.reshape(-1, tiles.shape[-1]))[None]
         zeros = jnp.zeros((count, tiles.shape[-1], tiles.shape[-1]), jnp.float32)
-        totals = summed_by_matrix(lambda g: (dot(g.T, g), ()), (zeros, ()), tiles, self._slots)
+        totals = summed_by_matrix(lambda g: (gram(g), ()), (zeros, ()), tiles, self._slots)
         return totals[0]

@@ -11,6 +11,7 @@ import numpy as np
 from numfmt.calibration import gathering, rounding, schedule
 from numfmt.calibration.block_state import BlockState
 from numfmt.calibration.gathering import Extras, Gathered, Reference
+from numfmt.calibration.kept_inputs import with_kept_inputs
 from numfmt.calibration.network import Stream
 from numfmt.calibration.protocol import Layers
 from numfmt.calibration.recording import InputRounding, Runnable, roundings_of
@@ -66,7 +67,10 @@ class GroupRounding:
     def _gather(self, spans: list[Span]) -> list[Gathered]:
         """Makes one pass over the batches for these spans."""
         state, needs = self._state, self._state.needs
-        block = Runnable(state.block.apply, self._dense, self._roundings())
+        block = Runnable.of(state.block, self._dense, self._roundings())
+        if state.precisions.activations is None:
+            final = spans[0].group + 1  # The inputs of so many groups will not change again.
+            state.inputs = with_kept_inputs(state.network, state.block, block, state.inputs, final)
         weights = [state.row_weights(span.group, block) for span in spans]
         requests = [state.request(span) for span in spans]
         reference = None
@@ -99,14 +103,14 @@ class GroupRounding:
         if group.makes_up_for == "block":
             return Reference(self._original_outputs)
         if not group.routed:
-            return Reference(self._original_inputs, Runnable(block.apply, self._unrounded, {}))
+            return Reference(self._original_inputs, Runnable.of(self._state.block, self._unrounded))
         # The original routes its rows otherwise, so only the experts' own layer before is undone.
         if self._previous is None or not self._groups[self._previous].routed:
             return None
         undone = self._groups[self._previous].weights
         tensors = block.tensors | {name: self._unrounded[name] for name in undone}
         roundings = {name: each for name, each in block.roundings.items() if name not in undone}
-        return Reference(self._state.inputs, Runnable(block.apply, tensors, roundings))
+        return Reference(self._state.inputs, Runnable.of(self._state.block, tensors, roundings))
 
     def _round(self, span: Span, gathered: Gathered) -> None:
         """Rounds a span in each of the passes' alternatives, and keeps the one of least error."""

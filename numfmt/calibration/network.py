@@ -57,6 +57,8 @@ class Group(NamedTuple):
         output, to which this group's is the last thing added; `"inputs"` is that of its own inputs.
       routed: whether it is a stack whose rows change places when the layers before it are rounded.
       scan: the number and the length of a scan that runs over the stack's first axis, or None.
+      keeps_inputs: whether its inputs take so much work that they are worth keeping, for the later
+        passes over its block. It must run once, on a row for each of those of an array `stream`.
     """
 
     weights: tuple[str, ...]
@@ -68,6 +70,7 @@ class Group(NamedTuple):
     makes_up_for: Literal["block", "inputs"] | None = None
     routed: bool = False
     scan: tuple[int, int] | None = None
+    keeps_inputs: bool = False
 
     def matrices(self, tensors: Tensors) -> jax.Array:
         """Gives float32 `[matrices, outputs, inputs]`, with the layers' outputs side by side."""
@@ -95,12 +98,14 @@ class Block(NamedTuple):
       tensors: its parameters, as they are stored.
       groups: in the order in which they run.
       dtype: the type in which `apply` takes every tensor; by default, each one's own.
+      quick: whether its groups' float32 products may be as coarse as those of `ptq.products`.
     """
 
     apply: jax.tree_util.Partial
     tensors: Tensors
     groups: Sequence[Group]
     dtype: DTypeLike | None = None
+    quick: bool = False
 
     def dense(self, tensors: Tensors) -> Tensors:
         """Gives some of its tensors, which may have been changed, as `apply` takes them."""

@@ -31,10 +31,8 @@ def group_costs(
     streams, costs = network.inputs(0), {key: np.zeros(len(each)) for key, each in options.items()}
     advance = calibration.stage("Pricing", len(network.blocks))
     for index, block in enumerate(network.blocks):
-        dense, found = (
-            Runnable(block.apply, block.dense(block.tensors), {}),
-            gradients.of_block(index),
-        )
+        dense = Runnable.of(block)
+        found = gradients.of_block(index)
         numbers = [number for at, number in options if at == index]
         for spans in schedule.together(block, numbers, network.hessian_bytes):
             groups = [block.groups[span.group] for span in spans]

@@ -19,6 +19,7 @@ from numfmt.calibration.results import BlockResult
 from numfmt.formats.hadamard import hadamard
 from numfmt.native.launch import in_mesh_order, varying, varying_like
 from numfmt.ops.activations import rounded_inputs
+from numfmt.ptq import products
 from numfmt.ptq.rotations import block_for
 from numfmt.quant import QArray, Scheme
 from numfmt.quant.qarray import static
@@ -64,12 +65,49 @@ class InputRounding:
         return in_its_basis(x * factors) / factors
 
 
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class QuickWeights:
+    """The weights that `ptq.products` multiplies by, as pairs of a name and its axes."""
+
+    axes: tuple[tuple[str, Axes], ...] = ()
+
+
 class Runnable(NamedTuple):
     """A block with dense tensors, and the roundings of its layers' inputs, as one pytree."""
 
     apply: jax.tree_util.Partial
     tensors: Tensors
     roundings: Mapping[str, InputRounding]
+    quick: QuickWeights = QuickWeights()
+
+    @classmethod
+    def of(
+        cls,
+        block: Block,
+        tensors: Tensors | None = None,
+        roundings: Mapping[str, InputRounding] | None = None,
+    ) -> "Runnable":
+        """Gives a block with these dense tensors; by default, with its own."""
+        quick = tuple(
+            (name, axes)
+            for group in (block.groups if block.quick else ())
+            for name, axes in zip(group.weights, group.axes, strict=True)
+            if not axes.stack and min(block.tensors[name].shape) >= products.LEAST_LENGTH
+        )
+        tensors = block.dense(block.tensors) if tensors is None else tensors
+        return cls(block.apply, tensors, roundings or {}, QuickWeights(quick))
+
+
+class WithInputs(NamedTuple):
+    """A stream with the inputs of some of the block's quick weights, which need not be computed."""
+
+    stream: Stream
+    inputs: dict[str, jax.Array]
+
+    @classmethod
+    def of(cls, stream: Stream) -> "WithInputs":
+        return stream if isinstance(stream, cls) else cls(stream, {})
 
 
 class Recorded(NamedTuple):
@@ -117,7 +155,7 @@ def roundings_of(
 @jax.jit
 def run(block: Runnable, stream: Stream) -> Stream:
     """Gives the block's output."""
-    if not block.roundings:
+    if not block.roundings and not block.quick.axes:
         return block.apply(block.tensors, stream)
     return Recorder(block, stream, {}, lambda *_: None).run()[0]
 
@@ -137,7 +175,10 @@ class Recorder:
         loop_runs: int = 1,
     ) -> None:
         self._roundings, self._observe = block.roundings, observe
-        self._axes = {name: each.axes for name, each in block.roundings.items()} | dict(watched)
+        self._quick = dict(block.quick.axes)
+        rounded = {name: each.axes for name, each in block.roundings.items()}
+        self._axes = self._quick | rounded | dict(watched)
+        stream, self._inputs = WithInputs.of(stream)
         self._program = program = traced(block.apply, (block.tensors, stream))
         self._names = {
             product: program.paths[product.weight.leaf]
@@ -202,10 +243,15 @@ class Recorder:
         shape = self._program.avals[product.weight.leaf].shape  # type: ignore[union-attr]
         if form is None or not _takes_whole_rows(form, self._axes[name], shape):
             return bound(product.eqn, all_dense(operands, product.eqn.invars))[0], tiles
+        form = form._replace(x=self._inputs.get(name, form.x))
         slots, x = _slots(form), form.x
         if name in self._roundings:
             x = self._roundings[name].rounded(x, slots)
-        y = jnp.matmul(x, form.dense().astype(x.dtype), precision=lax.Precision.HIGHEST)
+        w = form.dense().astype(x.dtype)
+        if name in self._quick:
+            y = products.linear(x[0], w[0].T)[None]
+        else:
+            y = jnp.matmul(x, w, precision=lax.Precision.HIGHEST)
         if name not in self._watched:
             return form.finish(y), tiles
 

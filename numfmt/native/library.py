@@ -27,6 +27,10 @@ _KERNELS = (
     "rms_norm",
     "scaled_matmul",
     "accumulate",
+    "int16_matmul",
+    "cholesky",
+    "triangular_solve",
+    "rounding_trials",
 )
 _OFF = "NUMFMT_NATIVE is off"
 # As in csrc/runtime/call.h. XLA describes the arrays that it passes; these serve calls on the host.

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.scipy.linalg import solve_triangular
+
+from numfmt.ptq.triangular import cholesky, forward_solve
 
 _LEAST_DAMPING = 0.003
 _MOST_DAMPING = 10.0
@@ -33,14 +34,24 @@ class _Attempt(NamedTuple):
 
 def factored(hessian: jax.Array, damping: jax.Array | float, mean: jax.Array) -> Factor:
     """Factors a Hessian. Damping is a share of `mean`, and rises tenfold while Cholesky fails."""
+    root, used = _reversed_root(hessian, damping, mean)
+    pivots = jnp.diag(root)[::-1]
+    return Factor(jnp.triu(root.T[::-1, ::-1] / pivots[None], 1), pivots**2, used)
+
+
+def _reversed_root(
+    hessian: jax.Array, damping: jax.Array | float, mean: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Gives the Cholesky factor with the inputs in reverse, and the damping that it needed."""
     identity = jnp.eye(len(hessian), dtype=jnp.float32)
     flipped = hessian[::-1, ::-1] / mean
 
     def failed(root: jax.Array) -> jax.Array:
-        return ~(jnp.isfinite(root).all() & (jnp.diag(root) > 1e-4).all())
+        pivots = jnp.diag(root)  # whatever is not finite reaches the pivot of its column
+        return ~(jnp.isfinite(pivots) & (pivots > 1e-4)).all()
 
     def attempt(last: _Attempt) -> _Attempt:
-        root = jnp.linalg.cholesky(flipped + last.next_damping * identity)
+        root = cholesky(flipped + last.next_damping * identity)
         return _Attempt(root, last.next_damping, jnp.maximum(10 * last.next_damping, 1e-3))
 
     def tries_again(last: _Attempt) -> jax.Array:
@@ -49,11 +60,7 @@ def factored(hessian: jax.Array, damping: jax.Array | float, mean: jax.Array) ->
 
     first = jnp.asarray(damping, jnp.float32)
     root, used, _ = lax.while_loop(tries_again, attempt, _Attempt(jnp.nan * identity, first, first))
-    upper = jnp.where(failed(root), identity, root)[::-1, ::-1]
-    pivots = jnp.diag(upper)
-    return Factor(
-        jnp.triu(upper / pivots[None], 1), pivots**2, jnp.where(failed(root), jnp.inf, used)
-    )
+    return jnp.where(failed(root), identity, root), jnp.where(failed(root), jnp.inf, used)
 
 
 @jax.jit
@@ -67,10 +74,9 @@ def remaining_power(hessian: jax.Array, damping: float) -> jax.Array:
 @jax.jit
 def residual_variances(hessian: jax.Array, damping: jax.Array | float) -> jax.Array:
     """Gives each input's variance after regression on the others, over the mean diagonal."""
-    factor = factored(hessian, damping, jnp.diag(hessian).mean())
-    identity = jnp.eye(len(hessian), dtype=jnp.float32)
-    inverse = solve_triangular(identity + factor.feedback, identity)
-    return 1 / (jnp.square(inverse) / factor.costs[:, None]).sum(0)
+    root, _ = _reversed_root(hessian, damping, jnp.diag(hessian).mean())
+    inverse = forward_solve(root, jnp.eye(len(hessian), dtype=jnp.float32))
+    return 1 / jnp.square(inverse).sum(0)[::-1]
 
 
 @jax.jit

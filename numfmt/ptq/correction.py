@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.linalg import cho_solve
 
 from numfmt.ptq.statistics import dot
+from numfmt.ptq.triangular import positive_definite_solve
 
 
 class Regression(NamedTuple):
@@ -33,7 +33,7 @@ def corrected(w: jax.Array, first: Regression, second: Regression, damping: jax.
     halves = [(half.hessian * unit, half.cross * unit) for half in (first, second)]
 
     def fitted(hessian: jax.Array, target: jax.Array) -> jax.Array:
-        return cho_solve((jnp.linalg.cholesky(hessian + ridge), True), target)
+        return positive_definite_solve(hessian + ridge, target)
 
     gain = spread = jnp.float32(0)
     for own, (other, target) in halves, halves[::-1]:

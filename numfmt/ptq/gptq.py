@@ -9,13 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.scipy.linalg import solve_triangular
 from jax.typing import ArrayLike
 
-from numfmt.formats import decode, encode
+from numfmt.formats import Format, decode, encode
 from numfmt.formats.packing import pad_axis
+from numfmt.ptq import trials
 from numfmt.ptq.cholesky import Factor, factored
+from numfmt.ptq.kernels import kernel_or
 from numfmt.ptq.statistics import as_floats, checked_weight, dot, least
+from numfmt.ptq.trials import Grids
+from numfmt.ptq.triangular import forward_solve
 from numfmt.ptq.turns import Turns, in_turns
 from numfmt.quant import QArray, Scheme, fitting, get_scheme, qarray, quantize
 from numfmt.quant.blocks import block_shape, to_blocks
@@ -229,22 +232,59 @@ def _sweep(columns: jax.Array, factor: Factor, panel: int, solver: Any) -> Any:
 
 
 def _rounded_in_turn(
-    w: jax.Array, shift: jax.Array, own: Factor, rounder: Rounder, trials: int
+    w: jax.Array, shift: jax.Array, own: Factor, rounder: Rounder, count: int
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Gives errors and codes of `[panel, trials, out]`, and each trial's error in each row."""
-    shape = trials, w.shape[1]
+    """Gives errors and codes of `[panel, count, out]`, and each trial's error in each row."""
+    shape = count, w.shape[1]
 
     def step(state: tuple[jax.Array, jax.Array], j: jax.Array) -> tuple[tuple, jax.Array]:
         errors, loss = state
         target = (w[j] + shift[j])[None] + dot(own.feedback[j], errors).reshape(shape)
         codes, values = rounder(j, target)
-        error = jnp.nan_to_num(w[j][None] - values, posinf=0, neginf=0)  # NaN stays in its block
+        error = _error(w[j][None], values)
         loss += own.costs[j] * jnp.square(target - values)
         return (errors.at[j].set(error.reshape(-1)), loss), codes
 
-    start = jnp.zeros((len(w), trials * shape[1]), jnp.float32), jnp.zeros(shape, jnp.float32)
+    start = jnp.zeros((len(w), count * shape[1]), jnp.float32), jnp.zeros(shape, jnp.float32)
     (errors, loss), codes = lax.scan(step, start, jnp.arange(len(w)))
     return errors.reshape(-1, *shape), codes, loss
+
+
+def _error(w: jax.Array, values: jax.Array) -> jax.Array:
+    return jnp.nan_to_num(w - values, posinf=0, neginf=0)  # NaN stays in its block
+
+
+def _on_best_grid(
+    w: jax.Array,
+    shift: jax.Array,
+    own: Factor,
+    grids: Grids,
+    rounded: Callable[[jax.Array, Grids], tuple[jax.Array, jax.Array]],
+    element: Format,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Rounds a block on each grid. Gives the errors, codes and number of each row's best."""
+
+    def in_jax(w: jax.Array, shift: jax.Array, own: Factor, grids: Grids) -> tuple:
+        errors, codes, loss = _rounded_in_turn(
+            w, shift, own, lambda _, x: rounded(x, grids), len(grids.step)
+        )
+        best = least(loss)
+        return *_of_trial(best, (errors, codes)), best
+
+    def native(w: jax.Array, shift: jax.Array, own: Factor, grids: Grids) -> tuple:
+        best, targets = trials.best_trial(w, shift, own, grids, element)
+        codes, values = rounded(targets, _of_trial(best, grids))
+        return _error(w, values), codes, best
+
+    if not trials.takes(element):
+        return in_jax(w, shift, own, grids)
+    return kernel_or(native, in_jax, w, shift, own, grids)
+
+
+def _of_trial(best: jax.Array, tree: Any) -> Any:
+    """Takes each row's own trial from arrays of `[..., trials, out]`. Scalars stay as they are."""
+    rows = jnp.arange(len(best))
+    return jax.tree.map(lambda x: x[..., best, rows] if jnp.ndim(x) else x, tree)
 
 
 def _panel(
@@ -280,16 +320,13 @@ def _block_with_its_scales(
         scales = choose_scales(current[None], scheme, given=tensor)
     scale = scales.codes[..., 0]
     zero = jnp.broadcast_to(jnp.asarray(scales.zero, jnp.float32), scales.codes.shape)[..., 0]
-    grid = Scales(scale, zero, tensor).grid(scheme)
-    errors, codes, loss = _rounded_in_turn(
-        w, shift, own, lambda _, x: _on_grid(x, grid, scheme), len(scale)
-    )
-    best = least(loss)
+    grids = Grids(*Scales(scale, zero, tensor).grid(scheme), 0)
 
-    def chosen(x: jax.Array) -> jax.Array:
-        return x[..., best, jnp.arange(len(best))]
+    def rounded(x: jax.Array, grids: Grids) -> tuple[jax.Array, jax.Array]:
+        return _on_grid(x, Grid(grids.step, grids.zero), scheme)
 
-    return chosen(errors), (chosen(codes), (chosen(scale), chosen(zero)))
+    errors, codes, best = _on_best_grid(w, shift, own, grids, rounded, scheme.element)
+    return errors, (codes, _of_trial(best, (scale, zero)))
 
 
 def _fitted_block(
@@ -300,17 +337,19 @@ def _fitted_block(
     shared = jax.tree.map(lambda a: a[start // len(w)], outer)
     trial = jax.vmap(lambda ends: fitting.trial(current, ends, shared, scheme))
     terms = trial(fitting.ends_to_try(scheme))
-    errors, codes, loss = _rounded_in_turn(
-        w, shift, own, lambda _, x: fitting.rounded(x, terms, scheme), len(terms.step)
-    )
-    best = least(loss)
-    return jax.tree.map(lambda x: x[..., best, jnp.arange(len(best))], (errors, (codes, terms)))
+    grids = Grids(terms.step, scheme.implied_zero, terms.offset)
+
+    def rounded(x: jax.Array, grids: Grids) -> tuple[jax.Array, jax.Array]:
+        return fitting.rounded(x, fitting.Terms(grids.step, grids.offset), scheme)
+
+    errors, codes, best = _on_best_grid(w, shift, own, grids, rounded, scheme.element)
+    return errors, (codes, _of_trial(best, terms))
 
 
 def _as_they_stand(w: jax.Array, shift: jax.Array, own: Factor) -> jax.Array:
     """Gives a block's weights as `[out, panel]`, once they make up for the blocks before."""
     identity = jnp.eye(len(w), dtype=jnp.float32)
-    return (w + dot(solve_triangular(identity + own.feedback, identity, lower=True), shift)).T
+    return (w + forward_solve(identity + own.feedback.T, shift)).T
 
 
 def _fixed_scales(

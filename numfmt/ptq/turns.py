@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.scipy.linalg import solve_triangular
 
 from numfmt.formats.packing import pad_axis
 from numfmt.ptq.cholesky import factored
 from numfmt.ptq.statistics import dot
+from numfmt.ptq.triangular import forward_solve
 
 _TURNS = 16  # a turn for each row would gain under 1% more
 
@@ -42,7 +42,7 @@ def turns_of(w: jax.Array, hessian: jax.Array, damping: float | jax.Array) -> Tu
     def of_turn(start: jax.Array) -> jax.Array:
         incoming = lax.dynamic_slice_in_dim(feedback, start, size, 1)
         own = identity + lax.dynamic_slice_in_dim(incoming, start, size)
-        return dot(incoming, solve_triangular(own, identity))
+        return dot(incoming, forward_solve(own, identity).T)
 
     return Turns(rows.reshape(-1, size), lax.map(of_turn, jnp.arange(0, len(rows), size)))
 

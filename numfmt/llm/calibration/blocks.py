@@ -29,7 +29,8 @@ def as_block(module: Any, config: Config, index: int, rotates_experts: bool = Tr
     ]
     # The module's structure is all that the function needs, and is equal for blocks that are alike.
     structure = jax.tree.map(lambda _: np.float32(0), module)
-    return Block(jax.tree_util.Partial(_apply, structure), tensors, groups, jnp.float32)
+    apply = jax.tree_util.Partial(_apply, structure)
+    return Block(apply, tensors, groups, jnp.float32, quick=True)
 
 
 def _apply(structure: Any, tensors: Tensors, stream: jax.Array) -> jax.Array:
@@ -59,4 +60,6 @@ def _group(group: LayerGroup, tensors: Tensors, config: Config, rotates_experts:
         fused=True,
         makes_up_for=makes_up_for,
         routed=is_stack,
+        # Attention, or the first half of an MLP, is behind the inputs that no norm gives.
+        keeps_inputs=fold is None or tensors[fold.producer].ndim > 1,
     )

@@ -18,8 +18,9 @@ from numfmt.llm.config import Config
 from numfmt.llm.devices import each_window
 from numfmt.llm.evaluation import through
 from numfmt.llm.memory import host_memory
-from numfmt.llm.model import Decoder, Streamed, check_vocabulary, embedded, logits, with_blocks
+from numfmt.llm.model import Decoder, Streamed, check_vocabulary, embedded, with_blocks
 from numfmt.llm.text.windows import CALIBRATION_SEED, continued_windows, sampled_windows
+from numfmt.ptq import products
 from numfmt.quant import Scheme
 from numfmt.reporting import Stage
 
@@ -125,9 +126,18 @@ class LanguageModel(Network):
         return self._store.under(count, seed).array("samples", sampled)
 
 
+def _quick_logits(ends: Decoder, hidden: jax.Array) -> jax.Array:
+    """Gives the logits, with a product of `ptq.products`."""
+    is_tied = ends.lm_head is None
+    table = ends.embed_tokens.embedding[...] if is_tied else ends.lm_head.kernel[...].T
+    scores = products.linear(ends.norm(hidden).astype(jnp.float32), table)
+    cap = ends.config.logit_cap
+    return cap * jnp.tanh(scores / cap) if cap else scores
+
+
 @functools.partial(jax.jit, static_argnums=3)
 def _drawn_gradient(head: Decoder, hidden: jax.Array, draws: jax.Array, robust: bool) -> jax.Array:
-    scores, pull_back = jax.vjp(lambda x: logits(head, x), hidden)
+    scores, pull_back = jax.vjp(functools.partial(_quick_logits, head), hidden)
     probabilities, words = jax.nn.softmax(scores), scores.shape[1]
     if robust:  # it has the same covariance, and no rare word's large gradient
         # Each token shifts one row of signs, as drawing them all would cost more than the head.
