@@ -6,7 +6,15 @@ from pathlib import Path
 
 import pytest
 
-from tests.native import harness, test_accumulate, test_attention, test_casts, test_kernels, test_scaled_product
+from tests.native import (
+    harness,
+    test_accumulate,
+    test_attention,
+    test_calibration,
+    test_casts,
+    test_kernels,
+    test_scaled_product,
+)
 
 # `make native` compiles as users' machines do, which takes several times as long.
 THOROUGH = bool(os.environ.get("NUMFMT_TEST_THOROUGH"))
@@ -26,6 +34,7 @@ def check(name, command):
         test_attention.run_small()
         test_scaled_product.run_small()
         test_accumulate.run_small()
+        test_calibration.run_small()
 
 
 def avx512_flags(*extensions):

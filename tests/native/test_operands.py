@@ -13,6 +13,7 @@ from numfmt.llm.rope import Rope
 from numfmt.lossless import archive
 from numfmt.native import library
 from numfmt.ops import scaled_native
+from numfmt.ptq import products, triangular
 from tests.lossless.samples import weights
 from tests.support import forget_traces, normal
 
@@ -64,6 +65,13 @@ CALLS = {
     "attention": attend,
     "self_attention": self_attend,
     "rms_norm": normalize,
+    "int16_matmul": lambda: (
+        lambda: products.in_int16(normal(9, 64), normal(7, 64), (False, False), None)
+    ),
+    "triangular": lambda: (
+        lambda: triangular.positive_definite_solve(jnp.eye(16), jnp.ones((16, 16)))
+    ),
+    "rounding_trials": lambda: lambda: nf.ptq.gptq(normal(16, 32), jnp.eye(32), "nvfp4"),
 }
 
 

@@ -109,7 +109,10 @@ def test_vmap(implementation):
 
     found = jax.jit(jax.vmap(attend))(q, k, bias, offsets)
     for i, keys in enumerate(np.asarray(k)):
-        assert relative_error(found[i], in_float64(q[i], keys, v, bias[i], **causal(offsets[i]))) < 2e-6
+        assert (
+            relative_error(found[i], in_float64(q[i], keys, v, bias[i], **causal(offsets[i])))
+            < 2e-6
+        )
 
 
 @pytest.mark.compiler
@@ -132,8 +135,10 @@ def test_no_dense_copy_of_the_cache_is_made(form):
 @pytest.mark.usefixtures("native")
 def test_results_do_not_depend_on_threads_or_devices(pytestconfig):
     def digest(*arguments, **settings):
-        command = [sys.executable, "-m", "tests.ops.attention_on_devices", *arguments]
-        return subprocess.check_output(command, cwd=pytestconfig.rootpath, env=os.environ | settings)
+        command = [sys.executable, "-m", "tests.ops.kernels_on_devices", *arguments]
+        return subprocess.check_output(
+            command, cwd=pytestconfig.rootpath, env=os.environ | settings
+        )
 
     assert digest("sharded") == digest("one thread") != b""
 

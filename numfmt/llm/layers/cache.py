@@ -113,7 +113,9 @@ def joined(stored: Stored, new: jax.Array, start: jax.Array) -> tuple[jax.Array 
         old, bits = appending.decoded_bits(stored), new.view(jnp.uint16)
         return lax.dynamic_update_slice_in_dim(old, bits, start, 2).view(jnp.bfloat16), new
     part = _quantized(new, stored.scheme) if isinstance(stored, QArray) else new
-    whole = jax.tree.map(lambda a, b: lax.dynamic_update_slice_in_dim(a, b, start, 2) if a.ndim else a, stored, part)
+    whole = jax.tree.map(
+        lambda a, b: lax.dynamic_update_slice_in_dim(a, b, start, 2) if a.ndim else a, stored, part
+    )
     return whole, whole
 
 
