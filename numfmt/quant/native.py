@@ -112,7 +112,7 @@ def quantized(
 
 
 def with_unit_tensor_scale(scheme: Scheme, length: int) -> tuple[np.ndarray, list[int | float]]:
-    """Return the bounds and the settings with which another kernel quantizes rows of this length."""
+    """Return the bounds and settings with which another kernel quantizes rows of this length."""
     block = block_shape(scheme.block, (length,))[-1]
     return _fixed_bounds(scheme), _encoding(scheme, block, False)
 

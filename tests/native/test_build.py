@@ -82,9 +82,11 @@ def test_the_kernels_can_be_turned_off_quietly(monkeypatch, recwarn):
 def test_results_do_not_depend_on_the_number_of_threads():
     code = """
 import hashlib, numpy as np, numfmt as nf
+from numfmt.ptq import products, triangular
 rng = np.random.default_rng(0)
 w = nf.prepare(nf.quantize(rng.standard_normal((700, 1000), "f4"), "nvfp4").T)
-ys = [nf.matmul(rng.standard_normal((rows, 1000), "f4") ** 5, w, "native") for rows in (1, 300)]
+ys = [nf.matmul(rng.standard_normal((rows, 1000), "f4") ** 5, w, "native") for rows in (1, 8, 300)]
+ys.append(triangular.positive_definite_solve(products.gram(ys[-1].T), ys[-1]))
 print(hashlib.sha256(np.vstack(ys)).hexdigest())
 """
     assert python(code, PJRT_NPROC="1").stdout == python(code, PJRT_NPROC="7").stdout

@@ -100,7 +100,8 @@ def test_gradients_are_those_of_jax():
 
 @BACK_ENDS
 def test_vmap(implementation):
-    q, k = normal(3, 2, 2, 4, 16), nf.quantize(normal(3, 2, 140, 2, 16, seed=1), "nvfp4")
+    q, k = normal(3, 2, 2, 4, 16), normal(3, 2, 140, 2, 16, seed=1)
+    k = jax.vmap(lambda keys: nf.quantize(keys, "nvfp4"))(k)
     v, bias, offsets = k[0], normal(3, 1, 140), np.array([0, 70, 138])
 
     def attend(q, k, bias, offset):
@@ -135,7 +136,7 @@ def test_no_dense_copy_of_the_cache_is_made(form):
 @pytest.mark.usefixtures("native")
 def test_results_do_not_depend_on_threads_or_devices(pytestconfig):
     def digest(*arguments, **settings):
-        command = [sys.executable, "-m", "tests.ops.kernels_on_devices", *arguments]
+        command = [sys.executable, "-m", "tests.ops.attention_on_devices", *arguments]
         return subprocess.check_output(
             command, cwd=pytestconfig.rootpath, env=os.environ | settings
         )

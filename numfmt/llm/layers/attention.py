@@ -129,7 +129,8 @@ def _fits_one_call(qkv: jax.Array, past: KeysValues | None) -> bool:
         return False
     if past is None:
         return True
-    return jax.tree.structure(past[0]) == jax.tree.structure(past[1]) and is_writable(past[0])
+    structures = {jax.tree.structure(stored) for stored in past}
+    return len(structures) == 1 and is_writable(past[0])
 
 
 def in_one_call(
@@ -143,14 +144,15 @@ def in_one_call(
     """Take the same steps in one native call, which ends in `dot_product_attention`'s kernel."""
     batch, length, width, head_dim = qkv.shape
     mixed = jax.ShapeDtypeStruct((batch, length, width - 2 * scoring.groups, head_dim), jnp.float32)
-    scratch = jax.ShapeDtypeStruct((batch, scoring.groups, length, head_dim), jnp.float32)
+    scratch: Any = jax.ShapeDtypeStruct((batch, scoring.groups, length, head_dim), jnp.float32)
     keys, values = past or (scratch, scratch)
     leaves = *native.leaves(keys), *native.leaves(values)
     old = leaves if past else (None,) * len(leaves)
     nothing = jax.ShapeDtypeStruct((0,), jnp.uint8)
     new = [nothing if a is None else jax.ShapeDtypeStruct(a.shape, a.dtype) for a in leaves]
 
-    bounds, encoding = None, []
+    bounds = None
+    encoding: list[Any] = []
     if isinstance(keys, QArray):  # A cache's tensor scale is always one.
         bounds, encoding = quantizer.with_unit_tensor_scale(keys.scheme, head_dim)
     transforms: tuple[Any, ...] = None, None, None

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from numfmt.formats import IntFormat, decode
+from numfmt.formats import Format, IntFormat, decode
 from numfmt.formats.hadamard import hadamard
 from numfmt.formats.registry import BF16, E4M3, FP16, FP32
 from numfmt.native import library
@@ -20,7 +20,7 @@ from numfmt.quant.scale_codes import decode_scales
 
 _FLOAT32, _BF16, _FP16, _INT8, _E4M3, _UINT4, _TABLE = range(7)  # as in keys_values.h
 _DENSE = {"float32": _FLOAT32, "bfloat16": _BF16, "float16": _FP16}
-_UNSCALED = {BF16: _BF16, FP16: _FP16}
+_UNSCALED: dict[Format, int] = {BF16: _BF16, FP16: _FP16}
 _CODES = 256
 
 
@@ -64,14 +64,9 @@ def attend(
     def of_heads(x: Heads) -> Any:
         return jax.tree.map(lambda leaf: stored if leaf.ndim == 4 else "batch " * leaf.ndim, x)
 
-    names = Operands(  # type: ignore[arg-type]
-        "batch _ heads _",  # type: ignore[arg-type]
-        of_heads(operands.key),
-        of_heads(operands.value),
-        *jax.tree.map(lambda _: "batch heads _ _", (operands.bias, operands.mask)),
-        "batch _",
-        "",
-    )
+    bias, mask = jax.tree.map(lambda _: "batch heads _ _", (operands.bias, operands.mask))
+    key, value = of_heads(operands.key), of_heads(operands.value)
+    names = Operands._make(("batch _ heads _", key, value, bias, mask, "batch _", ""))
     result_names = "batch _ heads _", "batch _ heads" if options.has_residual else None
     return per_shard(
         lambda _, share: _on_shard(share, options), [operands], names, result_names, None, portable
@@ -108,7 +103,7 @@ def _on_shard(operands: Operands, options: Options) -> Results:
 
 
 def _with_shared_factors(x: jax.Array, stored: Heads) -> jax.Array:
-    """Apply the rotation and the tensor scale of the keys to queries, or of the values to outputs."""
+    """Apply the keys' rotation and tensor scale to queries, or the values' to outputs."""
     if not isinstance(stored, QArray):
         return x
     if stored.rotation > 1:
@@ -126,7 +121,7 @@ def storage(x: Heads, heads_first: bool) -> list[int]:
     if not isinstance(x, QArray):
         return [_DENSE[x.dtype.name], 8 * x.dtype.itemsize, x.shape[-1], 0, heads_first]
     scheme = x.scheme
-    kinds = {**_UNSCALED, E4M3: _E4M3, IntFormat(4, signed=False): _UINT4}
+    kinds: dict[Format, int] = {**_UNSCALED, E4M3: _E4M3, IntFormat(4, signed=False): _UINT4}
     if scheme.symmetric:
         kinds[IntFormat(8)] = _INT8
     kind = kinds.get(scheme.element, _TABLE)

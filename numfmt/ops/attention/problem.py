@@ -17,7 +17,7 @@ class Operands(NamedTuple):
     """The arrays of a call. All but the last two have four axes.
 
     Attributes:
-      sequences: int32 `[batch, 3]`: the first query's position, and how many queries and keys count.
+      sequences: int32 `[batch, 3]`: the first query's position, and the two sequence lengths.
     """
 
     query: jax.Array

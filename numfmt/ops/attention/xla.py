@@ -114,7 +114,7 @@ class _Work:
         return (step(zeros, 0, 0) if whole else self._over_chunks(step, zeros)) / self.capacity
 
     def _over_chunks(self, step: Callable[..., Any], state: Any) -> Any:
-        """Call `step(state, start, fresh)`. The last chunk overlaps the one before, up to `fresh`."""
+        """Call `step(state, start, fresh)`. The last chunk repeats what is before `fresh`."""
 
         # The backward pass decodes each chunk again, or else it would keep them all.
         @functools.partial(jax.checkpoint, prevent_cse=False)

@@ -104,8 +104,9 @@ void SoftCap(float* scores, int64_t count, float cap) {
 
 void Attend(const Attention& a, Pool& pool) {
   const int64_t* shape = a.out.shape;
-  Require(a.queries.type == Type::kF32 && a.queries.HasShape(shape[0], shape[1], shape[2], shape[3]),
-          "attention's queries");
+  Require(
+      a.queries.type == Type::kF32 && a.queries.HasShape(shape[0], shape[1], shape[2], shape[3]),
+      "attention's queries");
   Require(a.keys.batch() == shape[0] && shape[2] % a.keys.groups() == 0, "the keys");
   Require(a.values.batch() == shape[0] && a.values.groups() == a.keys.groups() &&
               a.values.capacity() == a.keys.capacity(),

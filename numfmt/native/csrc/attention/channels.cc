@@ -38,8 +38,9 @@ Channels::Channels(const Array& vectors, const Array& turns, const Array& turns_
       centres_keys_(centres_keys) {
   Require(vectors.type == Type::kF32 && vectors.HasShape(1, keys.groups(), kVectors, width_),
           "the centres and gains of a cache");
-  Require(rotation == 1 || (rotation >= kLanes && !(rotation & (rotation - 1)) && !(width_ % rotation)),
-          "the rotation of a cache");
+  Require(
+      rotation == 1 || (rotation >= kLanes && !(rotation & (rotation - 1)) && !(width_ % rotation)),
+      "the rotation of a cache");
   Require(2 * half_ <= width_ && turns_by_pair.Holds(Type::kF32, 2 * half_ * kKeys) &&
               turns.Holds(Type::kF32, (kKeys + Ceil(keys.capacity(), kKeys)) * 2 * half_),
           "the angles of the keys' centres");

@@ -69,7 +69,9 @@ void Mix(const float* weights, Packed::Rows values, int count, float* mixed, int
 struct Partial {
   float *mixed, *tops, *sums;
 
-  static int64_t Room(int64_t rows, int64_t width) { return rows * width + Ceil(2 * rows, 16) * 16; }
+  static int64_t Room(int64_t rows, int64_t width) {
+    return rows * width + Ceil(2 * rows, 16) * 16;
+  }
   Partial(float* room, int64_t rows, int64_t width)
       : mixed(room), tops(room + rows * width), sums(tops + rows) {}
 };

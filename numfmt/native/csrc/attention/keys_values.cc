@@ -86,7 +86,8 @@ Packed::Run Packed::From(const Array& leaf, int64_t batch, int64_t group, int64_
   const int64_t by_group = storage_.heads_first ? outer : inner;
   const int64_t by_position = storage_.heads_first ? inner : outer;
   // Under vmap, a leaf that a batch shares has one entry for each run of sequences.
-  const int64_t own = leaf.shape[0] == this->batch() ? batch : batch * leaf.shape[0] / this->batch();
+  const int64_t own =
+      leaf.shape[0] == this->batch() ? batch : batch * leaf.shape[0] / this->batch();
   return {leaf.row(own * leaf.shape[1] * leaf.shape[2] + group * by_group + first * by_position),
           by_position * leaf.row_bytes()};
 }

@@ -8,13 +8,14 @@ namespace sdpa {
 namespace {
 
 constexpr int kVectors = 3;
-constexpr int kSlab = kVectors * kLanes;          // rows whose sums stay in registers
-constexpr int kColumns = kLanes == 16 ? 8 : 4;    // keys, or channels, in those sums
-constexpr int kTaskRows = 192;                    // which share each decoded tile
+constexpr int kSlab = kVectors * kLanes;        // rows whose sums stay in registers
+constexpr int kColumns = kLanes == 16 ? 8 : 4;  // keys, or channels, in those sums
+constexpr int kTaskRows = 192;                  // which share each decoded tile
 constexpr int kSlabs = kTaskRows / kSlab;
 
 // out[c][row] = out[c][row] * kept[row] + the sum over i of slab[i][row] * tile(i, c), for kColumns
-// columns c. The tile has `stride` floats a key. Scores sum over its channels, and outputs its keys.
+// columns c. The tile has `stride` floats a key. Scores sum over its channels, and outputs its
+// keys.
 template <int Vectors, bool over_keys>
 INLINE void Multiply(const float* slab, const float* tile, int64_t stride, int64_t depth,
                      const float* kept, float* out) {
@@ -131,7 +132,8 @@ class Worker {
       SoftCap(scores + key * kSlab, Vectors * kLanes, a_.scoring.cap);
     for (int64_t r = 0; (a_.bias.size() || a_.mask.size()) && r < slab.rows; ++r)
       group_.Adjust(slab.first_row + r, from, count, scores + r, kSlab);
-    if (from < slab.all.first || from + count > slab.all.end) Hide<Vectors>(slab, from, count, scores);
+    if (from < slab.all.first || from + count > slab.all.end)
+      Hide<Vectors>(slab, from, count, scores);
 
     float kept[kSlab];
     Weigh<Vectors>(slab, count, scores, kept);

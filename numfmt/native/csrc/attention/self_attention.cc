@@ -77,7 +77,9 @@ class Appender {
   }
 
  private:
-  int64_t Position(int64_t head) const { return *a_.start.as<int32_t>() + head / groups_ % length_; }
+  int64_t Position(int64_t head) const {
+    return *a_.start.as<int32_t>() + head / groups_ % length_;
+  }
   int64_t Place(int64_t head) const {
     const int64_t batch = head / groups_ / length_;
     return (batch * groups_ + head % groups_) * a_.keys.codes.shape[2] + Position(head);
@@ -171,7 +173,8 @@ void kernels::self_attention(const Call& call) {
     appender.Run(task * kTaskHeads, std::min(kTaskHeads, heads - task * kTaskHeads));
   };
   append(0);
-  ForEach(call.pool, workers, (heads - 1) / kTaskHeads, [&](int64_t task, int) { append(task + 1); });
+  ForEach(call.pool, workers, (heads - 1) / kTaskHeads,
+          [&](int64_t task, int) { append(task + 1); });
 
   const std::vector<Sequence> sequences(batch, {start, int32_t(length), int32_t(start + length)});
   Attention attention{a.out, a.out, keys, values, sequences.data(), settings.scoring};

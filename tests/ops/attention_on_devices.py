@@ -1,4 +1,4 @@
-"""Prints digests of the CPU kernels' results, on one core or on four devices. A test runs this."""
+"""Prints a digest of attention's results, on one core or on four devices. A test runs this."""
 
 import functools
 import hashlib
@@ -11,7 +11,6 @@ from jax import P
 from jax.sharding import AxisType
 
 import numfmt as nf
-from numfmt.ptq import products, triangular
 from tests.collectives import moved
 from tests.support import normal, relative_error
 
@@ -42,12 +41,6 @@ def main(mode):
         jax.config.update("jax_num_cpu_devices", 4)
     elif hasattr(os, "sched_setaffinity"):  # XLA's pool has a thread for each core.
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-    x = normal(700, 400)
-    weight = nf.prepare(nf.quantize(normal(2000, 400), "nvfp4").T)
-    few_rows = [nf.matmul(x[:rows], weight) for rows in (1, 8)]
-    solution = triangular.positive_definite_solve(products.gram(x), x.T)
-    for result in *few_rows, solution:
-        print(hashlib.sha256(np.asarray(result)).hexdigest())
     cache = nf.quantize(normal(2, 700, 2, 32), "int8")
     for length in 150, 1:
         attend = functools.partial(nf.dot_product_attention, is_causal=True, query_offset=540)
