@@ -199,7 +199,9 @@ def _backward(
     watched = {name: axes for group in groups for name, axes in group}
 
     def weights_power(_: str, form: Matmul, *__: jax.Array) -> jax.Array:
-        return jnp.square(form.dense().astype(jnp.float32)).mean(1)
+        squares = jnp.square(form.dense().astype(jnp.float32))
+        # XLA would transpose the weight for a mean, and need not for a product.
+        return dot(jnp.full(squares.shape[1], 1 / squares.shape[1], jnp.float32), squares)
 
     @jax.jit
     def backward(block: Runnable, stream: Stream, cotangent: list[jax.Array]) -> tuple:

@@ -24,6 +24,7 @@ _KERNELS = (
     "cast_codes",
     "attention",
     "self_attention",
+    "attention_gradients",
     "rms_norm",
     "scaled_matmul",
     "accumulate",

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from numfmt.ptq.statistics import dot
+from numfmt.ptq.products import cross
 from numfmt.ptq.triangular import positive_definite_solve
 
 
@@ -39,7 +39,7 @@ def corrected(w: jax.Array, first: Regression, second: Regression, damping: jax.
     for own, (other, target) in halves, halves[::-1]:
         move = fitted(*own)
         gain += (move * target).sum()
-        spread += (move * dot(other, move)).sum()
+        spread += (move * cross(other, move)).sum()
     share = jnp.clip(gain / spread, 0, 1)
     # Both halves together have half the variance of one.
     move = 2 * share / (1 + share) * fitted(hessian * unit, halves[0][1] + halves[1][1])

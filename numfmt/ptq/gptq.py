@@ -15,7 +15,6 @@ from numfmt.formats import Format, decode, encode
 from numfmt.formats.packing import pad_axis
 from numfmt.ptq import trials
 from numfmt.ptq.cholesky import Factor, factored
-from numfmt.ptq.kernels import kernel_or
 from numfmt.ptq.statistics import as_floats, checked_weight, dot, least
 from numfmt.ptq.trials import Grids
 from numfmt.ptq.triangular import forward_solve
@@ -24,6 +23,7 @@ from numfmt.quant import QArray, Scheme, fitting, get_scheme, qarray, quantize
 from numfmt.quant.blocks import block_shape, to_blocks
 from numfmt.quant.conversion import with_scales
 from numfmt.quant.elements import Grid, decode_elements, encode_elements
+from numfmt.quant.kernel_choice import kernel_or
 from numfmt.quant.scales import Scales, choose_scales, scale_trials, tensor_scale_for
 from numfmt.quant.scheme import SchemeLike, is_fitted
 

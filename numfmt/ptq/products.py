@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 
 from numfmt.native import library
-from numfmt.ptq.kernels import kernel_or
 from numfmt.ptq.statistics import dot
+from numfmt.quant.kernel_choice import kernel_or
 
 LEAST_LENGTH = 128  # with a shorter axis, rounding the operands takes longer than it saves
 _PORTABLE_LANES = 4

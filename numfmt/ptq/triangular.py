@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 
 from numfmt.native import library
-from numfmt.ptq.kernels import kernel_or
+from numfmt.quant.kernel_choice import kernel_or
 
 
 def cholesky(matrix: jax.Array) -> jax.Array:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import numfmt as nf
-from numfmt.llm.layers import attention, cache
+from numfmt.llm.layers import attention, backward, cache
 from numfmt.llm.layers.channels import Channels
 from numfmt.llm.rope import Rope
 from tests.ops.attention_reference import CASES, in_float64
@@ -31,6 +31,7 @@ def run_small():
         test_attention_matches_float64(name)
     for name in STEPS:
         test_one_call_matches_the_steps(name)
+    test_the_backward_pass_matches_jaxs(9)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -63,6 +64,23 @@ def test_one_call_matches_the_steps(name):
     assert relative_error(mixed, expected) < 2e-6
     for ours, theirs in zip(longer or (), expected_cache or (), strict=True):
         assert relative_error(ours, theirs) < 2e-7
+
+
+@pytest.mark.parametrize("left", [9, 2**20])
+def test_the_backward_pass_matches_jaxs(left):
+    q, cotangent = normal(2, 2, 72, 6, 48)
+    k, v = normal(2, 2, 2, 72, 48, seed=1)
+
+    def in_jax(q, k, v):
+        k, v = k.swapaxes(1, 2), v.swapaxes(1, 2)
+        return jax.nn.dot_product_attention(q, k, v, scale=1.0, local_window_size=(left, 0))
+
+    def gradients(attend):
+        return jax.jit(lambda *qkv: jax.vjp(attend, *qkv)[1](cotangent))(q / 4, k, v)
+
+    found = gradients(lambda *qkv: backward.causal_attention(*qkv, left))
+    for ours, theirs in zip(found, gradients(in_jax), strict=True):
+        assert relative_error(ours, theirs) < 2e-6
 
 
 def test_a_nan_code_is_not_read_as_a_number():

@@ -5,11 +5,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 
 from numfmt.calibration.network import Block, Fold, Group, Tensors
 from numfmt.llm.calibration.tensors import tensors_of, with_tensors
 from numfmt.llm.config import Config
 from numfmt.llm.evaluation import through
+from numfmt.llm.layers.block import Attention
 from numfmt.llm.models import ARCHITECTURES
 from numfmt.llm.models.architecture import LayerGroup
 from numfmt.tracing.axes import Axes
@@ -29,6 +31,9 @@ def as_block(module: Any, config: Config, index: int, rotates_experts: bool = Tr
     ]
     # The module's structure is all that the function needs, and is equal for blocks that are alike.
     structure = jax.tree.map(lambda _: np.float32(0), module)
+    for _, layer in nnx.iter_graph(structure):
+        if isinstance(layer, Attention):
+            layer.reverse_only = True
     apply = jax.tree_util.Partial(_apply, structure)
     return Block(apply, tensors, groups, jnp.float32, quick=True)
 

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from numfmt.llm.layers import backward
 from numfmt.llm.layers.cache import KeysValues, check_fits, joined
 from numfmt.llm.layers.channels import TILE, Channels
-from numfmt.llm.layers.kernels import natively_on_cpu
 from numfmt.llm.rope import rotate
 from numfmt.native import library
 from numfmt.native.meshes import may_be_sharded
@@ -18,6 +18,7 @@ from numfmt.ops.attention import dot_product_attention, native
 from numfmt.ops.attention.problem import UNLIMITED
 from numfmt.quant import QArray
 from numfmt.quant import native as quantizer
+from numfmt.quant.kernel_choice import kernel_or
 
 Rotations = tuple[jax.Array, jax.Array] | None
 _WIDEST_VECTOR = 16
@@ -31,12 +32,19 @@ class Scoring(NamedTuple):
       scale: of the products.
       window: how many positions a query sees, its own included; None for all before it.
       cap: the size of a tanh that the scores go through, or None.
+      reverse_only: whether derivatives may lack a forward mode, for a quicker backward pass.
     """
 
     groups: int
     scale: float
     window: int | None = None
     cap: float | None = None
+    reverse_only: bool = False
+
+    @property
+    def left(self) -> int:
+        """How many positions before its own a query sees."""
+        return min(self.window or UNLIMITED, UNLIMITED) - 1
 
 
 def attend(
@@ -64,7 +72,7 @@ def attend(
         return in_steps(*operands, scoring)
     kernel = functools.partial(in_one_call, scoring=scoring)
     reference = functools.partial(in_steps, scoring=scoring, implementation="xla")
-    return natively_on_cpu(kernel, reference, *operands)
+    return kernel_or(kernel, reference, *operands)
 
 
 def in_steps(
@@ -98,6 +106,8 @@ def in_steps(
         keys, kept_keys = joined(past[0], keys, start)
         values, kept_values = joined(past[1], values, start)
         past = kept_keys, kept_values
+    elif scoring.reverse_only and not scoring.cap and backward.takes(q):
+        return backward.causal_attention(q * scoring.scale, keys, values, scoring.left), None
 
     mixed = dot_product_attention(
         q,
@@ -170,7 +180,7 @@ def in_one_call(
     )
     settings = (
         *native.storage(keys, heads_first=True),
-        *(min(scoring.window or UNLIMITED, UNLIMITED) - 1, 0, float(scoring.cap or 0)),
+        *(scoring.left, 0, float(scoring.cap or 0)),
         float(scoring.scale),
         *((1, False) if channels is None else (channels.rotation, channels.centres_keys)),
         *encoding,

@@ -69,6 +69,7 @@ class Attention(Projections):
     sharing_an_input = "q_proj", "k_proj", "v_proj"
     cache_rounding: Any = None
     by_head = False
+    reverse_only = False
     cap: float | None = None
 
     def __init__(self, config: Config, layer: int, linear: Any, norm: Any) -> None:
@@ -101,7 +102,7 @@ class Attention(Projections):
         rotations = self.rope.rotations(positions, self.head_dim) if self.rope else None
         if self.cache_rounding is not None:
             qkv, rotations = self.cache_rounding(qkv, rotations), None
-        scoring = Scoring(self.groups, self.scale, self.window, self.cap)
+        scoring = Scoring(self.groups, self.scale, self.window, self.cap, self.reverse_only)
         stored: Any = past and past[:2]
         mixed, kept = attend(qkv, rotations, stored, start, self._channels(past), scoring)
         y = self.o_proj(mixed.reshape(batch, length, -1))

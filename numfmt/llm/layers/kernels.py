@@ -1,15 +1,11 @@
 """Native kernels for the steps between a block's products, where XLA spends many small calls."""
 
-from collections.abc import Callable
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
 from numfmt.native import library
-from numfmt.native.meshes import may_be_sharded
-from numfmt.quant import platforms
+from numfmt.quant.kernel_choice import kernel_or
 
 
 class RMSNorm(nnx.RMSNorm):
@@ -29,7 +25,7 @@ class RMSNorm(nnx.RMSNorm):
             factor = jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + epsilon)
             return x * (factor * jnp.broadcast_to(scale.astype(x.dtype), x.shape))
 
-        return natively_on_cpu(native, in_jax, x, scale)
+        return kernel_or(native, in_jax, x, scale)
 
 
 class OnePlusRMSNorm(nnx.RMSNorm):
@@ -40,14 +36,3 @@ class OnePlusRMSNorm(nnx.RMSNorm):
         wide, scale = x.astype(jnp.float32), 1 + self.scale[...].astype(jnp.float32)
         factor = jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + self.epsilon)
         return (wide * factor * jnp.broadcast_to(scale, x.shape)).astype(x.dtype)
-
-
-def natively_on_cpu(
-    kernel: Callable[..., Any], reference: Callable[..., Any], *operands: Any
-) -> Any:
-    """`reference` serves other platforms, operands that may be sharded, and derivatives."""
-    if may_be_sharded(operands):
-        return reference(*operands)
-    fastest = jax.custom_jvp(lambda *a: platforms.on_platforms(*a, cpu=kernel, default=reference))
-    fastest.defjvp(lambda primals, tangents: jax.jvp(reference, primals, tangents))
-    return fastest(*operands)

@@ -1,39 +1,20 @@
 // Attention for prefill, where arithmetic sets the pace. Each lane is a query, so keys and values
 // need no transposition, and the online softmax needs no sum across lanes.
-#include "attention/attention.h"
+#include "attention/slabs.h"
 #include "runtime/threads.h"
 
 namespace sdpa {
 
 namespace {
 
-constexpr int kVectors = 3;
-constexpr int kSlab = kVectors * kLanes;        // rows whose sums stay in registers
-constexpr int kColumns = kLanes == 16 ? 8 : 4;  // keys, or channels, in those sums
-constexpr int kTaskRows = 192;                  // which share each decoded tile
+constexpr int kTaskRows = 192;  // which share each decoded tile
 constexpr int kSlabs = kTaskRows / kSlab;
 
-// out[c][row] = out[c][row] * kept[row] + the sum over i of slab[i][row] * tile(i, c), for kColumns
-// columns c. The tile has `stride` floats a key. Scores sum over its channels, and outputs its
-// keys.
-template <int Vectors, bool over_keys>
-INLINE void Multiply(const float* slab, const float* tile, int64_t stride, int64_t depth,
-                     const float* kept, float* out) {
-  F32 sums[kColumns][Vectors] = {};
-  for (int64_t i = 0; i < depth; ++i, slab += kSlab) {
-    F32 rows[Vectors];
-    UNROLLED for (int v = 0; v < Vectors; ++v) rows[v] = Load<F32>(slab + v * kLanes);
-    UNROLLED for (int c = 0; c < kColumns; ++c) {
-      const F32 factor = Pinned(Splat<F32>(tile[over_keys ? i * stride + c : c * stride + i]));
-      UNROLLED for (int v = 0; v < Vectors; ++v) sums[c][v] += rows[v] * factor;
-    }
-  }
-  UNROLLED for (int c = 0; c < kColumns; ++c) {
-    UNROLLED for (int v = 0; v < Vectors; ++v) {
-      float* to = out + c * kSlab + v * kLanes;
-      Store(to, over_keys ? Load<F32>(to) * Load<F32>(kept + v * kLanes) + sums[c][v] : sums[c][v]);
-    }
-  }
+void TransposeSquare(const float* from, int64_t from_stride, float* to, int64_t to_stride) {
+  F32 square[kLanes];
+  UNROLLED for (int i = 0; i < kLanes; ++i) square[i] = Load<F32>(from + i * from_stride);
+  Transpose(square);
+  UNROLLED for (int i = 0; i < kLanes; ++i) Store(to + i * to_stride, square[i]);
 }
 
 // The state of the online softmax for kSlab rows.
@@ -84,14 +65,6 @@ class Worker {
   }
 
  private:
-  static void TransposeSquare(const float* from, int64_t from_stride, float* to,
-                              int64_t to_stride) {
-    F32 square[kLanes];
-    UNROLLED for (int i = 0; i < kLanes; ++i) square[i] = Load<F32>(from + i * from_stride);
-    Transpose(square);
-    UNROLLED for (int i = 0; i < kLanes; ++i) Store(to + i * to_stride, square[i]);
-  }
-
   void Start(Slab& slab) {
     slab.any = slab.all = group_.Visible(slab.first_row, slab.first_row + slab.rows);
     for (int r = 0; r < kSlab; ++r) {  // the lanes past the last row repeat it

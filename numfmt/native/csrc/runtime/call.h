@@ -102,7 +102,7 @@ struct Call {
   each(matmul) each(column_sums) each(amax) each(quantize) each(attention) each(self_attention) \
       each(rms_norm) each(cast_maxima) each(cast_codes) each(unarchive) each(scaled_matmul)     \
           each(accumulate) each(int16_matmul) each(cholesky) each(triangular_solve)             \
-              each(rounding_trials)
+              each(rounding_trials) each(attention_gradients)
 
 #define NUMFMT_DECLARE(name) void name(const Call& call);
 namespace kernels {

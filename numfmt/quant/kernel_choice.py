@@ -1,4 +1,4 @@
-"""The choice between one of calibration's CPU kernels and its reference."""
+"""The choice between a CPU kernel and its reference."""
 
 from collections.abc import Callable
 from typing import Any
