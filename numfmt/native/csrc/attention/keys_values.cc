@@ -18,9 +18,13 @@ INLINE I32 SignedBytes(const uint8_t* from) {
 
 // A 4-bit code in the low bits of each lane, under bits that mean nothing.
 template <size_t... Lane>
-INLINE U32 Nibbles(const uint8_t* from, std::index_sequence<Lane...> lanes) {
-  U32 words = Splat<U32>(kLanes < 8 ? uint32_t(Load<uint16_t>(from)) : Load<uint32_t>(from));
-  if constexpr (kLanes > 8) words = Blended<8>(words, Splat<U32>(Load<uint32_t>(from + 4)), lanes);
+INLINE U32 Nibbles(const uint8_t* from, std::index_sequence<Lane...>) {
+#if defined(NUMFMT_AVX512)
+  const U32 words = U32(_mm512_mask_blend_epi32(0xFF00, _mm512_set1_epi32(Load<int32_t>(from)),
+                                                _mm512_set1_epi32(Load<int32_t>(from + 4))));
+#else
+  const U32 words = Splat<U32>(kLanes < 8 ? uint32_t(Load<uint16_t>(from)) : Load<uint32_t>(from));
+#endif
   return words >> U32{Lane % 8 * 4 ...};
 }
 
