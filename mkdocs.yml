@@ -29,6 +29,7 @@ nav:
   - Guides:
       - guides/formats.md
       - guides/quantizing.md
+      - guides/attention.md
       - guides/functions.md
       - guides/training.md
       - guides/emulation.md

@@ -91,7 +91,9 @@ Field = Annotated[
 Windows = Annotated[int, ranged("windows", "Windows to score.", "COUNT", TEXT)]
 Length = Annotated[int, ranged("length", "Tokens in a window.", "TOKENS", TEXT)]
 Compute = Annotated[Dtype, option("Compute in float32 or bfloat16.", "TYPE", RUNNING)]
-KvScheme = Annotated[str | None, option("Hold the KV cache in fp8 or int8.", "SCHEME", RUNNING)]
+KvScheme = Annotated[
+    str | None, option("Hold the KV cache in int8, fp8, int4 or nvfp4.", "SCHEME", RUNNING)
+]
 Activations = Annotated[
     str | None, option("Round the layers' inputs too, such as to int8 or fp8.", "SCHEME", SCHEMES)
 ]

@@ -150,3 +150,23 @@ def test_a_quantized_cache(kv, tmp_path):
     assert nf.llm.generate(model, TOKENS, 2, kv=kv)[0, 0] == whole[0, -1].argmax()
     with pytest.raises(ValueError, match="shares a scale between positions"):
         model.init_cache(1, 20, "fp8-tensor")
+
+
+@pytest.mark.parametrize("kv", ["int4", "nvfp4"])
+def test_a_narrow_cache_is_not_drowned_by_large_channels(kv, tmp_path):
+    model = nf.llm.load_model(save_model(tmp_path, head_dim=32))
+    plain = model(TOKENS)
+    usual = relative_error(model.extend(TOKENS, model.init_cache(1, 20, kv))[0], plain)
+    # One pair of channels grows in each key and shrinks in each query, which keeps the scores.
+    gain = np.where(np.arange(32) % 16 == 3, 64, 1).astype(np.float32)
+    for layer in model.layers:
+        for linear, factor in (layer.self_attn.k_proj, gain), (layer.self_attn.q_proj, 1 / gain):
+            linear.kernel[...] *= np.resize(factor, linear.kernel.shape)
+    assert relative_error(model(TOKENS), plain) < 1e-4
+
+    whole, _ = model.extend(TOKENS, model.init_cache(1, 20, kv))
+    _, cache = model.extend(TOKENS[:, :12], model.init_cache(1, 20, kv))
+    assert cache.layers[0][0].nbytes < 2 * 20 * 32 * 5 / 8
+    np.testing.assert_allclose(model.extend(TOKENS[:, 12:], cache)[0], whole[:, 12:], atol=1e-3)
+    assert 1e-4 < relative_error(whole, plain) < 1.2 * usual < 0.3
+    assert nf.llm.generate(model, TOKENS, 2, kv=kv)[0, 0] == whole[0, -1].argmax()
