@@ -17,6 +17,7 @@ from numfmt.llm import Config, Decoder, load_model, pair_projections
 from numfmt.llm.packing import packed
 from numfmt.llm.sizes import SMOLLM2_360M
 from numfmt.nn.linear import QuantizedLinear
+from numfmt.ops.product import takes_quantized
 from numfmt.quant import get_scheme, quantize
 
 
@@ -42,7 +43,7 @@ _DISTINCT_ROWS = 256  # A matrix repeats these, since fitting a K-quant's scales
 
 def against(kind: str, rounds: int) -> list[Comparison]:
     """Time a token in each phase at batch 1, with exact activations and with INT8 ones."""
-    setup = serving.Setup(PROMPT, TOKENS, rounds, np.inf, np.nan, None)
+    setup = serving.Setup(PROMPT, TOKENS, rounds, np.inf, None)
     prompt = jnp.ones((1, PROMPT), jnp.int32)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "model.gguf"
@@ -74,6 +75,7 @@ def _with_int8_activations(model: Decoder) -> Decoder:
     for _, layer in nnx.iter_modules(model):
         if isinstance(layer, QuantizedLinear):
             layer.activations = get_scheme("int8")
+            layer.both_quantized = takes_quantized(layer.activations, layer.kernel.get_value())
     return model
 
 

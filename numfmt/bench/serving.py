@@ -45,7 +45,6 @@ class Setup:
     tokens: int
     rounds: int
     memory: float
-    bandwidth: float
     meter: Meter | None
 
 
@@ -159,10 +158,16 @@ def _row(variant: Variant, batch: int, setup: Setup, turns: np.ndarray) -> dict[
         }
     # A step reads only a few rows of an embedding that is not also the head.
     read = leaf_bytes(model) - (model.lm_head is not None) * leaf_bytes(model.embed_tokens) + kv
-    row["decode"]["bandwidth_share"] = (
-        read * row["decode"]["tokens_per_second"] / batch / setup.bandwidth
-    )
+    row["decode"]["bytes_per_second"] = read * row["decode"]["tokens_per_second"] / batch
     return row
+
+
+def with_bandwidth_shares(rows: Sequence[dict[str, Any]], measured: float) -> float:
+    """Add each row's share of the bandwidth, and return that. No row can have exceeded it."""
+    bandwidth = max(measured, *(row["decode"]["bytes_per_second"] for row in rows))
+    for row in rows:
+        row["decode"]["bandwidth_share"] = row["decode"]["bytes_per_second"] / bandwidth
+    return bandwidth
 
 
 def verdict(name: str, rows: Sequence[dict[str, Any]]) -> dict[str, str]:

@@ -84,7 +84,8 @@ def time_serving(
         storages = []
     budget = min(device_memory(), math.inf if memory is None else memory * 1e9)
     meter = hardware.energy_meter()
-    setup = serving.Setup(prompt, tokens, rounds, budget, hardware.bandwidth(), meter)
+    setup = serving.Setup(prompt, tokens, rounds, budget, meter)
+    first_bandwidth = hardware.bandwidth()  # A shared machine may be busy at either end.
     rows, too_large = [], []
     variants = serving.variants(
         loaded, storages, inputs, ends, cached, stage("Quantizing", len(storages))
@@ -101,6 +102,7 @@ def time_serving(
             rows += [row | alone for row in serving.measure(group, size, setup, advance)]
     if not rows:
         raise ValueError(f"no variant fits in {budget / 1e9:.3g} GB at batch {too_large[0]}")
+    bandwidth = serving.with_bandwidth_shares(rows, max(first_bandwidth, hardware.bandwidth()))
 
     names = [each.name for each in variants if each.name != serving.BASELINE]
     result = {
@@ -113,7 +115,7 @@ def time_serving(
         "activations": inputs and inputs.name,
         "embeddings": ends and ends.name,
         "kv": cached and cached.name,
-        "bandwidth_gb_s": setup.bandwidth / 1e9,
+        "bandwidth_gb_s": bandwidth / 1e9,
         "energy": meter.source if meter else "not measured",
         "rows": rows,
         "batches_that_fit_nothing": too_large,

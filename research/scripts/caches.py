@@ -18,7 +18,7 @@ def main(name: str = "HuggingFaceTB/SmolLM2-360M-Instruct") -> None:
     model = nf.llm.load_model(name, dtype="float32")
     _, plain = serving.variants(model, [nf.get_scheme("nvfp4")], None, None, None, lambda: None)
     variants = [plain, *(dataclasses.replace(plain, kv=nf.get_scheme(kv)) for kv in CACHES)]
-    setup = serving.Setup(PROMPT, TOKENS, ROUNDS, math.inf, math.nan, None)
+    setup = serving.Setup(PROMPT, TOKENS, ROUNDS, math.inf, None)
     rows = serving.measure(variants, 1, setup, lambda: None)
     for cache, row in zip(("plain", *CACHES), rows, strict=True):
         print(f"{cache}: {row['kv_bytes'] / 1e6:.0f} MB")
