@@ -11,9 +11,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
-# With this, JAX takes GPU memory as it needs it, and so several processes can use one card.
-SHARED_GPU = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-
 
 class Child:
     """A running command. Leaving its `with` block kills it and removes its temporary files.

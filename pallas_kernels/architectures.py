@@ -35,3 +35,8 @@ def shared_bytes(architecture: int) -> int:
 
 def has_tma(architecture: int) -> bool:
     return architecture >= HOPPER
+
+
+def converts_fp4(architecture: int) -> bool:
+    """Blackwell rounds two floats to E2M1 in one instruction."""
+    return architecture > HOPPER

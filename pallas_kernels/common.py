@@ -57,7 +57,7 @@ def wgmma_from_registers(accumulator: Any, a: jax.Array, b_smem: Any, stand_in: 
     jax 0.11.2 interprets a wgmma only on references, and staging `a` would add a fence.
     """
     if stand_in is not None:
-        return stand_in + plain_product(a, b_smem)
+        return plain_product(stand_in, a, b_smem)
     plgpu.wgmma(accumulator, a, b_smem.T)
     return None
 
@@ -70,6 +70,7 @@ def total(accumulator: Any, stand_in: Any) -> jax.Array:
     return accumulator[...] if stand_in is None else accumulator[...] + stand_in
 
 
-def plain_product(a: jax.Array, b_smem: Any) -> jax.Array:
-    """`a @ b.T` in float32, for the interpreter."""
-    return jnp.dot(a.astype(jnp.float32), b_smem[...].astype(jnp.float32).T, precision="highest")
+def plain_product(sums: jax.Array, a: jax.Array, b_smem: Any) -> jax.Array:
+    """`sums + a @ b.T` in float32, for the interpreter."""
+    a, b = a.astype(jnp.float32), b_smem[...].astype(jnp.float32)
+    return sums + jnp.dot(a, b.T, precision="highest")

@@ -18,6 +18,8 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, memref, vector
 
 THREADS = 128  # in a warpgroup
+# By a function's name, what `per_thread` emits in place of its body.
+_EMITTERS: dict[str, Callable[..., np.ndarray]] = {}
 
 
 def by_thread(count: int) -> Any:
@@ -36,6 +38,29 @@ def thread_zeros() -> jax.Array:
 
 def instruction(ptx: str, *words: Any) -> Any:
     return llvm.inline_asm(words[0].type, list(words), ptx, "=r" + ",r" * len(words))
+
+
+def emitted_as(emit: Callable[..., np.ndarray]) -> Callable[[Callable], Callable]:
+    """Give a function instructions of its own. Its body is then only for the interpreter.
+
+    `emit` takes and returns arrays of MLIR values, in the shapes of the function's arrays.
+    """
+
+    def register(function: Callable) -> Callable:
+        _EMITTERS[function.__name__] = emit
+        return jax.jit(function)
+
+    return register
+
+
+def for_each(ptx: str) -> Callable[..., np.ndarray]:
+    """Make an emitter that applies some PTX to each element of its broadcast operands."""
+
+    def emit(*operands: np.ndarray) -> np.ndarray:
+        each = np.broadcast(*operands)
+        return objects([instruction(ptx, *words) for words in each]).reshape(each.shape)
+
+    return emit
 
 
 def map_words(function: Callable[..., Any], fragments: Sequence[Any]) -> Any:
@@ -63,6 +88,41 @@ def look_up(table: Any, indices: jax.Array, interpret: bool, layout: Any = None)
         return map_words(load, [indices])
 
     return gather(table, indices)
+
+
+def largest_among_neighbours(words: jax.Array, count: int, interpret: bool) -> jax.Array:
+    """Give each thread the largest of the words that its run of `count` threads holds, one each."""
+    if interpret:
+        return words.reshape(-1, count).max(1).repeat(count)
+    result = plgpu.ShapeDtypeStruct(words.shape, jnp.uint32, layout=by_thread(1))
+
+    def in_a_warp(word: Any) -> Any:
+        for stage in range(count.bit_length() - 1):
+            word = arith.maxui(word, mgpu.utils.shfl_bfly(word, 1 << stage))
+        return word
+
+    @plgpu.inline_mgpu(arg_types=(by_thread(1),), return_type=result)
+    def shuffled(_: Any, words: Any) -> Any:
+        return map_words(in_a_warp, [words])
+
+    return shuffled(words)
+
+
+def as_bytes(words: jax.Array, interpret: bool) -> jax.Array:
+    """View words that lie `by_thread` as bytes. Mosaic has no bitcast that changes the width."""
+    if interpret:
+        return words.view(jnp.uint8)
+    count = words.size // THREADS
+    result = plgpu.ShapeDtypeStruct((4 * words.size,), jnp.uint8, layout=by_thread(4 * count))
+
+    @plgpu.inline_mgpu(arg_types=(by_thread(count),), return_type=result)
+    def viewed(_: Any, words: Any) -> Any:
+        narrow = ir.VectorType.get((4 * count,), ir.IntegerType.get_signless(8))
+        registers = objects([vector.bitcast(narrow, words.registers.item())])
+        layout = by_thread(4 * count).to_mgpu()
+        return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=False)
+
+    return viewed(words)
 
 
 def per_thread(
@@ -102,7 +162,8 @@ def per_thread(
     return emitted(*arrays)
 
 
-def _objects(values: Sequence[Any]) -> np.ndarray:
+def objects(values: Sequence[Any]) -> np.ndarray:
+    """Make a vector of MLIR values, which NumPy would otherwise try to look into."""
     return np.fromiter(values, object, len(values))
 
 
@@ -110,13 +171,13 @@ def _words(fragment: Any) -> np.ndarray:
     if not fragment.shape:
         return fragment.registers
     lanes = range(fragment.layout.vec_size)
-    return _objects([vector.extract(v, [], [i]) for v in fragment.registers.flat for i in lanes])
+    return objects([vector.extract(v, [], [i]) for v in fragment.registers.flat for i in lanes])
 
 
 def _fragment(words: np.ndarray) -> Any:
     joined = vector.from_elements(ir.VectorType.get((words.size,), _word()), list(words.flat))
     layout = by_thread(words.size).to_mgpu()
-    return mgpu.FragmentedArray(_registers=_objects([joined]), _layout=layout, _is_signed=False)
+    return mgpu.FragmentedArray(_registers=objects([joined]), _layout=layout, _is_signed=False)
 
 
 def _word() -> Any:
@@ -125,7 +186,7 @@ def _word() -> Any:
 
 def _constants(values: np.ndarray) -> np.ndarray:
     bits = values.view(np.int32).flat
-    return _objects([mgpu.c(int(each), _word()) for each in bits]).reshape(values.shape)
+    return objects([mgpu.c(int(each), _word()) for each in bits]).reshape(values.shape)
 
 
 def _ptx(opcode: str) -> Callable[..., Any]:
@@ -139,7 +200,10 @@ def _compare(predicate: str) -> Callable[..., Any]:
 
 
 # A float lives in a register as its bits.
-_FLOAT = {name: _ptx(f"{name}.rn.f32") for name in ("add", "sub", "mul", "div")}
+_FLOAT = {
+    **{name: _ptx(f"{name}.rn.f32") for name in ("add", "sub", "mul", "div")},
+    **{name: _ptx(f"{name}.f32") for name in ("abs", "neg", "min")},
+}
 _UNSIGNED = {
     "add": arith.addi,
     "sub": arith.subi,
@@ -149,8 +213,7 @@ _UNSIGNED = {
     "xor": arith.xori,
     "min": arith.minui,
     "max": arith.maxui,
-    "not": _ptx("not.b32"),
-    "clz": _ptx("clz.b32"),
+    "population_count": llvm.intr_ctpop,
     "shift_left": _ptx("shl.b32"),
     "shift_right_logical": _ptx("shr.u32"),
     "convert_element_type": lambda flag: arith.extui(_word(), flag),
@@ -170,8 +233,8 @@ def _evaluated(jaxpr: Any, arguments: Sequence[np.ndarray]) -> list[np.ndarray]:
 
     for equation in jaxpr.eqns:
         operands = [read(x) for x in equation.invars]
-        if equation.params.get("name") == "quotients":
-            results = [_quotients(operands[0], operands[1].item())]
+        if emit := _EMITTERS.get(equation.params.get("name")):
+            results = [emit(*operands)]
         elif equation.primitive.name == "jit":
             results = _evaluated(equation.params["jaxpr"].jaxpr, operands)
         else:
@@ -180,23 +243,9 @@ def _evaluated(jaxpr: Any, arguments: Sequence[np.ndarray]) -> list[np.ndarray]:
     return [read(x) for x in jaxpr.outvars]
 
 
-def _quotients(dividends: np.ndarray, divisor: Any) -> np.ndarray:
-    """Correctly rounded in four instructions each, where `div.rn` takes twelve and a branch.
-
-    One correction of a product by the rounded reciprocal is enough (Brisebarre, Muller and Raina,
-    2004). The divisor is first scaled to between 1 and 2, so that no remainder underflows.
-    """
-    exponent, one, top, sign = _constants(np.array([0xFF, 127, 254, 256], np.uint32) << 23)
-    multiply, fused = _FLOAT["mul"], _ptx("fma.rn.f32")
-    power = arith.subi(top, arith.andi(divisor, exponent))
-    divisor = multiply(divisor, power)
-    reciprocal, negated = _FLOAT["div"](one, divisor), arith.xori(divisor, sign)
-
-    def quotient(dividend: Any) -> Any:
-        estimate = multiply(scaled := multiply(dividend, power), reciprocal)
-        return fused(fused(estimate, negated, scaled), reciprocal, estimate)
-
-    return _objects([*map(quotient, dividends)])
+def _is_short_constant(count: Any) -> bool:
+    made_by = getattr(count.owner, "opview", count.owner)
+    return isinstance(made_by, arith.ConstantOp) and 0 <= ir.IntegerAttr(made_by.value).value < 32
 
 
 def _applied(equation: Any, operands: list[np.ndarray]) -> np.ndarray:
@@ -211,6 +260,8 @@ def _applied(equation: Any, operands: list[np.ndarray]) -> np.ndarray:
         case "slice":
             bounds = params["start_indices"], params["limit_indices"]
             return operands[0][tuple(map(slice, *bounds, params["strides"] or [1] * len(shape)))]
+        case "transpose":
+            return operands[0].transpose(params["permutation"])
         case "concatenate":
             return np.concatenate(operands, params["dimension"])
         case "broadcast_in_dim":
@@ -221,11 +272,11 @@ def _applied(equation: Any, operands: list[np.ndarray]) -> np.ndarray:
         case "reduce_max" | "reduce_sum":
             combine = arith.maxui if name == "reduce_max" else arith.addi
             last = np.moveaxis(operands[0], params["axes"][0], -1).reshape(math.prod(shape), -1)
-            return _objects([functools.reduce(combine, row) for row in last]).reshape(shape)
+            return objects([functools.reduce(combine, row) for row in last]).reshape(shape)
     last = equation.invars[-1]
     arithmetic = last.aval.dtype == jnp.float32 and name != "select_n"
     operation = (_FLOAT if arithmetic else _UNSIGNED)[name]
-    if getattr(last, "val", 32) < 32:
-        operation = _BY_CONSTANT.get(name, operation)
+    if name in _BY_CONSTANT and all(map(_is_short_constant, operands[-1].flat)):
+        operation = _BY_CONSTANT[name]
     each = zip(*(np.broadcast_to(x, shape).flat for x in operands), strict=True)
-    return _objects([operation(*words) for words in each]).reshape(shape)
+    return objects([operation(*words) for words in each]).reshape(shape)

@@ -11,17 +11,6 @@ PROOF = "the proof"  # the key of a trial that must pass before any setting is e
 
 
 @dataclasses.dataclass(frozen=True)
-class Workload:
-    """What to measure, and how hard."""
-
-    shapes: tuple[Shape, ...]
-    rows: tuple[int, ...]
-    calls: int
-    kinds: tuple[str, ...] = ()
-    interpret: bool = False
-
-
-@dataclasses.dataclass(frozen=True)
 class Sweep:
     """Trials of one kernel on one shape. Each trial has a result for each of `rows`.
 
@@ -57,14 +46,16 @@ def run(
 
 
 def verdict(outcomes: dict[Any, Outcome], index: int) -> dict[str, Any]:
-    """The fastest right setting, enabled if it beats XLA."""
+    """The fastest right setting, enabled if it beats XLA. Lack of memory is no verdict."""
     times = {key: _microseconds(each, index) for key, each in outcomes.items() if key != PROOF}
     xla_us, proved = times.pop(None), PROOF not in outcomes or not outcomes[PROOF].failure
     right = {config: us for config, us in times.items() if us and proved}
     best = min(right, key=right.__getitem__, default=None)
+    enabled = bool(best and xla_us and right[best] < xla_us)
     return {
         "config": best and dataclasses.asdict(best),
-        "enabled": bool(best and xla_us and right[best] < xla_us),
+        "enabled": enabled,
+        "lacked_memory": not enabled and any(each.lacked_memory for each in outcomes.values()),
         "kernel_us": best and right[best],
         "xla_us": xla_us,
         "failures": [f"{k or 'XLA'} {o.failure}" for k, o in outcomes.items() if o.failure],
@@ -84,14 +75,6 @@ def speedups(outcomes: dict[Any, Outcome], index: int) -> dict[str, Any]:
         "speedup": {peer: us and round(peer_us / us, 2) for peer, peer_us in peers.items()},
         "failures": [outcome.failure for outcome in outcomes.values() if outcome.failure],
     }
-
-
-def dense_product(x: Any, w: Any) -> Any:
-    return x @ w
-
-
-def transposed_product(x: Any, w: Any) -> Any:
-    return x @ w.T
 
 
 def _distinct(sweeps: Sequence[Sweep]) -> list[Trial]:

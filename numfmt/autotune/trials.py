@@ -6,6 +6,8 @@ import functools
 import multiprocessing
 import os
 import pickle
+import re
+import signal
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -17,13 +19,18 @@ import jax
 import numpy as np
 
 from numfmt.autotune.timing import Timing, seconds_per_call
-from numfmt.child import SHARED_GPU, Child
+from numfmt.child import Child
+from numfmt.ops.gpu import cards
+from numfmt.ops.gpu.kernel import mismatch
 from numfmt.quant.qarray import leaf_bytes
 
 COMPILE_SECONDS = 150
 RUN_SECONDS = 20
 _ROTATED_BYTES = 250e6  # five times an H100's L2 cache
 _MOST_CHILDREN = 16  # each holds a CUDA context
+_OUT_OF_MEMORY = re.compile(
+    "RESOURCE_EXHAUSTED|MemoryError|out.of.memory|ALLOC_FAILED", re.IGNORECASE
+)
 _SERVE = [sys.executable, "-P", "-c", f"import sys, {__name__} as m; m.serve(int(sys.argv[1]))"]
 
 
@@ -53,22 +60,17 @@ class Outcome:
     timings: Sequence[Timing | None]
     failure: str | None
 
+    @property
+    def lacked_memory(self) -> bool:
+        """Whether the failure is the machine's, and so no verdict on what was tried."""
+        return bool(_OUT_OF_MEMORY.search(self.failure or ""))
+
 
 def save_problem(path: Path, xs: Sequence[Any], w: Any, expected: Sequence[Any]) -> Path:
     """`path` must be in a private temporary folder, since the children unpickle it."""
     with path.open("wb") as file:
         pickle.dump(jax.device_get((xs, w, expected)), file, pickle.HIGHEST_PROTOCOL)
     return path
-
-
-def mismatch(actual: Any, expected: Any) -> float:
-    """The worst error, relative to the expected value plus the typical one. NaN if any is."""
-
-    def worst(a: Any, b: Any) -> np.floating:
-        a, b = np.asarray(a).astype(np.float32), np.asarray(b).astype(np.float32)
-        return np.max(np.abs(a - b) / (np.abs(b) + np.sqrt(np.mean(b * b))))
-
-    return float(np.max(jax.tree.leaves(jax.tree.map(worst, actual, expected))))
 
 
 def children_at_once() -> int:
@@ -80,33 +82,52 @@ def run_trials(
 ) -> list[Outcome]:
     """Compile as many trials at once as there are cores; then they take turns on the device."""
     outcomes = []
-    at_once = children_at_once()
+    in_children = cards.can_be_shared(cards.in_use())
+    at_once = children_at_once() if in_children else 1
     for first in range(0, len(trials), at_once):
-        with contextlib.ExitStack() as stack:
-            children = [_Worker(trial, stack) for trial in trials[first : first + at_once]]
-            deadline = time.monotonic() + COMPILE_SECONDS
-            for child in children:
-                child.receive("compiling", deadline - time.monotonic())
-            errors = [child.ask("check") for child in children]
-            samples = [[child.ask("time") for child in children] for _ in range(rounds)]
-        for child, error, *times in zip(children, errors, *samples, strict=True):
-            outcomes.append(child.outcome(error, times))
+        group = trials[first : first + at_once]
+        for trial, outcome in zip(group, _in_turns(group, rounds, in_children), strict=True):
+            if outcome.lacked_memory and len(group) > 1:  # The others may have taken it.
+                (outcome,) = _in_turns([trial], rounds, in_children)
+            outcomes.append(outcome)
             on_trial()
     return outcomes
 
 
-class _Worker:
-    """A child process that has compiled one trial, and checks or times it on request."""
+def _in_turns(trials: Sequence[Trial], rounds: int, in_children: bool) -> list[Outcome]:
+    with contextlib.ExitStack() as stack:
+        workers = [_Worker(trial, stack, in_children) for trial in trials]
+        deadline = time.monotonic() + COMPILE_SECONDS
+        for worker in workers:
+            worker.receive("compiling", deadline - time.monotonic())
+        errors = [worker.ask("check") for worker in workers]
+        samples = [[worker.ask("time") for worker in workers] for _ in range(rounds)]
+    each = zip(workers, errors, *samples, strict=True)
+    return [worker.outcome(error, times) for worker, error, *times in each]
 
-    def __init__(self, trial: Trial, stack: contextlib.ExitStack) -> None:
+
+class _Worker:
+    """A child that has compiled one trial, and checks or times it on request.
+
+    A card in exclusive mode admits no child, so there a thread takes its place.
+    """
+
+    def __init__(self, trial: Trial, stack: contextlib.ExitStack, is_child: bool) -> None:
         self.trial = trial
         self.failure = ""
+        self.process: Child | None = None
         self.pipe, far_end = multiprocessing.Pipe()
         stack.enter_context(self.pipe)
+        device = cards.in_use()
         with far_end:
-            command = [*_SERVE, str(far_end.fileno())]
-            child = Child(command, environment=SHARED_GPU, pass_fds=[far_end.fileno()])
-            self.process = stack.enter_context(child)
+            if is_child:
+                command = [*_SERVE, str(far_end.fileno())]
+                child = Child(
+                    command, environment=cards.environment(device), pass_fds=[far_end.fileno()]
+                )
+                self.process = stack.enter_context(child)
+            else:
+                cards.in_a_thread(device, functools.partial(serve, os.dup(far_end.fileno())))
             self.pipe.send(trial)
 
     def ask(self, request: str) -> Any:
@@ -120,11 +141,19 @@ class _Worker:
         try:
             answer = self.pipe.recv() if self.pipe.poll(max(seconds, 0)) else "timed out"
         except (EOFError, OSError):
-            answer = "crashed"
+            answer = self._last_words()
         if isinstance(answer, str):
             self.failure = f"while {activity}: {answer}"
-            self.process.kill()
+            if self.process:
+                self.process.kill()
         return answer
+
+    def _last_words(self) -> str:
+        if self.process is None:
+            return "crashed"
+        if self.process.wait(RUN_SECONDS) == -signal.SIGKILL:
+            return "killed, as by a system that is out of memory"
+        return " ".join(["crashed", *self.process.stderr.strip()[-500:].splitlines()[-3:]])
 
     def outcome(self, errors: list[float], rounds: list[list[float]]) -> Outcome:
         if self.failure:
@@ -154,7 +183,8 @@ def serve(descriptor: int) -> None:
             else:
                 pipe.send([_warm_seconds(program, trial.calls) for program in programs])
     except Exception as error:  # whatever it is, the parent records it and goes on
-        pipe.send(f"{type(error).__name__}: {error}"[:500])
+        with contextlib.suppress(OSError):  # unless it has finished, and closed the pipe
+            pipe.send(f"{type(error).__name__}: {error}"[:500])
 
 
 def _compiled(trial: Trial) -> tuple[list[Callable[[], Any]], list[Any], list[Callable[[], Any]]]:

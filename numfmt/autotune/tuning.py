@@ -1,18 +1,25 @@
-"""Tune every kernel on the GPU at hand, and time the result against its peers."""
+"""Tune every kernel on the GPU at hand."""
 
-import dataclasses
+import contextlib
+import functools
+import secrets
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from numfmt.autotune import lossless, sweeps, training, weight_only
-from numfmt.ops import tuning_record
-from numfmt.ops.backends.pallas import why_not_on
+import jax
+import numpy as np
+
+from numfmt.autotune import sweeps, table
+from numfmt.autotune.sweeps import PROOF, Sweep
+from numfmt.autotune.trials import Trial, save_problem
+from numfmt.ops.gpu import tuning_record
+from numfmt.ops.gpu.kernel import Kernel, Workload
 from numfmt.reporting import Parts, Progress, Report, Stage, Table, number, stages
 from pallas_kernels import architectures
 
-# Each has workloads ON_GPU and REHEARSAL, and sweeps `for_tuning` and `against_peers`.
-FAMILIES = weight_only, training, lossless
+REHEARSAL = Workload(256, 128, rows=(8,), calls=1)
 
 
 class Tuning(Report):
@@ -49,40 +56,88 @@ def tune(*, progress: Progress | None = None) -> Report:
         raise ValueError(f"there is nothing to tune: {obstacle}")
     if obstacle := tuning_record.why_not_writable():
         raise ValueError(obstacle)
-    stage, cases, failures = stages(progress), [], []
-    for kernel in kernels():
+    cases, failures = [], []
+    for name, kernel in table.tuned(architectures.target()).items():
         try:
-            cases += tuned(kernel, stage)
+            cases += tuned(kernel, stages(progress))
         except Exception as error:  # the other kernels still get their turn
-            failures.append(f"{kernel}: {type(error).__name__}: {error}"[:500])
-    record = tuning_record.identity() | {"cases": cases, "failures": failures}
-    tuning_record.save(record)
-    return Tuning(record)
+            failures.append(f"{name}: {type(error).__name__}: {error}"[:500])
+    return Tuning(saved(cases, failures))
 
 
-def kernels(rehearse: bool = False) -> dict[str, tuple[Any, sweeps.Workload]]:
-    """Those that this GPU runs, each with its family. A rehearsal has the interpreter's few."""
-    workloads = ((each, each.REHEARSAL if rehearse else each.ON_GPU) for each in FAMILIES)
-    return {
-        kind: (family, dataclasses.replace(workload, kinds=(kind,)))
-        for family, workload in workloads
-        for kind in workload.kinds
-        if not why_not_on(architectures.target(rehearse), kind)
+def saved(cases: list[dict[str, Any]], failures: list[str]) -> tuning_record.Record:
+    """Save the cases that reached a verdict, in place of those for the same kernel and shape."""
+
+    def place(case: dict[str, Any]) -> tuple:
+        return case["kernel"], case["rows"], case["inputs"], case["outputs"]
+
+    earlier = []
+    with contextlib.suppress(ValueError):  # A damaged record is replaced.
+        earlier = (tuning_record.load() or {}).get("cases", [])
+    judged = [case for case in cases if not case.get("lacked_memory")]
+    unjudged = [
+        "{kernel} at {rows} rows of {inputs}x{outputs} ran out of memory, so has no verdict".format(
+            **case
+        )
+        for case in cases
+        if case.get("lacked_memory")
+    ]
+    by_place = {place(case): case for case in (*earlier, *judged)}
+    record = tuning_record.identity() | {
+        "cases": [*by_place.values()],
+        "failures": failures + unjudged,
     }
+    tuning_record.save(record)
+    return record
 
 
-def tuned(kernel: str, stage: Stage, rehearse: bool = False) -> list[dict[str, Any]]:
-    """The kernel's cases for the record."""
-    return _cases(kernel, "for_tuning", sweeps.verdict, stage, rehearse)
-
-
-def against_peers(kernel: str, stage: Stage, rehearse: bool = False) -> list[dict[str, Any]]:
-    return _cases(kernel, "against_peers", sweeps.speedups, stage, rehearse)
-
-
-def _cases(kernel: str, purpose: str, judge: Any, stage: Stage, rehearse: bool) -> list[Any]:
-    family, workload = kernels(rehearse)[kernel]
+def tuned(kernel: Kernel, stage: Stage, rehearse: bool = False) -> list[dict[str, Any]]:
+    """Return the kernel's cases for the record. A rehearsal has one, on the interpreter."""
     with tempfile.TemporaryDirectory() as folder:
-        held = getattr(family, purpose)(workload, Path(folder))
-        advance = stage(f"Tuning {kernel}", sweeps.trial_count(held))
-        return sweeps.run(held, judge, 1 if rehearse else 3, advance)
+        true = save_problem(Path(folder, "proof"), [np.float32(1)], np.float32(1), [np.float32(1)])
+        proof = kernel.proof(rehearse)
+        shared = {PROOF: Trial(functools.partial(_proved, proof), true, 0, 1)} if proof else {}
+        held = [
+            _sweep(kernel, workload, shared, Path(folder, str(index)), rehearse)
+            for index, workload in enumerate([REHEARSAL] if rehearse else kernel.workloads)
+        ]
+        advance = stage(f"Tuning {kernel.name}", sweeps.trial_count(held))
+        return sweeps.run(held, sweeps.verdict, 1 if rehearse else 3, advance)
+
+
+def fresh_problem(kernel: Kernel, workload: Workload) -> tuple[list[Any], Any, list[Any]]:
+    """Draw an `x` for each count of rows and one `w`, and compute the right results."""
+    shape = workload.inputs, workload.outputs
+    key = jax.random.key(secrets.randbits(31))
+    w = kernel.operands((1, *shape), key)[1]
+    xs = [kernel.operands((rows, workload.inputs, 1), key)[0] for rows in workload.rows]
+    return xs, w, [kernel.reference(x, w) for x in xs]
+
+
+def _sweep(
+    kernel: Kernel, workload: Workload, shared: dict[Any, Trial], folder: Path, interpret: bool
+) -> Sweep:
+    folder.mkdir()
+    xs, w, expected = fresh_problem(kernel, workload)
+    shape = workload.inputs, workload.outputs
+    configs = kernel.candidates((min(workload.rows), *shape), architectures.target(interpret))
+    # Most settings share a layout, and a weight is too large to write once for each.
+    problems: dict[Any, Path] = {}
+    trials = dict(shared)
+    for config in None, *configs:
+        lay_out = jax.jit(functools.partial(kernel.laid_out, config=config))
+        layout = jax.tree.structure(lay_out.eval_shape(w))
+        if layout not in problems:
+            problems[layout] = save_problem(folder / str(len(problems)), xs, lay_out(w), expected)
+        trials[config] = Trial(
+            functools.partial(kernel.run, config=config, interpret=interpret),
+            problems[layout],
+            kernel.tolerance,
+            workload.calls if config else min(workload.calls, 2),
+            config and kernel.twin(config, interpret),
+        )
+    return Sweep(kernel.name, shape, workload.rows, trials)
+
+
+def _proved(proof: Callable[[], jax.Array], *_: Any) -> jax.Array:
+    return proof()

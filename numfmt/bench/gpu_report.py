@@ -13,9 +13,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from numfmt.autotune import tuning
 from numfmt.bench import children, gpu_stages
 from numfmt.bench.gpu_stages import STAGES
-from numfmt.ops import tuning_record
+from numfmt.ops.gpu import cards, tuning_record
 
 Report = dict[str, Any]
 
@@ -51,10 +52,25 @@ def run_stage(name: str, report: Report, save: Callable[[], None]) -> bool:
         results[case] = result
         part["left"] = [each for each in part["left"] if each != case]
         save()
-        print(f"{name} {case}, {result['seconds']} s:", *result["failures"] or ["ok"], flush=True)
+        print(
+            f"{name} {case}, {result['seconds']} s:",
+            *result["failures"] or [_passed(result)],
+            flush=True,
+        )
     if part["left"]:
         print(f"{name}: {len(part['left'])} cases are left; run it again to go on", flush=True)
     return bool(cases) and not part["left"] and not any(results[c]["failures"] for c in cases)
+
+
+def _passed(result: dict[str, Any]) -> str:
+    words = ["ok"]
+    if "error" in result:
+        words.append(f"off by {result['error']:.1e}")
+    if (share := result.get("as_predicted")) is not None:
+        words.append(
+            "every bit as predicted" if share == 1 else f"{1 - share:.2%} not as predicted"
+        )
+    return ", ".join(words)
 
 
 def keep_record(report: Report, folder: Path) -> None:
@@ -62,7 +78,8 @@ def keep_record(report: Report, folder: Path) -> None:
     tuned = report.get("tuning", {}).get("results", {}).values()
     cases = [case for result in tuned for case in result.get("cases", [])]
     if cases and not report["rehearsal"]:
-        saved = tuning_record.save(tuning_record.identity() | {"cases": cases, "failures": []})
+        tuning.saved(cases, [])
+        saved = tuning_record.cache_path()
         (folder / saved.name).write_bytes(saved.read_bytes())
 
 
@@ -81,6 +98,8 @@ def main() -> int:
     obstacle = (
         tuning_record.why_no_interpreter() if options.rehearse else tuning_record.why_no_kernels()
     )
+    if not obstacle and not cards.can_be_shared(cards.in_use()):
+        obstacle = "each case needs a process of its own, and this GPU admits no second one"
     if obstacle:
         parser.exit(2, f"make gpu: {obstacle}\n")
     path, report = options.report, opened(options.report, options.rehearse)

@@ -8,9 +8,12 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from numfmt.autotune import checks, tuning
+from numfmt.autotune import table, tuning
+from numfmt.autotune.predictions import product_on
 from numfmt.autotune.trials import children_at_once
+from numfmt.bench import gpu_peers
 from numfmt.bench.children import Limits, Result
+from numfmt.ops.gpu import checks
 from numfmt.reporting import stages
 from pallas_kernels import architectures
 
@@ -26,14 +29,15 @@ class Stage(NamedTuple):
 
 
 def _smoke_cases(rehearse: bool) -> list[str]:
-    names = checks.checks(architectures.target(rehearse))
-    once = [name for name in names if not name.endswith("_experts") or name == "nvfp4_experts"]
-    return once[:1] if rehearse else once
+    names = [*table.checked(architectures.target(rehearse))]
+    return names[:1] if rehearse else names
 
 
 def _smoke(name: str, rehearse: bool) -> Result:
-    checks.check(name, rehearse)
-    return {"failures": []}
+    """Run a first-use check. The interpreter sums as no card does, so it matches fewer bits."""
+    architecture = architectures.target(rehearse)
+    found = checks.check(table.checked(architecture)[name], rehearse, product_on(architecture))
+    return {"failures": [], **found._asdict()}
 
 
 def test_cases(rehearse: bool) -> list[str]:
@@ -71,12 +75,22 @@ def _test(name: str, rehearse: bool) -> Result:
     return {"failures": failures or [f"pytest ended with status {status}"] * bool(status)}
 
 
-def _swept(sweep: Callable[..., list[dict[str, Any]]]) -> Callable[[str, bool], Result]:
-    def run(kernel: str, rehearse: bool) -> Result:
-        cases = sweep(kernel, stages(None), rehearse)
-        return {"cases": cases, "failures": sorted({f for c in cases for f in c["failures"]})}
+def _tuning_cases(rehearse: bool) -> list[str]:
+    names = [*table.tuned(architectures.target(rehearse))]
+    return ["mxfp4", "fixed", "fp8_product", names[-1]] if rehearse else names
 
-    return run
+
+def _tuning(name: str, rehearse: bool) -> Result:
+    kernel = table.tuned(architectures.target(rehearse))[name]
+    return _with_failures(tuning.tuned(kernel, stages(None), rehearse))
+
+
+def _benchmark(name: str, rehearse: bool) -> Result:
+    return _with_failures(gpu_peers.timed(name, rehearse))
+
+
+def _with_failures(cases: list[dict[str, Any]]) -> Result:
+    return {"cases": cases, "failures": sorted({f for case in cases for f in case["failures"]})}
 
 
 def _serving(model: str, rehearse: bool) -> Result:
@@ -88,10 +102,10 @@ def _serving(model: str, rehearse: bool) -> Result:
 
 # Timed cases have the GPU to themselves.
 STAGES = {
-    "smoke": Stage(_smoke_cases, _smoke, Limits(60, 80, children_at_once())),
+    "smoke": Stage(_smoke_cases, _smoke, Limits(90, 180, children_at_once())),
     "tests": Stage(test_cases, _test, Limits(150, 420, children_at_once())),
-    "tuning": Stage(tuning.kernels, _swept(tuning.tuned), Limits(400, 460, 1)),
-    "benchmarks": Stage(tuning.kernels, _swept(tuning.against_peers), Limits(300, 460, 1)),
+    "tuning": Stage(_tuning_cases, _tuning, Limits(400, 460, 1)),
+    "benchmarks": Stage(gpu_peers.cases, _benchmark, Limits(300, 460, 1)),
     "serving": Stage(
         lambda rehearse: ["tiny" if rehearse else "1B"], _serving, Limits(400, 460, 1)
     ),

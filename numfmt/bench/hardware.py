@@ -40,7 +40,7 @@ def _nvml() -> Meter | None:
     except ImportError:
         return None
     try:
-        address = _pci_address(jax.devices()[0].local_hardware_id)
+        address = _pci_address(jax.local_devices()[0].local_hardware_id)
         pynvml.nvmlInit()
         card = pynvml.nvmlDeviceGetHandleByPciBusId(address)
         pynvml.nvmlDeviceGetTotalEnergyConsumption(card)

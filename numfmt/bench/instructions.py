@@ -9,25 +9,30 @@ import jax
 import jax.numpy as jnp
 
 from numfmt.bench.offline import MachineCode, is_product, machine_code
-from numfmt.ops import tuning_record
-from numfmt.ops.backends.pallas import untuned_config, why_not_on
+from numfmt.ops.backends.weight_kernels import Quantized
+from numfmt.ops.gpu import tuning_record
+from numfmt.training import block_kernels, kernel_choice, presets
 from pallas_kernels import architectures
-from pallas_kernels.block_scaled.blocks import Recipe
+from pallas_kernels.block_scaled.config import BAND
 from pallas_kernels.weight_only.config import TILE_INPUTS, TILE_OUTPUTS
 from pallas_kernels.weight_only.layout import FLOAT_KINDS, Kind, Layout
-from pallas_kernels.weight_only.lossless_layout import Lists, LosslessLayout
+from pallas_kernels.weight_only.lossless_layout import LosslessLayout
 from pallas_kernels.weight_only.plan import AnyLayout, fitted
 
 Row = dict[str, Any]
 _INPUTS, _OUTPUTS, _EXPERTS = 8192, 28672, 8
 _STEPS, _GROUPS = _INPUTS // TILE_INPUTS, _OUTPUTS // TILE_OUTPUTS
-# At full bandwidth an H100 can issue about 1.1 instructions for each bit. `tiered` is not so bound.
-_BUDGETS = {"fp8": 8, "int8": 8, "fixed": 10, "tiered": 32}
+# At full bandwidth an H100 can issue about 1.1 instructions for each bit.
+_BUDGETS = {"fp8": 8, "int8": 8, "fixed": 10}
+_ROLES = "activations", "weights", "gradients"
+_RECIPES = {"mxfp4": presets.MXFP4Scaling(), "nvfp4": presets.NVFP4Scaling()}
 _CASTS = {
-    "mxfp8 cast": Recipe(jnp.float8_e4m3fn),
-    "nvfp4 cast of weights": Recipe(square=True),
-    "nvfp4 cast of activations": Recipe(signs=0x5A3C),
-    "nvfp4 cast of gradients": Recipe(stochastic=True, signs=0x5A3C),
+    "mxfp8 cast": kernel_choice.block_casts(presets.MXFP8Scaling())[0],
+    **{
+        f"{name} cast of {role}": cast
+        for name, recipe in _RECIPES.items()
+        for role, cast in zip(_ROLES, kernel_choice.block_casts(recipe), strict=True)
+    },
 }
 _of = jax.ShapeDtypeStruct
 
@@ -50,12 +55,12 @@ def forms(architecture: int) -> list[Callable[[], Row]]:
     for mma in (False, True) if architecture == architectures.HOPPER else (True,):
         layouts: list[AnyLayout] = [*map(Layout, get_args(Kind)), LosslessLayout("fixed")]
         cases = [(layout, rows) for layout in layouts for rows in (1, 16, 2048)]
-        cases += [(LosslessLayout("tiered"), 1)] * (not mma) + [(LosslessLayout("bf16"), 1)]
+        cases += [(LosslessLayout("bf16"), 1)]
         cases += [(Layout("int4", int4_group=32, float16_scales=True), 16)]
         cases += [(Layout(kind, lookup=True), 16) for kind in FLOAT_KINDS]
         found += [functools.partial(count, *case, architecture, mma) for case in cases]
         found.append(functools.partial(count, Layout("nvfp4"), 16, architecture, mma, True))
-    if not why_not_on(architecture, "nvfp4_training"):
+    if architectures.has_tma(architecture):
         found += [functools.partial(count_cast, name, architecture) for name in _CASTS]
     return found
 
@@ -63,7 +68,7 @@ def forms(architecture: int) -> list[Callable[[], Row]]:
 def count(layout: AnyLayout, rows: int, architecture: int, mma: bool, experts: bool = False) -> Row:
     from pallas_kernels.weight_only import kernel
 
-    config = untuned_config(rows, _INPUTS, _OUTPUTS, mma)
+    config = Quantized(layout.kind, portable=mma).default((rows, _INPUTS, _OUTPUTS), architecture)
     stack = (_EXPERTS,) * experts
     operands = [
         _of((*stack, rows, _INPUTS), jnp.bfloat16),
@@ -71,16 +76,14 @@ def count(layout: AnyLayout, rows: int, architecture: int, mma: bool, experts: b
         _of((*stack, _STEPS, _GROUPS, layout.tile_words), jnp.uint32),
         _of((*stack, _OUTPUTS), jnp.float32),
     ]
-    stream = _of((2**26,), jnp.uint32), _of((_STEPS, _GROUPS), jnp.int32)
-    patches = _of((2**16,), jnp.uint32)
-    lists = {"fixed": Lists(patches), "tiered": Lists(patches, *stream)}.get(layout.kind)  # type: ignore[arg-type]
+    patches = _of((2**16,), jnp.uint32) if layout.kind == "fixed" else None
 
-    def launch(lists: Lists | None, *operands: Any) -> jax.Array:
+    def launch(patches: jax.Array | None, *operands: Any) -> jax.Array:
         if experts:
             return kernel.grouped_matmul(*operands, layout, config)  # type: ignore[call-arg]
-        return kernel.matmul(*operands, layout, config, lists=lists)  # type: ignore[call-arg, misc]
+        return kernel.matmul(*operands, layout, config, patches=patches)  # type: ignore[call-arg, misc]
 
-    code = machine_code(launch, lists, *operands, architecture=architecture)
+    code = machine_code(launch, patches, *operands, architecture=architecture)
     # A thread gives a product 8 weights. An mma covers 8 rows, and a wgmma all.
     products = sum(n for op, n in code.main_loop.items() if is_product(op) and "BF16" in op)
     height = fitted(config, layout, rows, _STEPS, _GROUPS, architecture).rows if mma else 8
@@ -97,14 +100,19 @@ def count(layout: AnyLayout, rows: int, architecture: int, mma: bool, experts: b
 
 def count_cast(name: str, architecture: int) -> Row:
     """All its instructions over the values that a thread has in a band, which bounds the loop's."""
-    from pallas_kernels.block_scaled.cast import cast
+    from pallas_kernels.block_scaled.cast import SETTINGS, cast
 
-    operands = _of((_INPUTS, _INPUTS), jnp.bfloat16), _of((2, 5), jnp.uint32)
-    launch = functools.partial(cast, recipe=_CASTS[name])
+    uses = _CASTS[name].uses
+    by_copy = {1 - use.axis: block_kernels.rule_of(use.cast) for use in uses}
+    launch = functools.partial(cast, rules=(by_copy[0], by_copy[1]), counted=1 - uses[0].axis)
+    operands = _of((_INPUTS, _INPUTS), jnp.bfloat16), _of((2, SETTINGS), jnp.uint32)
     code = machine_code(launch, *operands, architecture=architecture)
-    each = code.main_loop.total() / _CASTS[name].block
+    each = code.main_loop.total() / BAND
     row = {"kernel": name, "body": "", "decoder": "", "rows": _INPUTS, "instructions": each}
-    return row | {"budget": None} | _resources(code)
+    # Without Blackwell's conversion, rounding to the nearest FP4 takes 7 for each copy.
+    nearest = 40 if architectures.converts_fp4(architecture) or "fp8" in name else 54
+    is_stochastic = any(use.cast.rounding == "stochastic" for use in uses)
+    return row | {"budget": 80 if is_stochastic else nearest} | _resources(code)
 
 
 def _resources(code: MachineCode) -> Row:

@@ -199,12 +199,12 @@ def _scaled_sums(
     if stretch >= length:
         scale = _outer_scale(a, b)
         sums = _sums(product, a, b, jnp.where(scale == 1, c, zeros), seed)
-        return jnp.where(scale == 1, sums, _added(sums, scale, c))
+        return jnp.where(scale == 1, sums, added_with_scale(sums, scale, c))
 
     def step(total: jax.Array, each: tuple[jax.Array, Operand, Operand]) -> jax.Array:
         index, a, b = each
         sums = _sums(product, a, b, zeros, reference.nth_seed(seed, index))
-        return _added(sums, _outer_scale(a, b), total)
+        return added_with_scale(sums, _outer_scale(a, b), total)
 
     def in_stretches(operand: Operand, axis: int) -> Operand:
         def cut(x: jax.Array) -> jax.Array:
@@ -233,7 +233,7 @@ def _outer_scale(a: Operand, b: Operand) -> jax.Array:
     return arithmetic.compute(Arithmetic(FP32), "mul", None, rows, columns)
 
 
-def _added(sums: jax.Array, scale: jax.Array, total: jax.Array) -> jax.Array:
+def added_with_scale(sums: jax.Array, scale: jax.Array, total: jax.Array) -> jax.Array:
     """Compute `sums * scale + total` in float32, with one rounding."""
     return arithmetic.rounded(
         Arithmetic(FP32), multiply_add(split(sums), split(scale), total), None

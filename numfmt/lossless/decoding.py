@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from numfmt.lossless import runs
 from numfmt.lossless.layouts import GROWABLE, lanes_and_runs, leaf_types, matrix_shape
+from numfmt.lossless.runs import RUN
 from numfmt.quant.leaves import check_dtype, check_shape
-from pallas_kernels.lossless import runs
-from pallas_kernels.lossless.runs import RUN
 
 if TYPE_CHECKING:
     from numfmt.lossless.array import Compressed

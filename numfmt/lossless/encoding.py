@@ -11,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from numfmt.lossless import runs
 from numfmt.lossless.array import Compressed
 from numfmt.lossless.entropy import by_field, code_counts
 from numfmt.lossless.layouts import UNUSED, lanes_and_runs, leaf_types, matrix_shape
+from numfmt.lossless.runs import RUN
 from numfmt.quant.platforms import likely_device
-from pallas_kernels.lossless import runs
-from pallas_kernels.lossless.runs import RUN
 
 MOST_VALUES = 2**31 - 2
 _AT_ONCE = 2**18
@@ -52,7 +52,7 @@ def compress(
     """
     bits = _checked_bits(w, layout)
     if layout == "auto":
-        # Of the accelerators only Hopper has a kernel for `tiered`, and it is slower than memory.
+        # No accelerator has a kernel for `tiered`.
         layout = "tiered" if likely_device(w).platform == "cpu" else "fixed"
     form = outline(bits.view(jnp.bfloat16), layout, capacity)
     matrix = bits.reshape(matrix_shape(bits.shape))

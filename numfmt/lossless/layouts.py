@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from pallas_kernels.lossless.runs import RUN
+from numfmt.lossless.runs import RUN
 
 Layout = Literal["fixed", "tiered", "raw"]
 LeafTypes = dict[str, tuple[str, tuple[int, ...]]]

@@ -11,8 +11,8 @@ from numfmt.formats.bits import from_bits
 from numfmt.lossless import Compressed, decoding
 from numfmt.lossless.array import contracts_columns
 from numfmt.lossless.layouts import lanes_and_runs, matrix_shape
+from numfmt.lossless.runs import RUN
 from numfmt.ops import xla
-from pallas_kernels.lossless.runs import RUN
 
 _TILE_WEIGHTS = 2**20
 

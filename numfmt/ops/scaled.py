@@ -88,6 +88,15 @@ def _cpu_product(a: Operand, b: Operand) -> jax.Array:
     return factors.rescaled(factors.rescaled(y, left, None), None, right)
 
 
+def fp8_rows(q: QArray) -> tuple[jax.Array, jax.Array]:
+    """Return the elements of FP8 `[rows, K]`, and its one scale or those of each row's blocks."""
+    scale = stored_scale(q)
+    if isinstance(q.scheme.block, tuple):
+        scale = from_stored(q, scale)
+        scale = spread(scale, (q.scheme.block[0], 1), (q.shape[0], scale.shape[1]))
+    return q.codes.view(native_dtype(q.scheme.element)), scale
+
+
 def kernel_product(a: QArray, b: QArray, config: Config, interpret: bool) -> jax.Array:
     """Multiply FP8 matrices on the GPU kernel, into bf16.
 
@@ -95,16 +104,8 @@ def kernel_product(a: QArray, b: QArray, config: Config, interpret: bool) -> jax
     """
     from pallas_kernels.fp8 import product
 
-    def by_row(q: QArray) -> tuple[jax.Array, jax.Array]:
-        """Return the codes and scales of `q`, which is `[rows, K]`."""
-        scale = stored_scale(q)
-        if isinstance(q.scheme.block, tuple):
-            scale = from_stored(q, scale)
-            scale = spread(scale, (q.scheme.block[0], 1), (q.shape[0], scale.shape[1]))
-        return q.codes.view(native_dtype(q.scheme.element)), scale
-
-    left, left_scale = by_row(a)
-    right, right_scale = by_row(b.T)
+    left, left_scale = fp8_rows(a)
+    right, right_scale = fp8_rows(b.T)
     if a.scheme.block == "tensor":
         scale = (left_scale * right_scale).reshape(())
         return per_device(product.matmul, left, right, scale, config=config, interpret=interpret)

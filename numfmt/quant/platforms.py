@@ -25,7 +25,8 @@ def likely_device(operands: object) -> Any:
     arrays = [leaf for leaf in jax.tree.leaves(operands) if isinstance(leaf, jax.Array)]
     placed = [array for array in arrays if not is_traced(array) and array.committed]
     device = next(iter(placed[0].devices())) if placed else jax.default_device.value
-    return jax.devices(device)[0] if device is None or isinstance(device, str) else device
+    is_named = device is None or isinstance(device, str)
+    return jax.local_devices(backend=device)[0] if is_named else device
 
 
 def likely_platform(operands: object) -> str:

@@ -197,6 +197,8 @@ def _in_two_passes(
         for each, use in zip(all_scales, uses, strict=True)
     ]
     seeds = [None if key is None else jax.random.bits(key, (2,), jnp.uint32) for key in keys]
+    if len({use.cast for use in uses}) > 1:  # The FP8 kernel has one factor for both copies.
+        choice = choice._replace(gpu=None)
     codes, seen = backends.encoded(x, tuple(map(copy_for, uses)), factors, seeds, choice)
     results = []
     for data, chosen, use, row in zip(codes, all_scales, uses, seen, strict=True):

@@ -264,10 +264,9 @@ def _options(
     in_batch: bool,
 ) -> ProductOptions:
     x_type, w_type = (jax.ShapeDtypeStruct(each.shape[-2:], each.dtype) for each in (x, w))
-    choices = kernel_choice.choose(implementation, x, w, dtype, state.recipe)
-    accumulator = state.recipe.accumulator
-    differentiated, forward_only = (each._replace(accumulator=accumulator) for each in choices)
-    return ProductOptions(x_type, w_type, dtype, update, differentiated, forward_only, in_batch)
+    backends = kernel_choice.choose(implementation, x, w, dtype, state.recipe)
+    backends = backends._replace(accumulator=state.recipe.accumulator)
+    return ProductOptions(x_type, w_type, dtype, update, backends, in_batch)
 
 
 def _noted(

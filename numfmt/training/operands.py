@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from numfmt.ops import Choice
 from numfmt.training import backends, block_kernels, casting, counters, keys, passes
 from numfmt.training.amaxes import Context
 from numfmt.training.backends import Backends
@@ -56,14 +57,12 @@ def cast(
     def by_passes() -> tuple[list[Matrix], jax.Array]:
         return _noted(casting.cast_matrix(x, uses, context, copy_keys, choice), uses)
 
-    def by_kernel() -> tuple[list[Matrix], jax.Array]:
-        results = block_kernels.cast(x, uses, context, copy_keys, choice.kernels, choice.named)
-        return _noted(results, uses)
+    def by_kernel(settings: Choice) -> tuple[list[Matrix], jax.Array]:
+        return _noted(block_kernels.cast(x, uses, context, copy_keys, settings, choice.named), uses)
 
-    if choice.family in backends.SMALL_SCALES:
-        made, counts = backends.on_gpu(choice, by_kernel, by_passes)
-    else:
-        made, counts = by_passes()
+    settings = choice.settings(block_kernels.BlockCast.of(uses), (*x.shape, x.shape[1]))
+    kernels = {"cuda": functools.partial(by_kernel, settings)} if settings else {}
+    made, counts = backends.by_platform(choice, by_passes, **kernels)()
     if _counted(uses).cast.hadamard and not any(use.cast.delayed for use in uses):
         counts = counters.with_amax(counts, own_amax())  # of the tensor, and not of its rotation
     copies = dict(zip(casts, made, strict=True))

@@ -61,8 +61,7 @@ class ProductOptions(NamedTuple):
       w: the type of one matrix of weights.
       dtype: that of the result.
       update: whether the caller keeps the new state.
-      differentiated: how the product runs under a derivative.
-      forward_only: how it runs otherwise.
+      backends: the kernels that it may use.
       in_batch: whether other matrices, such as other experts, share the state.
     """
 
@@ -70,8 +69,7 @@ class ProductOptions(NamedTuple):
     w: jax.ShapeDtypeStruct
     dtype: jnp.dtype
     update: bool
-    differentiated: Backends
-    forward_only: Backends
+    backends: Backends
     in_batch: bool = False
 
 
@@ -163,7 +161,7 @@ def _forward_pass(
     differentiated: bool,
 ) -> tuple[jax.Array, tuple[jax.Array, jax.Array], Residuals]:
     """Return the result, the operands' counts, and residuals that hold if `differentiated`."""
-    choice = options.differentiated if differentiated else options.forward_only
+    choice = options.backends
     products = tuple(PRODUCTS) if differentiated else ("output",)
 
     def cast(tensor: jax.Array, role: Role) -> Operands:
@@ -195,7 +193,7 @@ def _backward_pass(
 ) -> tuple[tuple[jax.Array, jax.Array], Probe]:
     """Return the gradients of `x` and `w`, and `counts` with the cast of `dy` added."""
     recipe = saved.state.recipe
-    choice = options.differentiated
+    choice = options.backends
     # Without counts, the loss itself takes this gradient, as for a penalty.
     is_unnoted = options.update and counts is None
     if is_unnoted and not has_probe and recipe._delayed_casts("gradients"):

@@ -1,1 +1,1 @@
-"""The MXFP8 and NVFP4 casts of training, in both orientations at once."""
+"""The MX and NVFP4 casts of training, in both orientations at once."""

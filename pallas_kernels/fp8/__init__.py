@@ -1,1 +1,1 @@
-"""FP8 for training on Hopper: a cast, a product, and both fused."""
+"""FP8 for training on Hopper: a cast and a product."""

@@ -4,10 +4,10 @@ import functools
 from typing import Any
 
 import jax
-from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels import grid
 from pallas_kernels.common import in_whole_swizzles, interpreter, swizzled
 from pallas_kernels.fp8 import elements
 from pallas_kernels.fp8.config import TILE
@@ -28,7 +28,7 @@ def cast_transpose(
 
     def body(x_gmem: Any, multiplier_gmem: Any, *refs: Any) -> None:
         plain_gmem, transposed_gmem, seen_gmem, x_smem, plain_smem, transposed_smem, filled = refs
-        i, j = lax.axis_index("row"), lax.axis_index("column")
+        i, j = grid.position(*tiles)
         rows, columns = pl.ds(i * TILE, TILE), pl.ds(j * TILE, TILE)
         # Three blocks fit on an SM, and each hides the others' wait.
         plgpu.copy_gmem_to_smem(x_gmem.at[rows, columns], x_smem, filled)
@@ -55,8 +55,7 @@ def cast_transpose(
         body,
         out_type=[*copies, elements.seen_type(*tiles)],
         scratch_types=[*buffers, plgpu.Barrier()],
-        grid=tiles,
-        grid_names=("row", "column"),
+        **grid.flat(*tiles),
         interpret=interpreter(interpret),
     )(in_whole_swizzles(x), multiplier.reshape(1))
     return plain, transposed, elements.seen_in_all(seen)

@@ -1,4 +1,4 @@
-"""What the FP8 kernels share: shapes, the order of tiles, and the way out to memory."""
+"""The FP8 kernels' launch: shapes, the order of tiles, and the way out to memory."""
 
 import math
 from collections.abc import Callable
@@ -10,6 +10,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels import grid
 from pallas_kernels.common import interpreter, swizzled
 from pallas_kernels.fp8.config import TILE
 from pallas_kernels.fp8.elements import ROWS
@@ -33,30 +34,28 @@ def tiled_kernel(
     tiles: tuple[int, int],
     band: int,
     interpret: bool,
-    *scratch: Any,
 ) -> Callable[..., Any]:
-    """Run `body(*refs, y_smem, *scratch)` for each tile of outputs; see `position`."""
+    """Run `body(row, column, warpgroup, *refs, y_smem)` for each tile of outputs."""
     band = math.gcd(band, tiles[0])
+    blocks = tiles[0] // band, tiles[1], band
+
+    def at_its_tile(*refs: Any) -> None:
+        which_band, column, row = grid.position(*blocks)
+        body(which_band * band + row, column, lax.axis_index("warpgroup"), *refs)
+
     staging = plgpu.SMEM(
         (WARPGROUPS, ROWS, _STORED_COLUMNS), jnp.bfloat16, transforms=swizzled(jnp.bfloat16)
     )
     return plgpu.kernel(
-        body,
+        at_its_tile,
         out_type=out_type,
-        scratch_types=[staging, *scratch],
-        grid=(tiles[0] // band, tiles[1], band),
-        grid_names=("band", "column", "row"),
+        scratch_types=[staging],
+        **grid.flat(*blocks),
         num_threads=WARPGROUPS + 1,
         thread_name="warpgroup",
         compiler_params=plgpu.CompilerParams(reduction_scratch_bytes=0),
         interpret=interpreter(interpret, WARPGROUPS + 1),
     )
-
-
-def position() -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The tile's row and column, and the warpgroup."""
-    row = lax.axis_index("band") * lax.axis_size("row") + lax.axis_index("row")
-    return row, lax.axis_index("column"), lax.axis_index("warpgroup")
 
 
 def pipeline(

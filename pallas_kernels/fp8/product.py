@@ -56,9 +56,8 @@ def _product(
     parts = 2 if config.wide and m % (2 * TILE) == 0 else 1  # for each warpgroup
     height = parts * launch.WARPGROUPS * ROWS
 
-    def body(scale_gmem: Any, *refs: Any) -> None:
+    def body(i: jax.Array, j: jax.Array, warpgroup: jax.Array, scale_gmem: Any, *refs: Any) -> None:
         *operands, y_gmem, y_smem = refs
-        i, j, warpgroup = launch.position()
         starts = [(warpgroup * parts + part) * ROWS for part in range(parts)]
 
         def step(_: Any, a_smem: Any, b_smem: Any, *rest: Any) -> list[jax.Array]:

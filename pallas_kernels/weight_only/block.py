@@ -17,11 +17,11 @@ from pallas_kernels.weight_only.plan import AnyLayout, Plan
 
 
 def chunks(
-    layout: AnyLayout, tile: Any, stream: Any, table: Any, patches: Any, mma: bool, interpret: bool
+    layout: AnyLayout, tile: Any, table: Any, patches: Any, mma: bool, interpret: bool
 ) -> Iterator[jax.Array]:
     """Each chunk of one tile, as bf16 `[64, 64]`."""
     if not isinstance(layout, Layout):
-        return lossless.operands(layout, tile, stream, patches, interpret)
+        return lossless.operands(layout, tile, patches, interpret)
     return (decoders.decode(layout, tile, i, table, mma, interpret) for i in range(CHUNKS))
 
 
@@ -32,7 +32,7 @@ class Operands(NamedTuple):
     tiles: Any
     scale: Any
     table: Any
-    lists: Any
+    patches: Any
     owners: Any
 
 
@@ -45,6 +45,14 @@ class Buffers(NamedTuple):
     table: Any
 
 
+class Position(NamedTuple):
+    """A block's place in the grid: among the parts of a split, the outputs and the rows."""
+
+    part: Any
+    outputs: Any
+    rows: Any
+
+
 class Block(NamedTuple):
     """One block's share of the product."""
 
@@ -54,6 +62,7 @@ class Block(NamedTuple):
     gmem: Operands
     smem: Buffers
     y_gmem: Any
+    position: Position
     matrix: Any  # in the stack
 
     @property
@@ -64,11 +73,11 @@ class Block(NamedTuple):
 
     @property
     def first_group(self) -> jax.Array:
-        return lax.axis_index("outputs") * self.plan.groups
+        return self.position.outputs * self.plan.groups
 
     @property
     def first_row(self) -> jax.Array:
-        return lax.axis_index("rows") * self.plan.rows
+        return self.position.rows * self.plan.rows
 
     def tile_row(self, step: Any) -> jax.Array:
         """The index of a step's weights in `gmem.tiles`."""
@@ -78,9 +87,9 @@ class Block(NamedTuple):
         inputs = pl.ds((self._first_step + step) * TILE_INPUTS, TILE_INPUTS)
         return self.gmem.x.at[pl.ds(self.first_row, self.plan.rows), inputs]
 
-    def decoded(self, slot: Any, group: Any, mma: bool, stream: Any = None) -> Iterator[jax.Array]:
-        tile, patches = self.smem.tiles.at[slot, group], self.gmem.lists and self.gmem.lists.patches
-        return chunks(self.layout, tile, stream, self.smem.table, patches, mma, self.interpret)
+    def decoded(self, slot: Any, group: Any, mma: bool) -> Iterator[jax.Array]:
+        tile = self.smem.tiles.at[slot, group]
+        return chunks(self.layout, tile, self.smem.table, self.gmem.patches, mma, self.interpret)
 
     def store(self, y: jax.Array, group: Any, staged: Any, copy: Callable[..., None]) -> None:
         """Scale a group's sums, which are `[outputs, rows]`, and write them transposed."""
@@ -95,7 +104,7 @@ class Block(NamedTuple):
             piece = y[:, start : start + at_once].astype(staged.dtype)
             staged.T[...] = plgpu.layout_cast(piece, plgpu.Layout.WGMMA_TRANSPOSED)
             window = pl.ds(self.first_row + start, at_once), pl.ds(first, TILE_OUTPUTS)
-            copy(staged, self.y_gmem.at[lax.axis_index("part"), *window])
+            copy(staged, self.y_gmem.at[self.position.part, *window])
 
     @property
     def _all_steps(self) -> int:
@@ -103,4 +112,4 @@ class Block(NamedTuple):
 
     @property
     def _first_step(self) -> jax.Array:
-        return lax.axis_index("part") * self.plan.steps
+        return self.position.part * self.plan.steps

@@ -5,20 +5,19 @@ has four registers. Register `2 * column_half + row_half` holds row `16 * warp +
 quad` at columns `8 * column_half + 2 * lane` and the next.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm, vector
 
-from pallas_kernels.threads import THREADS, by_thread, instruction, look_up, map_words, per_thread
+from pallas_kernels.threads import THREADS, by_thread, instruction, look_up, map_words
 
 _BY_ROW = plgpu.Layout.WGMMA.reduce(1)
 Word = jax.Array | int
@@ -76,20 +75,6 @@ class Ptx:
         return look_up(table, indices, False, _layout_of(indices))
 
     @staticmethod
-    def repeat(step: Callable[..., Any], state: Sequence[jax.Array], count: int) -> tuple[Any, Any]:
-        """An unrolled `lax.scan` of `step(*state)`, on a word a thread."""
-
-        def unrolled(*words: jax.Array) -> list[jax.Array]:
-            outputs = []
-            for _ in range(count):
-                words, output = step(*words)
-                outputs.append(output)
-            return [*words, *outputs]
-
-        results = per_thread(unrolled, *state, interpret=False)
-        return results[: len(state)], results[len(state) :]
-
-    @staticmethod
     def assemble(values: Sequence[jax.Array], terms: Sequence[Term]) -> jax.Array:
         """The bf16 `[64, 64]` of `values[register][4 * thread + block]`, after each term.
 
@@ -144,11 +129,6 @@ class Plain:
     @staticmethod
     def look_up(table: Any, indices: jax.Array) -> jax.Array:
         return look_up(table, indices, True)
-
-    @staticmethod
-    def repeat(step: Callable[..., Any], state: Sequence[jax.Array], count: int) -> tuple[Any, Any]:
-        last, outputs = lax.scan(lambda state, _: step(*state), tuple(state), length=count)
-        return last, list(outputs)
 
     @staticmethod
     def assemble(values: Sequence[jax.Array], terms: Sequence[Term]) -> jax.Array:

@@ -13,13 +13,13 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import architectures
+from pallas_kernels import architectures, grid
 from pallas_kernels.common import interpreter, padded, swizzled
 from pallas_kernels.weight_only import decoders, mma, wgmma
-from pallas_kernels.weight_only.block import Block, Buffers, Operands
+from pallas_kernels.weight_only.block import Block, Buffers, Operands, Position
 from pallas_kernels.weight_only.config import CHUNK_INPUTS, TILE_INPUTS, TILE_OUTPUTS, Config
 from pallas_kernels.weight_only.layout import Layout
-from pallas_kernels.weight_only.lossless_layout import Lists, LosslessLayout, reordered
+from pallas_kernels.weight_only.lossless_layout import LosslessLayout, reordered
 from pallas_kernels.weight_only.plan import STORED_ROWS, AnyLayout, fitted
 
 
@@ -30,7 +30,7 @@ def matmul(
     layout: AnyLayout,
     config: Config,
     interpret: bool = False,
-    lists: Lists | None = None,
+    patches: jax.Array | None = None,
 ) -> jax.Array:
     """`x @ weights.T * scale` as bf16, accumulated in float32.
 
@@ -41,10 +41,10 @@ def matmul(
       layout: what the tiles hold.
       config: the launch settings.
       interpret: run on the CPU interpreter.
-      lists: for a lossless layout that has them.
+      patches: for the `fixed` layout.
     """
     settings = layout, config, interpret, architectures.target(interpret)
-    return _product(x[None], tiles, scale, lists, None, *settings)[0]
+    return _product(x[None], tiles, scale, patches, None, *settings)[0]
 
 
 def grouped_matmul(
@@ -70,7 +70,7 @@ def _product(
     x: jax.Array,
     tiles: jax.Array,
     scale: jax.Array,
-    lists: Lists | None,
+    patches: jax.Array | None,
     owners: jax.Array | None,
     layout: AnyLayout,
     config: Config,
@@ -94,15 +94,19 @@ def _product(
     shape = plan.split, count * row_blocks * plan.rows, groups * TILE_OUTPUTS
     dtype = jnp.bfloat16 if plan.split == 1 else jnp.float32
     table = decoders.table_of(layout)
+    # Blocks that share weights are neighbours, so that the L2 cache serves all but the first.
+    blocks = plan.split, groups // plan.groups, count * row_blocks
 
     def body(gmem: Operands, y_gmem: Any, smem: Buffers, own: list[Any]) -> None:
+        position = Position(*grid.position(*blocks))
+
         def run(matrix: Any) -> None:
-            form.body(Block(layout, plan, interpret, gmem, smem, y_gmem, matrix), *own)
+            form.body(Block(layout, plan, interpret, gmem, smem, y_gmem, position, matrix), *own)
 
         if gmem.owners is None:
             run(0)
         else:
-            owner = gmem.owners[lax.div(lax.axis_index("rows"), row_blocks)]
+            owner = gmem.owners[lax.div(position.rows, row_blocks)]
             pl.when(owner >= 0)(lambda: run(owner))
 
     buffers = Buffers(
@@ -115,16 +119,15 @@ def _product(
         body,
         out_type=jax.ShapeDtypeStruct(shape, dtype),
         scratch_types=[buffers, form.scratch(layout, plan)],
-        # Blocks that share weights are neighbours, so that the L2 cache serves all but the first.
-        grid=(plan.split, groups // plan.groups, count * row_blocks),
-        grid_names=("part", "outputs", "rows"),
+        **grid.flat(*blocks),
         num_threads=plan.warpgroups,
         thread_name="warpgroup",
         compiler_params=plgpu.CompilerParams(
             unsafe_no_auto_barriers=True, reduction_scratch_bytes=0
         ),
         interpret=interpreter(interpret, plan.warpgroups),
-    )(Operands(x, tiles.reshape(-1, groups, words), scale.reshape(-1), table, lists, owners))
+    )(Operands(x, tiles.reshape(-1, groups, words), scale.reshape(-1), table, patches, owners))
     y = y.reshape(plan.split, count, -1, shape[2])[:, :, :rows]
-    y = y[0] if plan.split == 1 else y.sum(0).astype(jnp.bfloat16)
+    # The parts are added in order. A reduction would leave the order, and so the last bit, to XLA.
+    y = functools.reduce(jnp.add, y).astype(jnp.bfloat16)
     return y if owners is None else jnp.where(owners[:, None, None] < 0, 0, y)

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_kernels.lossless import runs
 from pallas_kernels.threads import THREADS, thread_index, thread_zeros
 from pallas_kernels.weight_only.config import CHUNKS
 from pallas_kernels.weight_only.fragments import Plain, Ptx, load_by_thread
@@ -19,15 +18,14 @@ from pallas_kernels.weight_only.lossless_layout import (
     HEADER_WORDS,
     PLAIN_WORDS,
     REGISTERS,
-    TABLE,
     LosslessLayout,
 )
 
 
 def operands(
-    layout: LosslessLayout, tile: Any, stream: Any, patches: Any, interpret: bool
+    layout: LosslessLayout, tile: Any, patches: Any, interpret: bool
 ) -> Iterator[jax.Array]:
-    """Each chunk as bf16 `[64, 64]`. `stream` is in shared memory, and `patches` in global."""
+    """Each chunk as bf16 `[64, 64]`. `patches` is in global memory."""
     ops = Plain if interpret else Ptx
 
     def load(index: int) -> jax.Array:
@@ -40,8 +38,7 @@ def operands(
 
     header = tile.shape[0] - HEADER_WORDS  # a copy may have left a gap before it
     factors = [_everywhere(tile, header + FACTORS + index, ops) for index in range(2)]
-    exponents = _fixed(load) if layout.kind == "fixed" else _tiered(layout, tile, stream, ops)
-    for chunk, codes in enumerate(exponents):
+    for chunk, codes in enumerate(_exponents(load)):
         plain = [load(8 * chunk + index) for index in range(8)]
         plain = [word for w in plain for word in (w, w << 8 | w >> 24)]
         pairs = [a & np.uint32(0x807F_807F) | b for a, b in zip(plain, codes, strict=True)]
@@ -50,32 +47,11 @@ def operands(
         yield ops.assemble(_patched(pairs, tile, header, chunk, patches), [])
 
 
-def _fixed(load: Any) -> Iterator[list[jax.Array]]:
+def _exponents(load: Any) -> Iterator[list[jax.Array]]:
     """For each chunk, each register's two codes in the exponent fields."""
     for chunk in range(CHUNKS):
         words = (load(PLAIN_WORDS // THREADS + 4 * chunk + index) for index in range(4))
         yield [x & np.uint32(0x0780_0780) for w in words for x in (w << 7, w << 3, w >> 1, w >> 5)]
-
-
-def _tiered(layout: LosslessLayout, tile: Any, stream: Any, ops: Any) -> Iterator[list[jax.Array]]:
-    thread = thread_index()
-    step = ops.look_up(tile, PLAIN_WORDS + (thread >> 1)) >> 16 * (thread & 1) & 0xFFFF
-    table = [_everywhere(tile, layout.header + TABLE + index, ops) for index in range(2)]
-    for _ in range(CHUNKS):
-        halves = []
-        for _row_half in range(2):
-            high, low = runs.window([ops.look_up(stream, (step >> 4) + i) for i in range(3)], step)
-            state = thread_zeros(), ~high, ~low, *table
-            (length, *_), pairs = ops.repeat(_next_pair, state, runs.RUN // 2)
-            step += jnp.minimum(length, 64) >> 1
-            halves.append(pairs)
-        yield [pair for both in zip(*halves, strict=True) for pair in both]
-
-
-def _next_pair(length: Any, high: Any, low: Any, *table: Any) -> tuple[tuple, jax.Array]:
-    first, one, high, low = runs.next_code(high, low, *table)
-    second, other, high, low = runs.next_code(high, low, *table)
-    return (length + one + other, high, low, *table), first << 7 | second << 23
 
 
 def _everywhere(tile: Any, place: int, ops: Any) -> jax.Array:

@@ -5,49 +5,38 @@ activations are reordered to match. Words are `[index, 128 threads]`. A tile hol
 
 - `bf16`: 16 words a chunk, which are the wgmma's registers.
 - `fixed`: 8 words of signs and mantissas a chunk, then 4 words of exponent codes a chunk.
-- `tiered`: the same signs and mantissas, then each thread's start in the tile's stream as a uint16.
-  A thread's eight runs follow one another.
-- Last, for `fixed` and `tiered`, a header: where each chunk's patches start and the last's end, the
-  first patches, and constants. A patch is `pattern << 16 | thread << 5 | register << 1 | half`.
+- Last, for `fixed`, a header: where each chunk's patches start and the last's end, two factors, and
+  the first patches. A patch is `pattern << 16 | thread << 5 | register << 1 | half`. All of a
+  matrix's patches are also in one list, since they do not fit in tiles of one size.
 """
 
 import dataclasses
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.lossless import runs
 from pallas_kernels.weight_only.config import CHUNK_INPUTS, CHUNKS, TILE_INPUTS, TILE_OUTPUTS
 
 THREADS, REGISTERS = 128, 16
 PLAIN_WORDS = CHUNKS * 8 * THREADS
 HEADER_WORDS = 32
-BOUNDS, FACTORS, TABLE, FIRST_PATCHES = 0, 5, 7, 9  # places in the header
-STREAM_WINDOW = 2 * 8 * THREADS + 32  # words; the longest that a tile's stream can be
+BOUNDS, FACTORS, FIRST_PATCHES = 0, 5, 7  # places in the header
 
 
 @dataclasses.dataclass(frozen=True)
 class LosslessLayout:
-    kind: Literal["bf16", "fixed", "tiered"]
+    kind: Literal["bf16", "fixed"]
     factor = 1.0
 
     @property
     def header(self) -> int:
-        return PLAIN_WORDS + (PLAIN_WORDS // 2 if self.kind == "fixed" else THREADS // 2)
+        return PLAIN_WORDS + PLAIN_WORDS // 2
 
     @property
     def tile_words(self) -> int:
         return 2 * PLAIN_WORDS if self.kind == "bf16" else self.header + HEADER_WORDS
-
-
-class Lists(NamedTuple):
-    """What does not fit in tiles of one size: all patches, and for `tiered` the streams."""
-
-    patches: jax.Array
-    stream: jax.Array | None = None
-    stream_starts: jax.Array | None = None  # `[input tiles, output tiles]`, in units of 4 words
 
 
 def reordered(x: jax.Array) -> jax.Array:
@@ -64,36 +53,12 @@ def pack_bf16(patterns: jax.Array) -> jax.Array:
 
 def pack_fixed(
     plain: Any, codes: Any, base: Any, positions: Any, patterns: Any
-) -> tuple[Any, Lists]:
-    """From `[N, K]` sign-and-mantissa bytes and exponent codes, and the side list."""
+) -> tuple[jax.Array, jax.Array]:
+    """Tiles and patches, from `[N, K]` sign-and-mantissa bytes and codes, and the side list."""
     pairs = _registers(codes)
     nibbles = sum(pairs[:, :, :, i::4] << 4 * i for i in range(4))
-    header, patches = _header(plain.shape, base, jnp.zeros(2, jnp.uint32), positions, patterns)
-    return _joined(_plain_words(plain), nibbles, header), Lists(patches)
-
-
-def pack_tiered(
-    plain: Any, windows: Any, table: Any, words: int, base: Any, positions: Any, patterns: Any
-) -> tuple[Any, Lists]:
-    """As `pack_fixed`, from the two words `[N, K / 16]` of each run, which take `words` in all."""
-
-    def by_thread(bits: jax.Array) -> jax.Array:
-        """`[output tile, input tile, thread * run]`. Padding has the shortest runs, of rank 0."""
-        bits = _padded(bits, TILE_INPUTS // runs.RUN)
-        bits = bits.reshape(-1, 4, 2, 8, bits.shape[1] // 16, CHUNKS, 4)
-        return bits.transpose(0, 4, 1, 3, 6, 5, 2).reshape(len(bits), -1, THREADS * 8)
-
-    high, low = map(by_thread, windows)
-    steps = runs.steps(high, low)
-    within = steps.cumsum(-1) - steps
-    quads = (steps.sum(-1) + 63) // 64  # a copy starts on 16 bytes
-    starts = quads.reshape(-1).cumsum().reshape(quads.shape) - quads
-    room = words + high.size - windows[0].size + 4 * quads.size + STREAM_WINDOW
-    stream = runs.stream(high, low, 64 * starts[..., None] + within, -(-room // 4) * 4)
-    offsets = (within[..., ::16] | within[..., 8::16] << 16).swapaxes(0, 1)
-    header, patches = _header(plain.shape, base, table, positions, patterns)
-    lists = Lists(patches, stream, starts.T.astype(jnp.int32))
-    return _joined(_plain_words(plain), offsets, header), lists
+    header, patches = _header(plain.shape, base, positions, patterns)
+    return _joined(_plain_words(plain), nibbles, header), patches
 
 
 def _padded(matrix: jax.Array, width: int) -> jax.Array:
@@ -121,7 +86,7 @@ def _joined(*parts: Any) -> jax.Array:
     return jnp.concatenate([part.reshape(*part.shape[:2], -1) for part in parts], -1)
 
 
-def _header(shape: Any, base: Any, table: Any, positions: Any, patterns: Any) -> tuple[Any, Any]:
+def _header(shape: Any, base: Any, positions: Any, patterns: Any) -> tuple[Any, Any]:
     steps, groups = -(-shape[1] // TILE_INPUTS), -(-shape[0] // TILE_OUTPUTS)
     row, column = jnp.divmod(positions, shape[1])
     tile = column // TILE_INPUTS * groups + row // TILE_OUTPUTS
@@ -139,44 +104,34 @@ def _header(shape: Any, base: Any, table: Any, positions: Any, patterns: Any) ->
     )
     # Codes decode as the exponent fields 1 to 15; `2^base` can take two bf16 factors.
     factors = (jnp.stack([base // 2, base - base // 2]).astype(jnp.uint32) + 127 << 7) * 0x1_0001
-    constants = jnp.broadcast_to(jnp.concatenate([factors, table]), (len(bounds), 4))
+    constants = jnp.broadcast_to(factors, (len(bounds), 2))
     header = jnp.hstack([bounds.astype(jnp.uint32), constants, first])
     return header.reshape(steps, groups, HEADER_WORDS), patches
 
 
-def unpack(layout: LosslessLayout, tiles: jax.Array, lists: Lists | None) -> jax.Array:
+def unpack(layout: LosslessLayout, tiles: jax.Array, patches: jax.Array | None) -> jax.Array:
     """The bf16 patterns as uint32 `[N, K]`, both padded to whole tiles."""
     steps, groups, _ = tiles.shape
-    pairs = tiles if lists is None else _decoded(layout, tiles.reshape(steps * groups, -1), lists)
+    pairs = (
+        tiles if patches is None else _decoded(layout, tiles.reshape(steps * groups, -1), patches)
+    )
     pairs = pairs.reshape(steps, groups, CHUNKS, 8, 2, 4, 8, 4).transpose(1, 5, 4, 6, 0, 2, 7, 3)
     return jnp.stack([pairs & 0xFFFF, pairs >> 16], -1).reshape(groups * TILE_OUTPUTS, -1)
 
 
-def _decoded(layout: LosslessLayout, tiles: jax.Array, lists: Lists) -> jax.Array:
+def _decoded(layout: LosslessLayout, tiles: jax.Array, patches: jax.Array) -> jax.Array:
     """The registers of all tiles, flat."""
     plain, middle, header = jnp.split(tiles, [PLAIN_WORDS, layout.header], 1)
     plain = plain.reshape(-1, THREADS)
     plain = jnp.stack([plain, plain << 8 | plain >> 24], 1).reshape(-1) & np.uint32(0x807F_807F)
-    if lists.stream is None or lists.stream_starts is None:
-        words = middle.reshape(-1, THREADS)
-        codes = jnp.stack([words >> 4 * i & 0xF_000F for i in range(4)], 1)
-    else:
-        stream, table = lists.stream, (header[0, TABLE], header[0, TABLE + 1])
-
-        def next_run(step: jax.Array, _: None) -> tuple[jax.Array, jax.Array]:
-            bits = runs.window([stream[(step >> 4) + i] for i in range(3)], step)
-            found = jnp.stack(runs.codes(*bits, table))
-            return step + runs.steps(*bits), found[::2] | found[1::2] << 16
-
-        starts = 64 * lists.stream_starts.reshape(-1, 1).astype(jnp.uint32)
-        codes = jax.lax.scan(next_run, starts + middle.view(jnp.uint16), length=2 * CHUNKS)[1]
-        codes = codes.reshape(CHUNKS, 2, 8, -1, THREADS).transpose(3, 0, 2, 1, 4)
+    words = middle.reshape(-1, THREADS)
+    codes = jnp.stack([words >> 4 * i & 0xF_000F for i in range(4)], 1)
     base = (header[0, FACTORS : FACTORS + 2] >> 23).sum() - 2 * 127
     coded = codes + 0xF_000F >> 4 & 0x1_0001  # 1 in each half whose code is not 0
     pairs = plain | (codes + coded * base).reshape(-1) << 7
 
     ends = header[:, BOUNDS + 1 : BOUNDS + 1 + CHUNKS].reshape(-1)
-    chunk = jnp.searchsorted(ends, jnp.arange(len(lists.patches), dtype=jnp.uint32), side="right")
-    place = ((lists.patches >> 1 & 15) * THREADS + (lists.patches >> 5 & 127)).astype(jnp.int32)
-    patterns = lists.patches >> 16 << 16 * (lists.patches & 1)
+    chunk = jnp.searchsorted(ends, jnp.arange(len(patches), dtype=jnp.uint32), side="right")
+    place = ((patches >> 1 & 15) * THREADS + (patches >> 5 & 127)).astype(jnp.int32)
+    patterns = patches >> 16 << 16 * (patches & 1)
     return pairs.at[chunk * REGISTERS * THREADS + place].add(patterns, mode="drop")

@@ -101,7 +101,7 @@ def body(block: Block, filled: Any) -> None:
 def _multiplier(x_smem: Any, interpret: bool) -> Callable[[jax.Array, jax.Array], jax.Array]:
     """`sums + weights @ x.T`. The interpreter has no mma."""
     if interpret:
-        return lambda sums, weights: sums + plain_product(weights, x_smem)
+        return lambda sums, weights: plain_product(sums, weights, x_smem)
     x = plgpu.load(x_smem.T, layout=plgpu.Layout.MMA_RHS(jnp.bfloat16))
     left = plgpu.Layout.MMA_LHS(jnp.bfloat16)
     result = plgpu.ShapeDtypeStruct((TILE_OUTPUTS, CHUNK_INPUTS), jnp.bfloat16, layout=left)

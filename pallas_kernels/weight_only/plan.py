@@ -7,7 +7,7 @@ from typing import NamedTuple
 from pallas_kernels import architectures
 from pallas_kernels.weight_only.config import BLOCK_ROWS, TILE_INPUTS, TILE_OUTPUTS, Config
 from pallas_kernels.weight_only.layout import Layout
-from pallas_kernels.weight_only.lossless_layout import STREAM_WINDOW, LosslessLayout
+from pallas_kernels.weight_only.lossless_layout import LosslessLayout
 
 AnyLayout = Layout | LosslessLayout
 STORED_ROWS = 64  # written out at a time
@@ -31,19 +31,22 @@ class Plan(NamedTuple):
         return self.warpgroups * self.tiles
 
 
+def steps_in_a_part(steps: int, config: Config) -> int:
+    """Count the steps whose products share one accumulator."""
+    return -(-steps // config.split)
+
+
 def fitted(
     config: Config, layout: AnyLayout, rows: int, steps: int, groups: int, architecture: int
 ) -> Plan:
     if not config.mma and architecture != architectures.HOPPER:
         raise ValueError(f"sm_{architecture} has no wgmma; pass Config(mma=True)")
-    if config.mma and layout.kind == "tiered":
-        raise ValueError("the mma kernel does not read the tiered layout")
-    part_steps = -(-steps // config.split)
+    part_steps = steps_in_a_part(steps, config)
     split = -(-steps // part_steps)
     warpgroups = 1 if config.mma else math.gcd(config.warpgroups, groups)
     tiles = math.gcd(config.tiles, groups // warpgroups)
     words = layout.tile_words + -layout.tile_words % (COPIED_WORDS if config.mma else 1)
-    tile_bytes = 4 * (words + STREAM_WINDOW * (layout.kind == "tiered"))
+    tile_bytes = 4 * words
 
     def stages_that_fit(height: int, warpgroups: int, tiles: int) -> int:
         staged = warpgroups * min(height, STORED_ROWS) * TILE_OUTPUTS * (2 if split == 1 else 4)

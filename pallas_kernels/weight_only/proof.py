@@ -16,7 +16,6 @@ from pallas_kernels.weight_only import decoders
 from pallas_kernels.weight_only.block import chunks
 from pallas_kernels.weight_only.config import CHUNK_INPUTS, TILE_INPUTS, TILE_OUTPUTS
 from pallas_kernels.weight_only.layout import Kind, Layout, pack
-from pallas_kernels.weight_only.lossless_layout import STREAM_WINDOW, Lists
 from pallas_kernels.weight_only.plan import AnyLayout
 
 
@@ -42,30 +41,24 @@ def decoders_agree(kind: Kind, interpret: bool = False, mma: bool = False) -> ja
 
 @functools.partial(jax.jit, static_argnames=("layout", "mma", "interpret"))
 def decoded(
-    tiles: jax.Array, lists: Lists | None, layout: AnyLayout, mma: bool, interpret: bool
+    tiles: jax.Array, patches: jax.Array | None, layout: AnyLayout, mma: bool, interpret: bool
 ) -> jax.Array:
     """The float32 weights that the product would use, from the tiles of one step."""
     table = decoders.table_of(layout)
     tiles = padded(tiles, 1, THREADS)
-    streams = None
-    if lists is not None and lists.stream is not None and lists.stream_starts is not None:
-        window = jnp.arange(STREAM_WINDOW + -STREAM_WINDOW % THREADS)
-        streams = lists.stream[4 * lists.stream_starts[0, :, None] + window[None]]
 
     def body(sources: list[Any], patches: Any, y_gmem: Any, buffers: list[Any]) -> None:
         group = lax.axis_index("group")
         for source, buffer in zip(sources, buffers, strict=True):
             if source is not None:
                 copy_through_registers(source.at[group] if source.ndim == 2 else source, buffer)
-        tile, stream, table = buffers
+        tile, table = buffers
         tile = tile.at[pl.ds(0, layout.tile_words)]
-        for chunk, weights in enumerate(
-            chunks(layout, tile, stream, table, patches, mma, interpret)
-        ):
+        for chunk, weights in enumerate(chunks(layout, tile, table, patches, mma, interpret)):
             columns = pl.ds(chunk * CHUNK_INPUTS, CHUNK_INPUTS)
             y_gmem[group, :, columns] = weights.astype(jnp.float32)
 
-    sources = [tiles, streams, table]
+    sources = [tiles, table]
     weights = plgpu.kernel(
         body,
         out_type=jax.ShapeDtypeStruct((len(tiles), TILE_OUTPUTS, TILE_INPUTS), jnp.float32),
@@ -73,5 +66,5 @@ def decoded(
         grid=(len(tiles),),
         grid_names=("group",),
         interpret=interpreter(interpret),
-    )(sources, lists and lists.patches)
+    )(sources, patches)
     return weights.reshape(-1, TILE_INPUTS) * layout.factor

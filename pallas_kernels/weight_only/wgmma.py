@@ -12,36 +12,27 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.common import new_stand_in, total, wgmma_from_registers
 from pallas_kernels.weight_only.block import Block
 from pallas_kernels.weight_only.config import CHUNK_INPUTS, CHUNKS, TILE_OUTPUTS
-from pallas_kernels.weight_only.lossless_layout import STREAM_WINDOW
 from pallas_kernels.weight_only.plan import AnyLayout, Plan
 
 
 def scratch(layout: AnyLayout, plan: Plan) -> list[Any]:
-    streamed = layout.kind == "tiered"
     return [
-        plgpu.SMEM((plan.stages, plan.groups, STREAM_WINDOW), jnp.uint32) if streamed else None,
-        plgpu.Barrier(num_arrivals=2 + streamed * plan.groups, num_barriers=plan.stages),
+        plgpu.Barrier(num_arrivals=2, num_barriers=plan.stages),
         plgpu.Barrier(num_arrivals=plan.warpgroups, num_barriers=plan.stages),
         plgpu.Barrier(),
     ]
 
 
-def body(block: Block, streams: Any, filled: Any, released: Any, table_filled: Any) -> None:
+def body(block: Block, filled: Any, released: Any, table_filled: Any) -> None:
     plan, gmem, smem, count = block.plan, block.gmem, block.smem, block.count
     warpgroup = lax.axis_index("warpgroup")
 
     def fetch(step: Any, slot: Any) -> None:
-        def copy(source: Any, buffer: Any) -> None:
-            in_bounds = plgpu.OOBFillMode.PROMISE_IN_BOUNDS
-            plgpu.copy_gmem_to_smem(source, buffer, filled.at[slot], oob_mode=in_bounds)
-
-        row = block.tile_row(step)
-        copy(gmem.tiles.at[row, pl.ds(block.first_group, plan.groups)], smem.tiles.at[slot])
+        tiles = gmem.tiles.at[block.tile_row(step), pl.ds(block.first_group, plan.groups)]
+        in_bounds = plgpu.OOBFillMode.PROMISE_IN_BOUNDS
+        plgpu.copy_gmem_to_smem(tiles, smem.tiles.at[slot], filled.at[slot], oob_mode=in_bounds)
         # Rows and inputs past the end arrive as zeros.
         plgpu.copy_gmem_to_smem(block.activations(step), smem.x.at[slot], filled.at[slot])
-        for group in range(0 if streams is None else plan.groups):
-            start = 4 * gmem.lists.stream_starts[row, block.first_group + group]
-            copy(gmem.lists.stream.at[pl.ds(start, STREAM_WINDOW)], streams.at[slot, group])
 
     @pl.when(warpgroup == 0)
     def _() -> None:
@@ -66,10 +57,7 @@ def body(block: Block, streams: Any, filled: Any, released: Any, table_filled: A
             fetch(step - 1 + plan.stages, previous)
 
         plgpu.barrier_wait(filled.at[slot])
-        decoding = [
-            block.decoded(slot, group, False, None if streams is None else streams.at[slot, group])
-            for group in own
-        ]
+        decoding = [block.decoded(slot, group, False) for group in own]
         for turn in range(CHUNKS * plan.tiles):
             chunk, tile = divmod(turn, plan.tiles)
             x = smem.x.at[slot, :, pl.ds(chunk * CHUNK_INPUTS, CHUNK_INPUTS)]

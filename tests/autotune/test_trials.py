@@ -1,13 +1,15 @@
 import os
+import signal
 import time
 
 import jax
 import jax.numpy as jnp
 
-from numfmt.autotune import trials
+from numfmt.autotune import trials, tuning
 from numfmt.autotune.sweeps import PROOF, verdict
 from numfmt.autotune.trials import Outcome, Trial, run_trials, save_problem
 from numfmt.bench.timing import Timing
+from numfmt.ops.gpu import cards, tuning_record
 from pallas_kernels.weight_only.config import Config
 from tests.support import normal
 
@@ -69,3 +71,43 @@ def test_only_a_right_and_faster_setting_is_enabled():
     assert (wrong["enabled"], wrong["config"]) == (False, None)
     assert "crashed" in faster["failures"][0]
     assert not verdict(outcomes | {PROOF: Outcome([None], "wrong result")}, 0)["enabled"]
+
+
+def exhausted(x, w):
+    raise RuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 1GiB")
+
+
+def killed(x, w):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_lack_of_memory_is_no_verdict(tmp_path, monkeypatch):
+    monkeypatch.setattr(trials, "children_at_once", lambda: 2)
+    problem = save_problem(tmp_path / "problem", [normal(1, 8)], normal(8, 4), [0])
+    tried, groups, in_turns = (
+        [Trial(f, problem, 0, 1) for f in (exhausted, killed)],
+        [],
+        trials._in_turns,
+    )
+    monkeypatch.setattr(trials, "_in_turns", lambda *a: groups.append(len(a[0])) or in_turns(*a))
+    outcomes = run_trials(tried, rounds=1)
+    assert groups == [2, 1, 1] and all(outcome.lacked_memory for outcome in outcomes)
+
+    def case(rows, outcome):
+        found = verdict({None: Outcome([Timing.of([2])], None), Config(): outcome}, 0)
+        return {"kernel": "int4", "rows": rows, "inputs": 64, "outputs": 64} | found
+
+    earlier = case(1, Outcome([Timing.of([1])], None))
+    tuning.saved([earlier], [])
+    record = tuning.saved([case(1, outcomes[0]), case(16, outcomes[1])], [])
+    assert tuning_record.load()["cases"] == [earlier] and earlier["enabled"]
+    assert len(record["failures"]) == 2 and "ran out of memory" in record["failures"][0]
+
+
+def test_a_card_that_admits_no_child_is_tuned_in_this_process(tmp_path, monkeypatch):
+    monkeypatch.setattr(cards, "can_be_shared", lambda _: False)
+    monkeypatch.setattr(trials, "Child", None)
+    x, w = normal(1, 8), normal(8, 4)
+    problem = save_problem(tmp_path / "problem", [x], w, [x @ w])
+    right, refused = run_trials([Trial(f, problem, 1e-5, 1) for f in (dense, refuse)], rounds=1)
+    assert right.timings[0] and "too much shared memory" in refused.failure

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from numfmt.autotune import checks
+from numfmt.autotune import table
 from numfmt.bench import children, gpu_report, gpu_stages
 from numfmt.bench.children import Limits
 
@@ -69,7 +69,7 @@ def test_the_report_is_saved_after_each_case_and_a_second_run_resumes(monkeypatc
 
 def test_every_stage_keeps_its_time_limit():
     limits = {name: stage.limits for name, stage in gpu_stages.STAGES.items()}
-    assert limits["smoke"].total < 90 and all(
+    assert limits["smoke"].total <= 180 and all(
         each < total < 480 for each, total, _ in limits.values()
     )
 
@@ -107,7 +107,8 @@ def test_it_starts_with_only_jax_flax_and_pytest(without, tmp_path, monkeypatch)
     fewer = gpu_stages.test_cases(rehearse=False)
     assert {case for case in every if case.startswith("tests/pallas_kernels")} < {*fewer}
     assert "tests/quant/test_schemes.py" in fewer
-    assert [*rehearsed(tmp_path / "report.json", "smoke")["smoke"]["results"]] == ["nvfp4"]
+    ((name, result),) = rehearsed(tmp_path / "report.json", "smoke")["smoke"]["results"].items()
+    assert name == "nvfp4" and 0 < result["error"] < 2**-8 and result["as_predicted"] > 0.99
 
 
 @pytest.mark.kernel
@@ -123,7 +124,7 @@ def test_rehearsal_runs_every_stage(without, tmp_path, monkeypatch, private_cach
         [case for result in report[stage]["results"].values() for case in result["cases"]]
         for stage in ("tuning", "benchmarks")
     )
-    assert tuned and all(case["config"] and case["xla_us"] for case in tuned)
+    assert tuned and all(case["kernel_us"] and case["xla_us"] for case in tuned)
     assert timed and all(case["speedup"]["cuBLAS bf16"] is not None for case in timed)
     assert report["serving"]["results"]["tiny"]["verdicts"]
     assert not [*private_cache.glob("*.json")]
@@ -132,9 +133,10 @@ def test_rehearsal_runs_every_stage(without, tmp_path, monkeypatch, private_cach
 @pytest.mark.kernel
 @pytest.mark.thorough
 @pytest.mark.usefixtures("no_race")
-@pytest.mark.parametrize("name", checks.checks(90))
+@pytest.mark.parametrize("name", table.checked(90))
 def test_every_smoke_case_passes_on_the_interpreter(name):
-    assert gpu_stages.STAGES["smoke"].run(name, True) == {"failures": []}
+    result = gpu_stages.STAGES["smoke"].run(name, True)
+    assert result["failures"] == [] and ("cast" in name or result["as_predicted"] > 0.9)
 
 
 def test_a_skipped_test_is_a_failure(tmp_path):

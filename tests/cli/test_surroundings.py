@@ -12,7 +12,7 @@ import pytest
 from numfmt.checkpoints.containers import hub
 from numfmt.checkpoints.containers.atomic import atomically
 from numfmt.cli import main
-from numfmt.ops import tuning_record
+from numfmt.ops.gpu import tuning_record
 
 SHORT = "--windows", 2, "--length", 16
 KILLED = """

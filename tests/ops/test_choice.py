@@ -11,7 +11,9 @@ import numpy as np
 import pytest
 
 import numfmt as nf
-from numfmt.ops import backends, first_use, tuning_record
+from numfmt.ops import backends
+from numfmt.ops.backends.weight_kernels import Experts
+from numfmt.ops.gpu import cards, first_use, tuning_record
 from numfmt.ops.layouts import tiles
 from numfmt.ops.prepared import columns
 from pallas_kernels import architectures
@@ -116,6 +118,9 @@ def test_without_a_gpu(operands, as_on_a_gpu):
         nf.matmul(*operands, implementation="triton")
 
 
+KERNEL = "import pickle, sys; kernel = pickle.loads(bytes.fromhex(sys.argv[1]))"
+
+
 def checked_by(script, monkeypatch):
     monkeypatch.setattr(first_use, "_CHECK", [sys.executable, "-c", script])
 
@@ -124,7 +129,7 @@ def test_without_a_record_one_check_admits_the_default(
     operands, pretend_hopper, monkeypatch, tmp_path
 ):
     log = tmp_path / "log"
-    checked_by(f"import sys; print(sys.argv[1], file=open({str(log)!r}, 'a'))", monkeypatch)
+    checked_by(f"{KERNEL}; print(kernel.name, file=open({str(log)!r}, 'a'))", monkeypatch)
     x, q = operands
     assert "prepare(w)" in nf.choose_implementation(x, q).reason and not log.exists()
     for _process in range(2):
@@ -138,7 +143,7 @@ def test_without_a_record_one_check_admits_the_default(
     ("script", "cause"),
     [
         ("print('wrong result'); exit(1)", "wrong result"),
-        ("import os; os._exit(9)", "crashed"),
+        ("import os; os.write(2, b'ptxas fatal'); os._exit(9)", r"(?s)crashed.*ptxas fatal"),
         ("import time; time.sleep(60)", "more than 1 s"),
     ],
 )
@@ -157,7 +162,7 @@ def test_a_failed_check_leaves_xla_and_says_so_once(
 @pytest.mark.kernel
 def test_the_real_check_names_what_stopped_it(pretend_hopper):
     with pytest.warns(UserWarning, match="ValueError: .*need an NVIDIA GPU"):
-        assert first_use.why_not("int8_experts")
+        assert first_use.why_not(Experts("int8"), jax.devices()[0])
 
 
 @pytest.mark.parametrize("architecture", [80, 89, 120])
@@ -167,8 +172,13 @@ def test_other_gpus_get_the_mma_body(architecture, operands, pretend_hopper, mon
     x, q = operands
     for rows in 1, 500:
         assert nf.choose_implementation(x[:1].repeat(rows, 0), nf.prepare(q))._config.mma
-    tiered = nf.lossless.compress(normal(256, 300).astype(jnp.bfloat16), "tiered").T
-    with pytest.raises(ValueError, match="tiered kernel needs a Hopper GPU"):
+
+
+def test_tiered_weights_have_no_gpu_kernel(pretend_hopper):
+    w = normal(256, 300).astype(jnp.bfloat16)
+    tiered, x = nf.lossless.compress(w, "tiered").T, jnp.eye(300, dtype=jnp.bfloat16)
+    np.testing.assert_array_equal(nf.matmul(x, nf.prepare(tiered)), w.T)
+    with pytest.raises(ValueError, match="not as tiered"):
         nf.prepare(tiered, "pallas")
 
 
@@ -220,6 +230,38 @@ def test_a_record_for_other_kernel_source_is_not_used(monkeypatch):
     save_case(enabled=True, kernel_us=2)
     monkeypatch.setattr(tuning_record, "source_hash", lambda: "edited")
     assert tuning_record.load() is None
+
+
+@pytest.mark.parametrize("part", ["plugin", "ptxas", "driver"])
+def test_a_record_for_other_cuda_software_is_not_used(part, monkeypatch):
+    save_case(enabled=True, kernel_us=2)
+    upgraded = cards.software() | {part: "newer"}
+    assert upgraded.keys() == cards.software().keys() and tuning_record.load()
+    monkeypatch.setattr(cards, "software", lambda: upgraded)
+    assert tuning_record.load() is None
+
+
+@pytest.mark.kernel
+def test_the_versions_of_the_plugin_and_of_ptxas_are_found():
+    pytest.importorskip("jax_cuda13_plugin")
+    identity = tuning_record.identity()
+    assert f"plugin {jax.__version__}" in identity["plugin"] and "release 13" in identity["ptxas"]
+
+
+@pytest.mark.parametrize("step", ["stat", "read_bytes"])
+def test_an_unreadable_cache_counts_as_empty(step, operands, pretend_hopper, monkeypatch):
+    record, original = save_case(enabled=False, kernel_us=16), getattr(Path, step)
+
+    def denied(path, **options):  # Root may read anything, so no real permissions would do.
+        if path == record:
+            raise PermissionError(13, "Permission denied")
+        return original(path, **options)
+
+    monkeypatch.setattr(Path, step, denied)
+    checked_by("", monkeypatch)
+    with pytest.warns(UserWarning, match="Permission denied.*NUMFMT_CACHE"):
+        chosen = nf.choose_implementation(operands[0], nf.prepare(operands[1]))
+    assert "passed its check" in chosen.reason
 
 
 def test_a_damaged_record_names_the_fix():

@@ -14,7 +14,7 @@ import numfmt as nf
 from numfmt.llm.config import Experts
 from numfmt.llm.layers.block import MixtureOfExperts
 from numfmt.nn import QuantizedLinear
-from numfmt.ops import first_use, tuning_record
+from numfmt.ops.gpu import first_use, tuning_record
 from tests.support import normal, relative_error
 
 SIZES = np.array([3, 0, 17, 1], np.int32)  # and two rows that no group takes
@@ -89,7 +89,7 @@ def test_a_models_experts_take_the_grouped_form(monkeypatch):
     )
 
     monkeypatch.setattr(tuning_record, "why_no_kernels", lambda: None)
-    monkeypatch.setattr(first_use, "why_not", lambda _: None)
+    monkeypatch.setattr(first_use, "why_not", lambda *_: None)
     program = str(jax.make_jaxpr(lambda m: m(x))(grouped))
     launches = re.findall(r"grid=\((.*?)\)", program)
-    assert launches and set(launches) == {"1, 1, 5"}  # all five tiles of rows at once
+    assert launches and set(launches) == {"5,"}  # all five tiles of rows at once

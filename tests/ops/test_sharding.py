@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import numfmt as nf
-from numfmt.ops import first_use, shards, tuning_record
+from numfmt.ops import shards
+from numfmt.ops.gpu import first_use, tuning_record
 from numfmt.quant import platforms
 from tests.collectives import moved, moved_bits
 from tests.support import normal
@@ -67,7 +68,7 @@ def test_gpu_kernels_run_for_each_shard_and_gather_only_codes(monkeypatch, spec)
     from numfmt.bench.offline import offline_devices
 
     monkeypatch.setattr(tuning_record, "why_no_kernels", lambda: None)
-    monkeypatch.setattr(first_use, "why_not", lambda _: None)
+    monkeypatch.setattr(first_use, "why_not", lambda *_: None)
     monkeypatch.setattr(platforms, "likely_platform", lambda _: "cuda")
     mesh = jax.sharding.Mesh(offline_devices(2), "a")
     x = jax.ShapeDtypeStruct((16, 1024), jnp.bfloat16)

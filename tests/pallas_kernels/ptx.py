@@ -1,7 +1,8 @@
 """A small evaluator of PTX, written from NVIDIA's ISA manual, for kernels of one warpgroup.
 
 It runs the very text that the compiler gives ptxas: the inline instructions, and Mosaic's code
-around them. A `cp.async` spoils its destination at once and lands as late as its wait allows.
+around them. A `cp.async` spoils its destination at once and lands as late as its wait allows. An
+`mma` sums as an A100 does.
 """
 
 import itertools
@@ -9,6 +10,8 @@ import re
 
 import ml_dtypes
 import numpy as np
+
+import numfmt as nf
 
 THREADS = 128
 THREAD = np.arange(THREADS)
@@ -34,6 +37,9 @@ ARITHMETIC = {
     "max": np.maximum,
     "not": np.invert,
     "neg": np.negative,
+    "abs": np.abs,
+    "rcp": np.reciprocal,
+    "popc": np.bitwise_count,
     "mad": lambda a, b, c: a * b + c,
     "fma": lambda a, b, c: a * b + c,
 }
@@ -191,7 +197,10 @@ class Block:
         (target, *sources), kind = operands, parts[-1]
         values = list(map(self.read, sources))
         if is_float(kind):
-            result = rounded(ARITHMETIC[name](*(floats(v, kind) for v in values)), kind)
+            exact = ARITHMETIC[name](*(floats(v, kind) for v in values))
+            result = rounded(exact, kind)
+            if "rz" in parts:
+                result -= np.abs(floats(result, kind))[:, 0] > np.abs(exact)[:, 0]
             self.write(target, result)
         elif "wide" in parts:
             a, b = (integers(v, kind).astype(U) for v in values[:2])
@@ -212,10 +221,14 @@ class Block:
 
     def do_cvt(self, parts, target, *sources):
         (to, kind), values = parts[-2:], list(map(self.read, sources))
-        if not is_float(to):
+        if not is_float(kind):
             self.write(target, integers(values[0], kind), width(to))
             return
         exact = np.hstack([floats(value, kind) for value in values[::-1]])
+        if to == "e2m1x2":
+            codes = exact.clip(-6, 6).astype(ml_dtypes.float4_e2m1fn).view(np.uint8)
+            self.write(target, codes[:, 0] | codes[:, 1] << 4)
+            return
         if "satfinite" in parts:
             largest = float(ml_dtypes.finfo(FLOATS[to.removesuffix("x2")]).max)
             exact = exact.clip(-largest, largest)
@@ -237,9 +250,6 @@ class Block:
     def do_bfe(self, parts, target, value, start, length):
         field = self.read(value) >> self.read(start)
         self.write(target, integers(field, parts[-1][0] + length), width(parts[-1]))
-
-    def do_clz(self, _, target, value):
-        self.write(target, 32 - np.frexp((self.read(value) & ones(32)).astype(float))[1])
 
     def do_prmt(self, parts, target, low, high, selectors):
         assert parts == ["b32"]
@@ -315,10 +325,14 @@ class Block:
                 a[WARP, QUAD + 8 * (i % 2), PAIR + half + 8 * (i // 2)] = value
             for i, name in enumerate(names(right)):
                 b[WARP, PAIR + half + 8 * i, QUAD] = floats(self.read(name), "bf16x2")[:, half]
-        before = [floats(self.read(name), "f32") for name in names(sums)]
-        for i, target in enumerate(names(targets)):
-            added = (a @ b)[WARP, QUAD + 8 * (i // 2), PAIR + i % 2]
-            self.write(target, rounded(before[i] + added[:, None], "f32"))
+        places = [(WARP, QUAD + 8 * (i // 2), PAIR + i % 2) for i in range(4)]
+        before = np.zeros((4, 16, 8), np.float32)
+        for place, name in zip(places, names(sums), strict=True):
+            before[place] = floats(self.read(name), "f32")[:, 0]
+        a, b = a.astype(ml_dtypes.bfloat16), b.astype(ml_dtypes.bfloat16)
+        after = np.asarray(nf.emulation.matmul(a, b, before, accumulator="A100"))
+        for place, target in zip(places, names(targets), strict=True):
+            self.write(target, after[place].view(np.uint32))
 
 
 def names(operand):

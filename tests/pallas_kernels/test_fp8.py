@@ -66,23 +66,6 @@ def test_product_matches_float64(m, k, n, blocks, interpret):
     assert relative_error(y, a.astype(float) @ b.astype(float).T) < tolerance(interpret)
 
 
-@pytest.mark.parametrize("interpret", EVERYWHERE)
-@pytest.mark.parametrize(("k", "n", "wide"), [(440, 250, False), (128, 256, True)])
-def test_fused_cast_and_product(k, n, wide, interpret):
-    from pallas_kernels.fp8.fused import forward
-
-    m, keep = 100 if interpret else 9 * 1000, not wide
-    x = (normal(m, k) ** 5).astype(ml_dtypes.bfloat16)
-    w = normal(n, k, seed=1).astype(E4M3)
-    factors = jnp.float32(3), jnp.float32(0.5)
-    y, kept, seen = forward(x, w, *factors, Config(wide), keep, interpret)
-    values, expected_seen = plain_cast(x, 3, E4M3)
-    assert relative_error(y, values @ w.astype(float).T / 2) < tolerance(interpret)
-    assert all(expected_seen) and tuple(map(float, seen)) == expected_seen
-    if keep:
-        assert_same_floats(np.asarray(kept).T, np.pad(values, [(0, -m % 128), (0, -k % 128)]))
-
-
 def operands(*names, size=8192):
     kinds = {
         "bf16": ((size, size), jnp.bfloat16),
@@ -94,26 +77,25 @@ def operands(*names, size=8192):
 
 
 @pytest.mark.kernel
-@pytest.mark.parametrize("name", ["matmul", "block_matmul", "cast_matmul", "for_training"])
-@pytest.mark.sampled(2)
+@pytest.mark.parametrize("name", ["matmul", "block_matmul"])
 def test_the_main_loop_issues_faster_than_the_tensor_cores_work(name):
     pytest.importorskip("jax_cuda13_plugin")
     from numfmt.bench.offline import machine_code
-    from pallas_kernels.fp8 import fused, product
+    from pallas_kernels.fp8 import product
 
     kernel, arguments = {
         "matmul": (product.matmul, operands("fp8", "fp8", "scalar")),
         "block_matmul": (product.block_matmul, operands("fp8", "fp8", "scales", "scales")),
-        "cast_matmul": (fused.cast_matmul, operands("bf16", "fp8", "scalar", "scalar")),
-    }[name.replace("for_training", "cast_matmul")]
-    kernel = functools.partial(fused.forward, keep=True) if name == "for_training" else kernel
+    }[name]
     code = machine_code(functools.partial(kernel, config=Config()), *arguments)
     # An SM multiplies 4,096 FP8 pairs a cycle, so a 64 x N x 32 product takes N / 2 cycles.
     cycles = sum(
         n * int(op.split("x")[1]) // 2 for op, n in code.main_loop.items() if "QGMMA" in op
     )
-    counting = code.skippable * (1 - 256 / 8192) if name in ("cast_matmul", "for_training") else 0
-    assert cycles == 512 and code.main_loop.total() - counting < cycles
+    assert cycles == 512 and code.main_loop.total() < cycles
+    # The prediction of its bits rests on which operations the compiler fuses.
+    promotions = {op: code.main_loop[op] for op in ("FADD", "FMUL", "FFMA") if code.main_loop[op]}
+    assert promotions == ({"FADD": 128} if name == "matmul" else {"FMUL": 128, "FFMA": 128})
     assert "USETMAXREG" in code.sass and "UTMALDG" in code.sass
     assert code.spilled_bytes == 0 and not code.serialized and code.shared_bytes <= 227 * 1024
 

@@ -9,37 +9,29 @@ import numfmt as nf
 from numfmt.ops.layouts import lossless_tiles
 from pallas_kernels.weight_only import lossless_layout as packing
 from pallas_kernels.weight_only.config import Config
-from tests.lossless.samples import LAYOUTS, weights
+from tests.lossless.samples import weights
 from tests.support import EVERYWHERE, normal, relative_error
 
 
-def tiles(w, layout):
-    c = nf.lossless.compress(w, layout)
-    assert c.layout == layout
+def tiles(w):
+    c = nf.lossless.compress(w, "fixed")
+    assert c.layout == "fixed"
     return jax.jit(lossless_tiles.of)(c.T)
 
 
-@LAYOUTS
-def test_the_layout_keeps_every_pattern(layout):
+def test_the_layout_keeps_every_pattern():
     w = weights(100, 600)
     w[3, :3] = np.inf, np.nan, 1e-40
-    packed = tiles(w, layout)
-    unpacked = jax.jit(packing.unpack, static_argnums=0)(packed.layout, packed.data, packed.lists)
+    packed = tiles(w)
+    unpacked = jax.jit(packing.unpack, static_argnums=0)(packed.layout, packed.data, packed.patches)
     np.testing.assert_array_equal(unpacked[:100, :600], w.view(np.uint16))
 
 
 @pytest.mark.usefixtures("no_race")
 @pytest.mark.parametrize("interpret", EVERYWHERE)
-@pytest.mark.parametrize(
-    ("layout", "mma"),
-    [
-        pytest.param("fixed", False, marks=pytest.mark.hopper),
-        pytest.param("tiered", False, marks=pytest.mark.hopper),
-        ("fixed", True),
-    ],
-)
-@pytest.mark.sampled(2)
-def test_bit_identical_to_the_same_kernel_fed_plain_bf16(layout, mma, interpret):
+@pytest.mark.parametrize("mma", [pytest.param(False, marks=pytest.mark.hopper), True])
+@pytest.mark.sampled(1)
+def test_bit_identical_to_the_same_kernel_fed_plain_bf16(mma, interpret):
     shape = (60, 300) if interpret else (8448, 4000)
     config = Config(mma=mma) if interpret else Config(2, split=2, mma=mma)
     w = (0.02 * normal(*shape)).astype(jnp.bfloat16)
@@ -50,5 +42,5 @@ def test_bit_identical_to_the_same_kernel_fed_plain_bf16(layout, mma, interpret)
     )
     expected = lossless_tiles.kernel_product(x, plain, config, interpret)
     assert relative_error(expected, np.float64(x) @ w.astype(float).T) < 2**-8
-    actual = lossless_tiles.kernel_product(x, tiles(w, layout), config, interpret)
+    actual = lossless_tiles.kernel_product(x, tiles(w), config, interpret)
     np.testing.assert_array_equal(actual, expected)

@@ -9,6 +9,7 @@ import pytest
 
 from numfmt.bench import instructions
 from pallas_kernels.weight_only.layout import Layout
+from tests.support import in_a_new_process
 
 pytestmark = pytest.mark.kernel
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # CUDA's programming guide
@@ -38,9 +39,15 @@ def test_weight_only(kind, rows, mma):
     assert_meets_its_targets(instructions.count(Layout(kind), rows, 90, mma), 90)
 
 
-@pytest.mark.parametrize("name", ["mxfp8 cast", "nvfp4 cast of activations"])
+@pytest.mark.parametrize("name", ["mxfp8 cast", "nvfp4 cast of gradients"])
 def test_block_scaled_casts(name):
     assert_meets_its_targets(instructions.count_cast(name, 90), 90)
+
+
+def test_blackwell_converts_to_fp4_in_hardware():
+    row = in_a_new_process(instructions.count_cast, "nvfp4 cast of activations", 100)
+    assert row["budget"] == 40
+    assert_meets_its_targets(row, 100)
 
 
 @pytest.mark.thorough

@@ -7,8 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from numfmt.autotune.predictions import product_on
 from numfmt.bench.offline import machine_code
-from pallas_kernels.block_scaled import blocks
+from numfmt.ops.backends.weight_kernels import Quantized
+from numfmt.ops.layouts.tiles import Tiles
+from pallas_kernels.block_scaled.config import Rule
 from pallas_kernels.weight_only.config import Config
 from pallas_kernels.weight_only.layout import Layout, pack
 from pallas_kernels.weight_only.lossless_layout import reordered
@@ -44,12 +47,12 @@ def evaluated(function, *arguments, code=None):
     return ptx.run(code or machine_code(function, *arguments), *launched_with(function, *arguments))
 
 
-def decoded(layout, tiles, lists=None, mma=False):
+def decoded(layout, tiles, patches=None, mma=False):
     from pallas_kernels.weight_only import proof
 
     proof.decoded.clear_cache()
     function = functools.partial(proof.decoded, layout=layout, mma=mma, interpret=False)
-    return evaluated(function, tiles, lists).reshape(-1, 256) * layout.factor
+    return evaluated(function, tiles, patches).reshape(-1, 256) * layout.factor
 
 
 def every_pattern(layout):
@@ -81,14 +84,13 @@ def test_each_decoder_on_every_pattern(layout, mma):
     np.testing.assert_array_equal(actual[exact], expected[exact])
 
 
-@pytest.mark.parametrize("kind", ["fixed", pytest.param("tiered", marks=pytest.mark.thorough)])
-def test_each_lossless_decoder_on_every_sign_mantissa_and_code(kind):
+def test_the_lossless_decoder_on_every_sign_mantissa_and_code():
     w = (0.02 * normal(192, 256)).astype(jnp.bfloat16)
     exponent, byte = np.indices((16, 256), np.uint16)
     spread = (byte >> 7 << 15 | 108 + exponent << 7 | byte & 127).view(jnp.bfloat16)
     w[:128, ::8], w[128:132] = spread.reshape(128, 32), weights(4, 256)
-    packed = lossless_tiles(w, kind)
-    actual = decoded(packed.layout, packed.data[0], packed.lists)
+    packed = lossless_tiles(w)
+    actual = decoded(packed.layout, packed.data[0], packed.patches)
     np.testing.assert_array_equal(
         actual.astype(w.dtype).view(np.uint16), np.asarray(reordered(w.view(np.uint16)))
     )
@@ -119,7 +121,7 @@ def on_ampere(layout, config, *operands):
     operands = jax.device_get(operands)
     code = in_a_new_process(compiled_for_ampere, layout, config, operands)
     assert ".target sm_80" in code.ptx and "LDGSTS" in code.sass and code.spilled_bytes == 0
-    return evaluated(product(layout, config), *operands, code=code).astype(float).sum(0)
+    return evaluated(product(layout, config), *operands, code=code).astype(np.float32).sum(0)
 
 
 def assert_rounded_once(actual, expected):
@@ -144,19 +146,22 @@ def assert_rounded_once(actual, expected):
     ],
     ids=name,
 )
-def test_the_whole_ampere_kernel_matches_float64(layout, rows, config):
+def test_the_whole_ampere_kernel_matches_float64_and_its_prediction(layout, rows, config):
     x, weight = normal(1, rows, 1200).astype(jnp.bfloat16), random_weight(layout, 1200, 128)
     tiles = jax.jit(functools.partial(pack, layout))(*weight)
     scale = np.linspace(1, 2, 128, dtype=np.float32)
     y = on_ampere(layout, config, x, tiles, scale, None, None)
     assert_rounded_once(y[:rows], x[0].astype(float) @ values(layout, *weight).T * scale)
+    w = Tiles(tiles, scale, layout, 1200, 128)
+    predicted = Quantized(layout.kind).predicted(x[0], w, config, product_on(80))
+    np.testing.assert_array_equal(y[:rows].astype(jnp.bfloat16), predicted)
 
 
 @pytest.mark.thorough
 def test_the_whole_ampere_kernel_on_lossless_weights():
     x, w = normal(1, 3, 1000).astype(jnp.bfloat16), weights(128, 1000)
-    packed, config = lossless_tiles(w, "fixed"), Config(stages=3, mma=True)
-    y = on_ampere(packed.layout, config, x, packed.data, np.ones(128, "f4"), packed.lists, None)
+    packed, config = lossless_tiles(w), Config(stages=3, mma=True)
+    y = on_ampere(packed.layout, config, x, packed.data, np.ones(128, "f4"), packed.patches, None)
     assert_rounded_once(y[:3], x[0].astype(float) @ w.astype(float).T)
 
 
@@ -170,43 +175,66 @@ def test_the_whole_ampere_kernel_on_experts():
     assert_rounded_once(y.reshape(3, 8, 64)[::2], expected[::2])
 
 
-def cast_blocks(bits, interpret):
-    """A kernel around every function of `blocks`, without TMA, which the evaluator lacks."""
+E2M1, E4M3, E5M2 = jnp.float4_e2m1fn, jnp.float8_e4m3fn, jnp.float8_e5m2
+RULES = [
+    Rule(E2M1, 16, "e4m3"),
+    Rule(E2M1, 16, "e4m3", ceil=True, stochastic=True, points=16, signs=0x5A3C),
+    Rule(E2M1, 16, "reciprocal", points=16, signs=0xD7E8, rounds_rotation=True),
+    Rule(E4M3, 32, "e8m0"),
+    Rule(E5M2, 32, "e8m0", ceil=True),
+    Rule(E4M3, 32, "e8m0", stochastic=True),
+]
+
+
+def cast_blocks(bits, rules, converts_fp4, interpret):
+    """A kernel around the steps of the block-scaled cast, without TMA, which the evaluator lacks."""
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
-    from pallas_kernels.block_scaled.random import random_bits
-    from pallas_kernels.threads import by_thread, per_thread
+    from pallas_kernels import threads
+    from pallas_kernels.block_scaled import blocks, cast
+    from pallas_kernels.block_scaled.instructions import largest_magnitude
 
-    def each_thread(bits):
-        rotated, words = blocks.rotated(bits, 0x5A3C), [bits[i] for i in range(3)]
-        scaling = [jnp.uint32(each) for each in (np.float32(0.37).view(np.uint32), 1, 126)]
-        results = [
-            rotated,
-            *blocks.mxfp8(bits, blocks.largest(bits), jnp.float8_e4m3fn)[1:],
-            *blocks.nvfp4(bits, blocks.largest(bits), scaling, None),
-            *blocks.nvfp4(
-                rotated,
-                blocks.largest(rotated),
-                scaling,
-                random_bits(words[:2], words[2] + jnp.arange(16, dtype=jnp.uint32)),
-            ),
-        ]
-        return [jnp.concatenate([each.reshape(-1) for each in results] + [bits[:7]])]
+    def each_thread(bits, square):
+        settings = [jnp.uint32(each) for each in (np.float32(0.37).view(np.uint32), 1, 126)]
+        results = [square]
+        for rule in rules:
+            own = blocks.rotated(bits, rule)
+            extents = map(largest_magnitude, cast._in_blocks(own, rule))
+            results += cast._one_thread(
+                rule, converts_fp4, own, bits[0], *settings, bits[1], square, *extents
+            )
+        return [jnp.concatenate([each.reshape(-1) for each in [*results, bits, bits]])[:64]]
 
-    if interpret:
-        return per_thread(each_thread, bits, run=16, interpret=True)[0]
+    def all_threads(bits):
+        (first,) = threads.per_thread(lambda own: [own[0]], bits, run=32, interpret=interpret)
+        square = threads.largest_among_neighbours(first, 16, interpret)
+        (words,) = threads.per_thread(each_thread, bits, square, run=32, interpret=interpret)
+        return threads.as_bytes(words, interpret)
 
     def body(source, target):
-        given = plgpu.load(source, layout=by_thread(16), optimized=False)
-        (target[...],) = per_thread(each_thread, given, run=16, interpret=False)
+        target[...] = all_threads(plgpu.load(source, layout=threads.by_thread(32), optimized=False))
 
-    out_type = jax.ShapeDtypeStruct((128 * 48,), jnp.uint32)
+    if interpret:
+        return all_threads(bits)
+    out_type = jax.ShapeDtypeStruct((128 * 64 * 4,), jnp.uint8)
     return plgpu.kernel(body, out_type=out_type, grid=(1,), grid_names=("block",))(bits)
 
 
-def test_the_block_casts_are_what_the_interpreter_runs():
-    x = normal(128, 16) ** 3 * 2.0 ** np.linspace(-20, 12, 128)[:, None]
-    x[:4], x[5, 3] = 0, -0.0
+def compiled_for_blackwell(function, bits):
+    return machine_code(function, bits, architecture=100)
+
+
+@pytest.mark.parametrize("on_blackwell", [False, True])
+def test_the_block_casts_are_what_the_interpreter_runs(on_blackwell):
+    x = normal(128, 32) ** 3 * 2.0 ** np.linspace(-20, 12, 128)[:, None]
+    x[:4], x[5, 3], x[6, 4], x[7:20, 5] = 0, -0.0, -1e-30, -0.0
+    x[20:40] = np.random.default_rng(0).integers(-24, 25, (20, 32)) / 4  # with ties
+    x[40:70, ::2] *= 2.0 ** -np.arange(30)[:, None]
     bits = x.astype(jnp.bfloat16).astype(np.float32).view(np.uint32).reshape(-1)
-    actual = evaluated(functools.partial(cast_blocks, interpret=False), bits)
-    np.testing.assert_array_equal(actual, jax.jit(cast_blocks, static_argnums=1)(bits, True))
+    rules = RULES[:1] if on_blackwell else RULES
+    function = functools.partial(cast_blocks, rules=rules, converts_fp4=on_blackwell)
+    compiled = functools.partial(function, interpret=False)
+    code = in_a_new_process(compiled_for_blackwell, compiled, bits) if on_blackwell else None
+    assert not on_blackwell or "F2FP.SATFINITE.E2M1" in code.sass
+    expected = jax.jit(functools.partial(function, interpret=True))(bits)
+    np.testing.assert_array_equal(evaluated(compiled, bits, code=code), expected)

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 from pallas_kernels import architectures
-from pallas_kernels.block_scaled.blocks import Recipe
+from pallas_kernels.block_scaled.config import Rule
 from pallas_kernels.fp8.config import Config as Fp8Config
 from pallas_kernels.weight_only.config import Config
 from pallas_kernels.weight_only.layout import Layout
-from pallas_kernels.weight_only.lossless_layout import Lists, LosslessLayout
+from pallas_kernels.weight_only.lossless_layout import LosslessLayout
 
 pytestmark = pytest.mark.kernel
 of = jax.ShapeDtypeStruct
@@ -25,14 +25,13 @@ def weight_only(layout, config, rows=3):
     def launch(interpret):
         from pallas_kernels.weight_only import kernel
 
-        lists = Lists(of((9,), jnp.uint32), of((4096,), jnp.uint32), of((7, 4), jnp.int32))
-        lists = {"fixed": Lists(lists[0]), "tiered": lists}.get(layout.kind)
+        patches = of((9,), jnp.uint32) if layout.kind == "fixed" else None
         operands = of((rows, 1700), BF16), of((7, 4, layout.tile_words), jnp.uint32)
 
-        def run(x, tiles, scale, lists):
-            return kernel.matmul(x, tiles, scale, layout, config, interpret, lists)
+        def run(x, tiles, scale, patches):
+            return kernel.matmul(x, tiles, scale, layout, config, interpret, patches)
 
-        return run, *operands, of((256,), jnp.float32), lists
+        return run, *operands, of((256,), jnp.float32), patches
 
     return launch
 
@@ -53,26 +52,26 @@ def experts(config):
 
 def fp8(name, **options):
     def launch(interpret):
-        from pallas_kernels.fp8 import cast, fused, product
+        from pallas_kernels.fp8 import cast, product
 
         x, w, scales = of((128, 768), BF16), of((256, 768), FP8), of((6, 256), jnp.float32)
         kernel, *operands = {
             "cast": (cast.cast_transpose, x, SCALAR),
             "product": (product.matmul, w, w, SCALAR),
             "block": (product.block_matmul, w, w, scales, scales),
-            "fused": (fused.forward, x, w, SCALAR, SCALAR),
         }[name]
         return functools.partial(kernel, interpret=interpret, **options), *operands
 
     return launch
 
 
-def block_cast(recipe):
+def block_cast(rule):
     def launch(interpret):
         from pallas_kernels.block_scaled import cast
 
         def run(x, settings):
-            return cast.maxima(x, recipe, interpret), cast.cast(x, settings, recipe, interpret)
+            rules = rule, rule
+            return cast.maxima(x, rules, interpret), cast.cast(x, settings, rules, 0, interpret)
 
         return run, of((100, 120), BF16), of((2, 5), jnp.uint32)
 
@@ -83,7 +82,6 @@ KERNELS = {
     "wgmma": weight_only(Layout("fp8"), Config(2, stages=3)),
     "wgmma prefill": weight_only(Layout("nvfp4", lookup=True), Config(2, 2, 2, tiles=2), 130),
     "wgmma fixed": weight_only(LosslessLayout("fixed"), Config(stages=2)),
-    "wgmma tiered": weight_only(LosslessLayout("tiered"), Config(stages=2)),
     "wgmma experts": experts(Config(stages=2)),
     "mma": weight_only(Layout("mxfp4"), Config(stages=4, mma=True)),
     "mma prefill": weight_only(Layout("nf4"), Config(stages=2, split=2, tiles=2, mma=True), 70),
@@ -92,10 +90,8 @@ KERNELS = {
     "fp8 cast": fp8("cast", dtype=FP8),
     "fp8 product": fp8("product", config=Fp8Config()),
     "fp8 block": fp8("block", config=Fp8Config()),
-    "fp8 fused": fp8("fused", config=Fp8Config(), keep=False),
-    "fp8 fused training": fp8("fused", config=Fp8Config(wide=False), keep=True),
-    "mxfp8 cast": block_cast(Recipe(FP8)),
-    "nvfp4 cast": block_cast(Recipe(square=True)),
+    "mxfp8 cast": block_cast(Rule(FP8, 32, "e8m0")),
+    "nvfp4 cast": block_cast(Rule(jnp.float4_e2m1fn, 16, "e4m3", square=True)),
 }
 
 
@@ -144,16 +140,8 @@ def one_more(original):
         ("mma prefill", "commit_smem", "synchronize", None, "load follows a store .* no barrier"),
         ("mma", "wait_gmem_to_smem", "<lambda>", one_more, "follows a cp.async .* not waited"),
         ("fp8 block", "commit_smem", "step", None, "TMA load follows a load .* no fence"),
-        ("fp8 fused", "commit_smem", "step", None, "TMA load follows a load .* no fence"),
-        ("fp8 fused", "wgmma_wait", "step", None, "TMA load follows a wgmma .* not waited"),
-        (
-            "fp8 fused training",
-            "wait_smem_to_gmem",
-            "write_copy",
-            None,
-            "store follows a TMA store",
-        ),
-        ("nvfp4 cast", "commit_smem", "_blocks", None, "no barrier"),
+        ("fp8 product", "wait_smem_to_gmem", "store", None, "store follows a TMA store"),
+        ("nvfp4 cast", "commit_smem", "_along_rows", None, "no barrier"),
     ],
 )
 def test_a_broken_kernel_is_caught(name, call, caller, change, fault, monkeypatch, request):
@@ -182,12 +170,12 @@ def test_an_accumulator_that_is_read_too_soon_is_caught(monkeypatch):
 
 def assert_caught(name, fault):
     from pallas_kernels.block_scaled import cast
-    from pallas_kernels.fp8 import fused, product
+    from pallas_kernels.fp8 import product
     from pallas_kernels.weight_only import kernel
     from tests.pallas_kernels.synchronization import Fault
 
     def forget():
-        kernels = product.matmul, product.block_matmul, fused.forward, cast.cast, cast.maxima
+        kernels = product.matmul, product.block_matmul, cast._cast, cast.maxima
         for each in kernel._product, *kernels:
             each.clear_cache()
 

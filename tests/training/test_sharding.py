@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 import numfmt as nf
-from numfmt.ops import Choice, first_use, tuning_record
+from numfmt.ops import Choice
+from numfmt.ops.gpu import first_use, tuning_record
 from numfmt.training import Cast, block_kernels, casting, shards
 from numfmt.training.amaxes import Context
 from numfmt.training.backends import XLA
@@ -82,7 +83,7 @@ def test_shard_map_without_its_checks_is_refused():
         thorough(nf.MXFP8Scaling(), True, 8.25),
         thorough(nf.NVFP4Scaling(), True, 4.04),
         thorough(nf.INT8Scaling(), False, 8.13),
-        thorough(nf.MXFP4Scaling(), False, 4.25),
+        thorough(nf.MXFP4Scaling(), True, 4.25),
     ],
 )
 def test_on_gpus_fsdp_gathers_only_the_weights_codes(monkeypatch, recipe, kernels, bits):
@@ -90,7 +91,7 @@ def test_on_gpus_fsdp_gathers_only_the_weights_codes(monkeypatch, recipe, kernel
     from numfmt.bench.offline import offline_devices
 
     monkeypatch.setattr(tuning_record, "why_no_kernels", lambda: None if kernels else "none")
-    monkeypatch.setattr(first_use, "why_not", lambda _: None)
+    monkeypatch.setattr(first_use, "why_not", lambda *_: None)
 
     def loss(operands, state):
         y, state = nf.training.dot_general(*operands, MATMUL, state=state)

@@ -46,7 +46,7 @@ def _forward(q: jax.Array, k: jax.Array, v: jax.Array, left: int) -> tuple[jax.A
 
 def _backward(left: int, saved: tuple, cotangent: jax.Array) -> tuple:
     def in_jax(saved: tuple, cotangent: jax.Array) -> tuple:
-        _, pull_back = jax.vjp(lambda *qkv: _attended(*qkv, left)[0], *saved[:3])
+        _, pull_back = jax.vjp(lambda q, k, v: _attended(q, k, v, left)[0], *saved[:3])
         return pull_back(cotangent)
 
     return kernel_or(functools.partial(_natively, left), in_jax, saved, cotangent)
@@ -74,4 +74,4 @@ def _natively(left: int, saved: tuple, cotangent: jax.Array) -> tuple:
     results = jax.ShapeDtypeStruct(operands[0].shape, jnp.float32), parts, parts
     d_q, d_k, d_v = library.call("attention_gradients", results, operands, [left])
     d_q = d_q.reshape(batch, groups, length, -1).swapaxes(1, 2).reshape(q.shape)
-    return d_q, sum(d_k).reshape(k.shape), sum(d_v).reshape(v.shape)
+    return d_q, *(functools.reduce(jnp.add, each).reshape(k.shape) for each in (d_k, d_v))

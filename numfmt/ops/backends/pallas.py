@@ -8,109 +8,62 @@ import jax
 import jax.numpy as jnp
 
 from numfmt.lossless import Compressed
-from numfmt.ops import first_use, tuning_record
+from numfmt.ops.backends.weight_kernels import Experts, Lossless, Quantized
 from numfmt.ops.choice import Backend, Choice, Problem, Shape
+from numfmt.ops.gpu import admission, tuning_record
 from numfmt.ops.layouts import lossless_tiles, tiles
 from numfmt.ops.layouts.lossless_tiles import LosslessTiles
 from numfmt.ops.layouts.tiles import Routed, Tiles
 from numfmt.ops.layouts.unpacked import LOSSLESS, Unpacked
-from numfmt.quant.platforms import PLATFORMS
+from numfmt.quant.platforms import PLATFORMS, likely_device
 from pallas_kernels import architectures
-from pallas_kernels.weight_only.config import BLOCK_ROWS, TILE_INPUTS, TILE_OUTPUTS, Config
+from pallas_kernels.weight_only.config import Config
 
 _LAYOUTS = Tiles, LosslessTiles
-_FP8_TRAINING = "fp8_forward", "fp8_training", "fp8_block"
 
 
-def consult(
-    name: str, asked: bool, kernel: str, shape: tuple[int, ...], untuned: Any
-) -> Choice | str:
-    """Return the tuning record's settings for a kernel, or why XLA should run instead."""
-    interpreted = name == "interpret"
-    obstacle = tuning_record.why_no_interpreter() if interpreted else tuning_record.why_no_kernels()
-    obstacle = obstacle or why_not_on(architectures.target(interpreted), kernel)
-    if obstacle:
-        return obstacle
-    record = None if interpreted else tuning_record.load()
-    case = record and tuning_record.nearest_case(record, kernel, *shape)
-    config = type(untuned)(**case["config"]) if case and case["config"] else None
-    if asked:
-        return Choice(name, "asked for", config or untuned)
-    if not case:
-        checked = "the default setting passed its check on this GPU; `nfmt tune` tries others"
-        return first_use.why_not(kernel) or Choice(name, checked, untuned)
-    where = f"at {case['rows']} rows of {case['inputs']}x{case['outputs']}, the nearest case tuned"
-    if config is None or not case["xla_us"]:
-        return f"no kernel setting proved right and faster {where}"
-    speed = f"the kernel ran at {case['xla_us'] / case['kernel_us']:.2f}x XLA's speed {where}"
-    return Choice(name, speed, config) if case["enabled"] else speed
-
-
-def why_not_on(architecture: int, kernel: str) -> str | None:
-    """Say why a kernel cannot run on this GPU architecture, or return None if it can."""
-    if (kernel == "tiered" or kernel in _FP8_TRAINING) and architecture != architectures.HOPPER:
-        return f"the {kernel} kernel needs a Hopper GPU"
-    if kernel.endswith("_training") and not architectures.has_tma(architecture):
-        return f"the {kernel} kernel needs a Hopper or Blackwell GPU"
-    return None
-
-
-def untuned_config(rows: int, inputs: int, outputs: int, mma: bool) -> Config:
-    """Choose default settings.
-
-    For few rows, they split the inputs until every SM has a block or two.
-    """
-    if rows >= (BLOCK_ROWS // 2 if mma else BLOCK_ROWS):
-        return Config(tiles=2, mma=True) if mma else Config(warpgroups=2, tiles=2)
-    blocks = -(-outputs // TILE_OUTPUTS)
-    steps = -(-inputs // TILE_INPUTS)
-    # An mma is synchronous, so only another block can hide it; fewer stages leave that one room.
-    wanted = architectures.multiprocessors() * (2 if mma else 1)
-    split = max(1, min(-(-wanted // blocks), steps // 2))
-    return Config(stages=3 if mma else 4, split=split, mma=mma)
-
-
-def _kind_of(w: Any) -> str | None:
-    return lossless_tiles.kind_of(w) or tiles.kind_of(getattr(w, "scheme", LOSSLESS))
+def _kernel_for(w: Any) -> Quantized | None:
+    if kind := lossless_tiles.kind_of(w):
+        return Lossless(kind)
+    kind = tiles.kind_of(getattr(w, "scheme", LOSSLESS))
+    return None if kind is None else (Experts if isinstance(w, Routed) else Quantized)(kind)
 
 
 def _for_shard(config: Config, w: Any, whole: Shape, own: Shape) -> Config:
     """Choose settings for a shard's shape in the way that those of the whole were chosen."""
-    if config == untuned_config(*whole, config.mma):
-        return untuned_config(*own, config.mma)
-    case = tuning_record.nearest_case(tuning_record.load() or {}, str(_kind_of(w)), *own)
-    return Config(**case["config"]) if case and case["config"] else config
+    kernel = _kernel_for(w)
+    assert kernel is not None
+    default = functools.partial(
+        dataclasses.replace(kernel, portable=config.mma).default, architecture=architectures.HOPPER
+    )
+    return default(own) if config == default(whole) else admission.tuned(kernel, own) or config
 
 
 def _choose(name: str, problem: Problem, asked: bool) -> Choice | str:
     w = problem.w
     shape = problem.shape
-    mma = architectures.needs_mma(name == "interpret")
-    kernel = _kind_of(w)
+    kernel = _kernel_for(w)
     if kernel is None:
-        return f"the kernels take {tiles.SUPPORTED}; or a lossless matrix compressed as [out, in]"
+        lossless = "a lossless matrix that was compressed as [out, in], and not as tiered"
+        return f"the kernels take {tiles.SUPPORTED}; or {lossless}"
     if jnp.dtype(problem.dtype) != jnp.bfloat16:
         return f"the kernels take bfloat16 activations, not {jnp.dtype(problem.dtype)}"
     if not all(shape):
         return "an operand is empty"
-    if isinstance(w, Routed):
-        kernel += "_experts"
     if not (asked or problem.preparing or isinstance(w, (*_LAYOUTS, Routed))):
         unprepared = "the weight was not prepared for the kernel; pass prepare(w)"
         return tuning_record.why_no_kernels() or unprepared
 
     def at(rows: int) -> Choice | str:
-        sizes = rows, *shape[1:]
-        return consult(name, asked, kernel, sizes, untuned_config(*sizes, mma))
+        return admission.consult(kernel, (rows, *shape[1:]), name, asked, likely_device(w))
 
     answer = at(shape[0])
     if asked or problem.preparing:
         return answer
     # XLA was timed on its own layout, and is far slower on this one, so any proven setting wins.
-    if isinstance(answer, str) and isinstance(at(1), Choice):
-        case = tuning_record.nearest_case(tuning_record.load() or {}, kernel, *shape)
-        if case and case["config"]:
-            return Choice(name, "the weight is laid out for the kernel", Config(**case["config"]))
+    is_laid_out = isinstance(answer, str) and isinstance(at(1), Choice)
+    if is_laid_out and (config := admission.tuned(kernel, shape)):
+        return Choice(name, "the weight is laid out for the kernel", config)
     return answer
 
 

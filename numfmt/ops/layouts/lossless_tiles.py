@@ -12,7 +12,7 @@ from numfmt.ops.layouts.unpacked import LOSSLESS, Unpacked, from_bf16
 from numfmt.quant.qarray import static
 from pallas_kernels.weight_only import lossless_layout as packing
 from pallas_kernels.weight_only.config import TILE_OUTPUTS, Config
-from pallas_kernels.weight_only.lossless_layout import Lists, LosslessLayout
+from pallas_kernels.weight_only.lossless_layout import LosslessLayout
 
 _BF16 = LosslessLayout("bf16")
 
@@ -23,7 +23,7 @@ class LosslessTiles:
     """One `[K, N]` matrix."""
 
     data: jax.Array
-    lists: Lists | None
+    patches: jax.Array | None
     layout: LosslessLayout = static()
     inputs: int = static()
     outputs: int = static()
@@ -35,7 +35,9 @@ class LosslessTiles:
         return self.outputs
 
     def unpacked(self, start: jax.Array | int, width: int) -> Unpacked:
-        return from_bf16(packing.unpack(self.layout, self.data, self.lists)[:width, : self.inputs])
+        return from_bf16(
+            packing.unpack(self.layout, self.data, self.patches)[:width, : self.inputs]
+        )
 
 
 def kind_of(w: Any) -> str | None:
@@ -46,28 +48,21 @@ def kind_of(w: Any) -> str | None:
     if isinstance(w, LosslessTiles):
         return w.layout.kind
     if isinstance(w, Compressed):
-        return {"raw": "bf16"}.get(w.layout, w.layout) if w._transposed and w.ndim == 2 else None
+        is_matrix = w._transposed and w.ndim == 2
+        return {"raw": "bf16", "fixed": "fixed"}.get(w.layout) if is_matrix else None
     return "bf16" if w.scheme == LOSSLESS else None
 
 
 def of(w: Compressed | Unpacked) -> LosslessTiles:
-    """Pack a lossless or a plain bf16 matrix into tiles."""
+    """Pack a `fixed` or a plain bf16 matrix into tiles."""
     if isinstance(w, Unpacked):
         return LosslessTiles(packing.pack_bf16(w.codes), None, _BF16, *w.codes.shape[::-1])
     outputs, inputs = w._shape
     if w.layout == "raw":
         return of(from_bf16(w._plain))
     plain, codes = (field[:inputs].T for field in decoding.fields(w, 0, outputs))
-    side = w._base, w._positions, w._values
-    if w._stream is None:
-        data, lists = packing.pack_fixed(plain, codes, *side)
-    else:
-        windows = [
-            bits.T.reshape(outputs, -1)[:, : -(-inputs // 16)]
-            for bits in decoding.windows(w, 0, outputs)
-        ]
-        data, lists = packing.pack_tiered(plain, windows, w._codes, len(w._stream), *side)
-    return LosslessTiles(data, lists, LosslessLayout(w.layout), inputs, outputs)
+    data, patches = packing.pack_fixed(plain, codes, w._base, w._positions, w._values)
+    return LosslessTiles(data, patches, LosslessLayout("fixed"), inputs, outputs)
 
 
 def kernel_product(x: jax.Array, w: LosslessTiles, config: Config, interpret: bool) -> jax.Array:
@@ -76,6 +71,6 @@ def kernel_product(x: jax.Array, w: LosslessTiles, config: Config, interpret: bo
 
     def run(x: jax.Array, w: LosslessTiles) -> jax.Array:
         ones = jnp.ones(w.data.shape[1] * TILE_OUTPUTS, jnp.float32)
-        return kernel.matmul(x, w.data, ones, w.layout, config, interpret, w.lists)
+        return kernel.matmul(x, w.data, ones, w.layout, config, interpret, w.patches)
 
     return per_device(run, x, w)[:, : w.outputs]

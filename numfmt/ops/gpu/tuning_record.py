@@ -8,16 +8,18 @@ import math
 import os
 import re
 import tempfile
+import warnings
 from pathlib import Path
 from typing import Any
 
 import jax
 
 from numfmt.native.build import cache_folder
+from numfmt.ops.gpu import cards
 from pallas_kernels import architectures
 
 Record = dict[str, Any]
-_SHIPPED = Path(__file__).with_name("records")
+_SHIPPED = Path(__file__).parents[1] / "records"
 # The kernels, their operands, the XLA forms that they compete with, and the trials that judge them.
 _DECIDING = (
     "pallas_kernels/**/*.py",
@@ -30,7 +32,7 @@ _DECIDING = (
 
 def why_no_kernels() -> str | None:
     """Say why kernels cannot run on this device, or return None if they can."""
-    device = jax.devices()[0]
+    device = cards.in_use()
     if architectures.of(device) not in architectures.SUPPORTED:
         return f"the kernels need an NVIDIA GPU from Ampere on, and this is {device.device_kind}"
     return why_no_interpreter()
@@ -45,11 +47,12 @@ def why_no_interpreter() -> str | None:
 
 def identity() -> dict[str, str]:
     """Return what a record depends on."""
-    return {"device": jax.devices()[0].device_kind, "jax": jax.__version__, "source": source_hash()}
+    own = {"device": cards.in_use().device_kind, "jax": jax.__version__, "source": source_hash()}
+    return own | cards.software()
 
 
 @functools.cache
-def source_hash(root: Path = Path(__file__).parents[2]) -> str:
+def source_hash(root: Path = Path(__file__).parents[3]) -> str:
     """Hash the code that decides a record, without its comments and docstrings."""
     sources = sorted(path for pattern in _DECIDING for path in root.glob(pattern))
     return hashlib.sha256("".join(map(_code, sources)).encode()).hexdigest()[:12]
@@ -69,16 +72,31 @@ def _is_text(statement: ast.stmt) -> bool:
 
 
 def cache_path() -> Path:
-    """Return the path of the user's record for this GPU, JAX and kernel source."""
-    name = re.sub(r"[^\w.]+", "-", "-".join(identity().values())).lower()
-    return cache_folder() / f"{name}.json"
+    """Return the path of the user's record for this `identity`."""
+    known = identity()
+    digest = hashlib.sha256(json.dumps(known).encode()).hexdigest()[:12]
+    return cache_folder() / (re.sub(r"\W+", "-", f"{known['device']} {digest}").lower() + ".json")
 
 
 def load() -> Record | None:
-    """Read the user's own record for this GPU, JAX and kernel source, or else one that we ship."""
+    """Read the user's own record for this `identity`, or else one that we ship."""
     own = cache_path()
-    path = next((path for path in (own, _SHIPPED / own.name) if path.is_file()), None)
-    return None if path is None else _read(path, path.stat().st_mtime_ns)
+    for path in own, _SHIPPED / own.name:
+        try:
+            return _read(path, path.stat().st_mtime_ns)
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+        except OSError as error:
+            _say_unreadable(path, error.strerror)
+    return None
+
+
+@functools.cache
+def _say_unreadable(path: Path, cause: str) -> None:
+    warnings.warn(
+        f"numfmt is not using {path} ({cause}); set NUMFMT_CACHE to a folder of your own",
+        stacklevel=2,
+    )
 
 
 @functools.lru_cache(maxsize=4)

@@ -1,4 +1,4 @@
-"""The tiered code, in uint32 arithmetic that serves kernels and XLA alike.
+"""The tiered code, in uint32 arithmetic.
 
 A run is 16 ranks in at most 64 bits, highest bits first. Rank `r` is `r // 3` steps of `11` and
 then a step that holds `r % 3`. Rank 15 is a zero, and so is any rank that starts past the 64th bit.
@@ -35,7 +35,7 @@ def codes(high: jax.Array, low: jax.Array, table: Sequence[Any]) -> list[jax.Arr
 def next_code(high: Any, low: Any, *table: Any) -> tuple[jax.Array, ...]:
     """The first code of inverted bits, its length, and the bits after it.
 
-    Inverted, shifts bring in escapes. In XLA and in PTX a shift of 32 or more gives zero.
+    Inverted, shifts bring in escapes. In XLA a shift of 32 or more gives zero.
     """
     skipped = lax.clz(high) & 0x3E
     place, length = 6 * skipped + (~(high << skipped) >> 28 & 12), skipped + 2

@@ -1,1 +1,0 @@
-"""The tiered code of exact bf16 weights, which the kernels and `numfmt.lossless` both read."""
