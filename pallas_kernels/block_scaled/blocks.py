@@ -1,6 +1,6 @@
 """The cast of one block by one thread. Floats come and go as their uint32 bits."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -61,18 +61,18 @@ def cast(
     extent: jax.Array,
     rule: Rule,
     scaling: Scaling,
-    random: jax.Array | None,
+    draw: Callable[[], jax.Array],
     converts_fp4: bool,
 ) -> Block:
     """Cast a block whose largest magnitude is `extent`.
 
-    A block that is not finite has NaN for its scale, and counts nothing. `converts_fp4` says
-    whether the GPU has Blackwell's conversion.
+    A block that is not finite has NaN for its scale, and counts nothing. `draw` gives a random
+    word for each value. `converts_fp4` says whether the GPU has Blackwell's conversion.
     """
     scaled = {"e8m0": _under_e8m0, "e4m3": _under_e4m3, "reciprocal": _times_reciprocal}
     steps, code = scaled[rule.scales](bits, extent, rule, scaling)
-    if random is not None:
-        words = _stochastic(steps, rule, random)
+    if rule.stochastic:  # Words that were drawn before the division's branch would cost more.
+        words = _stochastic(steps, rule, draw())
     elif rule.width == 4 and not converts_fp4:
         words = _nearest_e2m1(steps)
     else:

@@ -19,7 +19,7 @@ from pallas_kernels import architectures, grid, threads
 from pallas_kernels.block_scaled import blocks
 from pallas_kernels.block_scaled.config import BAND, Rule, Rules
 from pallas_kernels.block_scaled.instructions import INFINITY, largest_magnitude
-from pallas_kernels.block_scaled.random import run_of_random_bits
+from pallas_kernels.block_scaled.random import random_bits
 from pallas_kernels.common import interpreter, padded
 from pallas_kernels.fp8.elements import Seen, seen_in_all, store_seen
 from pallas_kernels.threads import THREADS, per_thread, thread_index, thread_zeros
@@ -216,7 +216,7 @@ def _loaded(
 
         run = 1 if copy else BAND
         values = plgpu.load(rows, layout=plgpu.Layout.WG_STRIDED(rows.shape, vec_size=run))
-        bits = lax.bitcast_convert_type(values, jnp.uint16).astype(jnp.uint32) << 16
+        bits = lax.bitcast_convert_type(values.astype(jnp.float32), jnp.uint32)
         bits, *extents = per_thread(measured, bits, run=run, interpret=interpret)
         return _Values(bits, extents)
 
@@ -269,11 +269,13 @@ def _one_thread(
 ) -> list[Any]:
     """Return a thread's packed codes, its two counts, and the scale of each of its blocks."""
     scaling, seed, extents = blocks.Scaling(*words[:3]), words[3:SETTINGS], words[SETTINGS:]
-    randoms: Any = [None] * len(extents)
-    if rule.stochastic:
-        randoms = _in_blocks(run_of_random_bits(seed, place, BAND), rule)
-    each = zip(_in_blocks(bits, rule), extents, randoms, strict=True)
-    done = [blocks.cast(own, extent, rule, scaling, r, converts_fp4) for own, extent, r in each]
+
+    def cast_block(number: int, own: jax.Array) -> blocks.Block:
+        counters = place + number * rule.block + lax.iota(jnp.uint32, rule.block)
+        draw = functools.partial(random_bits, seed, counters)
+        return blocks.cast(own, extents[number], rule, scaling, draw, converts_fp4)
+
+    done = [cast_block(*each) for each in enumerate(_in_blocks(bits, rule))]
     codes, scales, saturated, flushed = zip(*done, strict=True)
     return [jnp.concatenate(codes), sum(saturated), sum(flushed), *scales]
 

@@ -26,17 +26,8 @@ def random_bits(seed: jax.Array | Sequence[jax.Array], counter: jax.Array) -> ja
     `seed` must be random itself, as those of `seed_of` are, since its first word only shifts the
     counters.
     """
-    return _mixed((counter + seed[0]) * _MULTIPLIERS[0], seed)
-
-
-def run_of_random_bits(seed: Sequence[jax.Array], first: jax.Array, count: int) -> jax.Array:
-    """Return `random_bits` of `count` consecutive counters, with one product fewer for each."""
-    steps = lax.iota(jnp.uint32, count) * _MULTIPLIERS[0]
-    return _mixed((first + seed[0]) * _MULTIPLIERS[0] + steps, seed)
-
-
-def _mixed(word: jax.Array, seed: jax.Array | Sequence[jax.Array]) -> jax.Array:
-    # With two rounds in all, the words of counters a power of two apart are visibly dependent.
+    # With two rounds, the words of counters a power of two apart are visibly dependent.
+    word = (counter + seed[0]) * _MULTIPLIERS[0]
     word = (word ^ word >> 16 ^ seed[1]) * _MULTIPLIERS[1]
     word = (word ^ word >> 15) * _MULTIPLIERS[2]
     return word ^ word >> 15

@@ -187,7 +187,7 @@ RULES = [
 
 
 def cast_blocks(bits, rules, converts_fp4, interpret):
-    """A kernel around the steps of the block-scaled cast, without TMA, which the evaluator lacks."""
+    """A kernel around the block-scaled cast's steps, without TMA, which the evaluator lacks."""
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
     from pallas_kernels import threads
@@ -236,5 +236,5 @@ def test_the_block_casts_are_what_the_interpreter_runs(on_blackwell):
     compiled = functools.partial(function, interpret=False)
     code = in_a_new_process(compiled_for_blackwell, compiled, bits) if on_blackwell else None
     assert not on_blackwell or "F2FP.SATFINITE.E2M1" in code.sass
-    expected = jax.jit(functools.partial(function, interpret=True))(bits)
+    expected = jax.jit(functools.partial(function, converts_fp4=False, interpret=True))(bits)
     np.testing.assert_array_equal(evaluated(compiled, bits, code=code), expected)
