@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import jax
+import numpy as np
 from jax import lax
 
 _MOST_BLOCKS = 2**31 - 1  # along the first axis
@@ -22,7 +23,7 @@ def position(*sizes: int) -> list[jax.Array]:
     """Return this block's index along each axis of a `flat` grid."""
     rest = lax.axis_index(_AXIS)
     indices = []
-    for size in sizes[:0:-1]:
+    for size in map(np.int32, sizes[:0:-1]):
         indices.append(lax.rem(rest, size))
         rest = lax.div(rest, size)
     return [rest, *indices[::-1]]

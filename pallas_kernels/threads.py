@@ -142,9 +142,11 @@ def per_thread(
             else jnp.full(THREADS, a)
             for a, share, n in zip(arrays, shares, runs, strict=True)
         ]
-        return [result.reshape(-1) for result in jax.vmap(function)(*dealt)]
+        with jax.enable_x64(False):
+            return [result.reshape(-1) for result in jax.vmap(function)(*dealt)]
 
-    traced = jax.make_jaxpr(function)(*(jax.ShapeDtypeStruct(s, jnp.uint32) for s in shares))
+    with jax.enable_x64(False):  # Every value is one register.
+        traced = jax.make_jaxpr(function)(*(jax.ShapeDtypeStruct(s, jnp.uint32) for s in shares))
     layouts = tuple(
         plgpu.Layout.WG_STRIDED(a.shape, vec_size=n) if a.ndim else plgpu.Layout.WG_SPLAT(())
         for a, n in zip(arrays, runs, strict=True)

@@ -268,7 +268,7 @@ def _on_best_grid(
         errors, codes, loss = _rounded_in_turn(
             w, shift, own, lambda _, x: rounded(x, grids), len(grids.step)
         )
-        best = least(loss)
+        best = least(loss).astype(jnp.int32)
         return *_of_trial(best, (errors, codes)), best
 
     def native(w: jax.Array, shift: jax.Array, own: Factor, grids: Grids) -> tuple:

@@ -106,7 +106,7 @@ def _product(
         if gmem.owners is None:
             run(0)
         else:
-            owner = gmem.owners[lax.div(position.rows, row_blocks)]
+            owner = gmem.owners[lax.div(position.rows, jnp.int32(row_blocks))]
             pl.when(owner >= 0)(lambda: run(owner))
 
     buffers = Buffers(

@@ -22,6 +22,8 @@ HOPPER = nf.emulation.Accumulator.of("H100", "e4m3")
 
 @pytest.fixture
 def with_an_h100s_sums(monkeypatch):
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
     from pallas_kernels import common
     from pallas_kernels.fp8 import product
     from pallas_kernels.weight_only import kernel, mma
@@ -29,9 +31,14 @@ def with_an_h100s_sums(monkeypatch):
     def on_card(sums, a, b_smem):
         return nf.emulation.matmul(a, b_smem[...].T, sums, accumulator="H100", implementation="xla")
 
+    def partial_product(a_smem, b_smem):
+        partial = on_card(None, a_smem[...], b_smem)
+        plgpu.commit_smem()  # Unlike a wgmma, plain loads need a fence.
+        return partial
+
     monkeypatch.setattr(common, "plain_product", on_card)
     monkeypatch.setattr(mma, "plain_product", on_card)
-    monkeypatch.setattr(product, "_partial_product", lambda a, b: on_card(None, a[...], b))
+    monkeypatch.setattr(product, "_partial_product", partial_product)
     traced = kernel._product, product.matmul, product.block_matmul
     for each in traced:
         each.clear_cache()
@@ -98,3 +105,14 @@ def test_the_table_holds_what_each_architecture_runs(architecture):
     assert {"nvfp4", "fixed", "int4_experts"} <= names.keys() >= table.tuned(architecture).keys()
     assert ("fp8_product" in names) == ("nvfp4_mma" in names) == (architecture == 90)
     assert any("stochastic-hadamard32" in name for name in names) == (architecture >= 90)
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("kernel", [table.UNTUNED[-1], table.TUNED[-1]], ids=["experts", "cast"])
+def test_kernels_lower_in_x64_mode(kernel):
+    (shape,) = kernel.checked_shapes()
+    config = kernel.default(shape, 90)
+    with jax.enable_x64():
+        x, w = jax.eval_shape(lambda: kernel.operands(shape, jax.random.key(0)))
+        run = jax.jit(lambda x, w: kernel.run(x, kernel.laid_out(w, config), config, False))
+        assert "mosaic_gpu" in run.trace(x, w).lower(lowering_platforms=("cuda",)).as_text()

@@ -42,7 +42,8 @@ def take_branch(monkeypatch, platform):
     """Run the form that is meant for `platform` on whatever is here."""
 
     def on_platforms(*operands, **branches):
-        return (branches.get(platform) or branches["default"])(*operands)
+        # Work that runs at once, such as making the operands, has only the CPU's branch.
+        return (branches.get(platform) or branches.get("default") or branches["cpu"])(*operands)
 
     monkeypatch.setattr(platforms, "on_platforms", on_platforms)
 
