@@ -22,10 +22,10 @@ from numfmt.formats import FloatFormat, Format, get_format
 from numfmt.formats.bits import INFINITY, QUIET_NAN, from_bits, to_bits
 from numfmt.formats.registry import FP32, FormatLike
 from numfmt.formats.rounding import Rounding, check_rounding
-from numfmt.native import library
 from numfmt.native.launch import varying_like
 from numfmt.native.partitioning import per_shard
 from numfmt.quant import QArray, Scheme, platforms
+from numfmt.quant.kernel_choice import platform_branches
 from numfmt.quant.sharding import partitioned
 from numfmt.tracing.differentiating import differentiated_as
 from pallas_kernels.block_scaled.random import seed_of
@@ -103,28 +103,9 @@ def matmul(
         )
     check_rounding(rounding, key)
     start = jnp.zeros((), jnp.float32) if c is None else operands.as_array(c, result)
-    branches = _branches(implementation, summing, rounding, (a, b, start))
+    why_not = functools.partial(native.why_not, summing, rounding)
+    branches = platform_branches(implementation, (a, b, start), why_not)
     return _matmul(_Product(storage, summing, result, rounding, branches), a, b, start, key)
-
-
-def _branches(
-    implementation: str | None, accumulator: Accumulator | Format, rounding: Rounding, arrays: Any
-) -> tuple[str, ...]:
-    """Name the platforms that get a branch: the kernel for "cpu", and JAX for "default"."""
-    if implementation not in (None, "native", "xla"):
-        raise ValueError(f"unknown implementation {implementation!r}; use None, native or xla")
-    if implementation == "xla":
-        return ("default",)
-    possible = platforms.possible_platforms(arrays)
-    obstacle: str | None = "the operands are not on a cpu device"
-    if "cpu" in possible:
-        warn = implementation is None and platforms.likely_platform(arrays) == "cpu"
-        obstacle = native.why_not(accumulator, rounding) or library.why_not(warn)
-    if obstacle and implementation == "native":
-        raise ValueError(f"implementation='native' cannot run: {obstacle}")
-    if obstacle:
-        return ("default",)
-    return ("cpu",) if implementation == "native" or possible == ("cpu",) else ("cpu", "default")
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -18,13 +18,13 @@ from numfmt.formats.hadamard import hadamard
 from numfmt.formats.narrowing import is_narrower
 from numfmt.formats.rounding import Rounding, check_rounding
 from numfmt.formats.widening import as_real, to_device, widen
-from numfmt.native import library
 from numfmt.native.launch import in_one_piece
 from numfmt.native.partitioning import Shard, per_shard
 from numfmt.quant import fitting, native, platforms, qarray
 from numfmt.quant.blocks import from_blocks, to_blocks
 from numfmt.quant.decoding import decoded
 from numfmt.quant.elements import encode_elements
+from numfmt.quant.kernel_choice import platform_branches
 from numfmt.quant.qarray import QArray
 from numfmt.quant.scale_codes import scale_dtype
 from numfmt.quant.scales import Scales, choose_scales
@@ -253,27 +253,13 @@ def quantize_with(
     random_bits: int | None = None,
 ) -> QArray:
     """Quantize as `quantize` does, with `amax` and `given` as `choose_scales` takes them."""
-    if implementation not in (None, "native", "xla"):
-        raise ValueError(f"unknown implementation {implementation!r}; use None, native or xla")
-    possible = platforms.possible_platforms(w)
-    if implementation == "xla":
-        obstacle: str | None = "XLA is to run it"
-    elif "cpu" not in possible:
-        obstacle = "the array is not on a cpu device"
-    elif random_bits is not None:
-        obstacle = "the kernels take no random_bits"
-    else:
-        warn = implementation is None and platforms.likely_platform(w) == "cpu"
-        obstacle = native.why_not(scheme, rounding, w.size) or library.why_not(warn)
-    if obstacle and implementation == "native":
-        raise ValueError(f"implementation='native' cannot run: {obstacle}")
-    branches: tuple[str, ...]
-    if obstacle:
-        branches = ("default",)
-    elif implementation == "native" or possible == ("cpu",):
-        branches = ("cpu",)
-    else:
-        branches = ("cpu", "default")
+
+    def why_not_native() -> str | None:
+        if random_bits is not None:
+            return "the kernels take no random_bits"
+        return native.why_not(scheme, rounding, w.size)
+
+    branches = platform_branches(implementation, w, why_not_native)
     q = _quantize(w, scheme, axis, rounding, branches, key, amax, given, random_bits)
     return qarray.labelled(q, scheme)
 

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from numfmt.native import library
 from numfmt.native.launch import in_one_piece
 from numfmt.ops.attention import native, xla
 from numfmt.ops.attention.problem import UNLIMITED, Heads, Operands, Options, Results
 from numfmt.quant import QArray, platforms
+from numfmt.quant.kernel_choice import platform_branches
 from numfmt.quant.leaves import check_leaves
 from numfmt.quant.qarray import PackedArray
 from numfmt.quant.sharding import partitioned, spec_of
@@ -153,18 +153,9 @@ def _branches(operands: Operands, implementation: str | None) -> tuple[str, ...]
     if implementation not in (None, "native", "xla"):
         hint = "; cuDNN is in jax.nn.dot_product_attention" if implementation == "cudnn" else ""
         raise ValueError(f"implementation is None, native or xla, not {implementation!r}{hint}")
-    if implementation == "xla":
-        return ("default",)
-    possible = platforms.possible_platforms(operands)
-    obstacle: str | None = "the arrays are not on a cpu device"
-    if "cpu" in possible:
-        warn = implementation is None and platforms.likely_platform(operands) == "cpu"
-        obstacle = native.why_not(operands) or library.why_not(warn)
-    if obstacle and implementation == "native":
-        raise ValueError(f"implementation='native' cannot run: {obstacle}")
-    if obstacle:
-        return ("default",)
-    return ("cpu",) if implementation == "native" else ("cpu", "default")
+    branches = platform_branches(implementation, operands, lambda: native.why_not(operands))
+    # Unless the kernel was named, XLA's form stands by for shards that the kernel cannot take.
+    return ("cpu", "default") if implementation is None and "cpu" in branches else branches
 
 
 def _wide(query: jax.Array) -> Any:
