@@ -103,8 +103,7 @@ def count_cast(name: str, architecture: int) -> Row:
     from pallas_kernels.block_scaled.cast import SETTINGS, cast
 
     uses = _CASTS[name].uses
-    by_copy = {1 - use.axis: block_kernels.rule_of(use.cast) for use in uses}
-    launch = functools.partial(cast, rules=(by_copy[0], by_copy[1]), counted=1 - uses[0].axis)
+    launch = functools.partial(cast, rules=block_kernels.rules_of(uses), counted=1 - uses[0].axis)
     operands = _of((_INPUTS, _INPUTS), jnp.bfloat16), _of((2, SETTINGS), jnp.uint32)
     code = machine_code(launch, *operands, architecture=architecture)
     each = code.main_loop.total() / BAND

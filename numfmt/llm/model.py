@@ -210,7 +210,12 @@ def hidden_states(
 
 def logits(model: Decoder, hidden: jax.Array) -> jax.Array:
     head = model.lm_head if model.lm_head is not None else model.embed_tokens
-    scores, cap = _run_head(head, model.norm, hidden), model.config.logit_cap
+    return capped(model, _run_head(head, model.norm, hidden))
+
+
+def capped(model: Decoder, scores: jax.Array) -> jax.Array:
+    """Pass the head's scores through the model's tanh, if it has one."""
+    cap = model.config.logit_cap
     return cap * jnp.tanh(scores / cap) if cap else scores
 
 

@@ -29,7 +29,7 @@ from numfmt.training.casting import Result, Use
 from numfmt.training.casts import Cast, Hadamard, follows_from_maxima
 from pallas_kernels import architectures
 from pallas_kernels.block_scaled import config
-from pallas_kernels.block_scaled.config import Rule
+from pallas_kernels.block_scaled.config import Rule, Rules
 from pallas_kernels.block_scaled.random import seed_of
 
 _FORMATS = E4M3, E5M2, E2M1
@@ -66,6 +66,12 @@ def rule_of(cast: Cast) -> Rule | None:
         signs=copy.signs,
         rounds_rotation=copy.rounds_rotation,
     )
+
+
+def rules_of(uses: Sequence[Use]) -> Rules:
+    """Describe each use to the kernel, whose first copy has its blocks along the last axis."""
+    by_axis = {use.axis: rule_of(use.cast) for use in uses}
+    return by_axis.get(1), by_axis.get(0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,9 +126,6 @@ class BlockCast(Kernel):
             results = cast(*arguments, Choice("interpret" if interpret else "pallas", ""))
         return [jax.tree.leaves(each.copy) for each in results], results[0].counts
 
-    def reference(self, x: jax.Array, w: jax.Array) -> Any:
-        return jax.jit(self.run, static_argnums=(2, 3))(x, w, None, False)
-
 
 def cast(
     x: jax.Array,
@@ -172,7 +175,7 @@ def _cast_shard(
     # The kernel's first copy has its blocks along the last axis.
     places = [1 - use.axis for use in uses]
     casts = dict(zip(places, (use.cast for use in uses), strict=True))
-    rules = tuple(rule_of(casts[place]) if place in casts else None for place in (0, 1))
+    rules = rules_of(uses)
     options = {"rules": rules, "interpret": choice.implementation == "interpret"}
     settings = jnp.zeros((2, kernels.SETTINGS), jnp.uint32)
     tensor_scales = {}

@@ -71,9 +71,6 @@ class Fp8Cast(_OnHopper):
 
         return in_format(E4M3), in_format(E5M2)
 
-    def reference(self, x: jax.Array, w: jax.Array) -> Any:
-        return jax.jit(self.run, static_argnums=(2, 3))(x, w, None, False)
-
 
 @dataclasses.dataclass(frozen=True)
 class Fp8Product(_OnHopper):

@@ -18,7 +18,7 @@ from numfmt.llm.config import Config
 from numfmt.llm.devices import each_window
 from numfmt.llm.evaluation import through
 from numfmt.llm.memory import host_memory
-from numfmt.llm.model import Decoder, Streamed, check_vocabulary, embedded, with_blocks
+from numfmt.llm.model import Decoder, Streamed, capped, check_vocabulary, embedded, with_blocks
 from numfmt.llm.text.windows import CALIBRATION_SEED, continued_windows, sampled_windows
 from numfmt.ptq import products
 from numfmt.quant import Scheme
@@ -130,9 +130,7 @@ def _quick_logits(ends: Decoder, hidden: jax.Array) -> jax.Array:
     """Gives the logits, with a product of `ptq.products`."""
     is_tied = ends.lm_head is None
     table = ends.embed_tokens.embedding[...] if is_tied else ends.lm_head.kernel[...].T
-    scores = products.linear(ends.norm(hidden).astype(jnp.float32), table)
-    cap = ends.config.logit_cap
-    return cap * jnp.tanh(scores / cap) if cap else scores
+    return capped(ends, products.linear(ends.norm(hidden).astype(jnp.float32), table))
 
 
 @functools.partial(jax.jit, static_argnums=3)

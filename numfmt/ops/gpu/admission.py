@@ -29,8 +29,8 @@ def consult(
     if obstacle := obstacle or kernel.why_not_on(architecture):
         return obstacle
     case = None if interpret else _nearest_case(kernel, shape)
-    config = None if interpret else tuned(kernel, shape)
     default = kernel.default(shape, architecture)
+    config = _settings_of(case, default)
     if asked:
         return Choice(implementation, "asked for", config or default)
     if not case:
@@ -46,10 +46,12 @@ def consult(
 
 def tuned(kernel: Kernel, shape: Shape) -> Any:
     """Return the fastest right settings at the nearest shape that was tuned, or None."""
-    case = _nearest_case(kernel, shape)
-    if not case or case["config"] is None:
-        return None
-    return type(kernel.default(shape, architectures.target()))(**case["config"])
+    return _settings_of(_nearest_case(kernel, shape), kernel.default(shape, architectures.target()))
+
+
+def _settings_of(case: dict[str, Any] | None, default: Any) -> Any:
+    """Return a case's settings in the type of the default ones, or None if it has none."""
+    return None if not case or case["config"] is None else type(default)(**case["config"])
 
 
 def _nearest_case(kernel: Kernel, shape: Shape) -> dict[str, Any] | None:

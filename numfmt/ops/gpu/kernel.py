@@ -71,9 +71,9 @@ class Kernel(abc.ABC):
     def run(self, x: Any, w: Any, config: Any, interpret: bool) -> Any:
         """Run the kernel, or XLA's form."""
 
-    @abc.abstractmethod
     def reference(self, x: Any, w: Any) -> Any:
-        """Compute the right result, from what `operands` drew."""
+        """Compute the right result, from what `operands` drew. By default it is XLA's."""
+        return jax.jit(self.run, static_argnums=(2, 3))(x, self.laid_out(w, None), None, False)
 
     def predicted(self, x: Any, w: Any, config: Any, product: CardProduct) -> jax.Array | None:
         """Compute the very bits that `run` gives on a card, or return None if it sums nothing."""
