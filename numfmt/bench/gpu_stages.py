@@ -102,7 +102,7 @@ def _serving(model: str, rehearse: bool) -> Result:
 
 # Timed cases have the GPU to themselves.
 STAGES = {
-    "smoke": Stage(_smoke_cases, _smoke, Limits(90, 180, children_at_once())),
+    "smoke": Stage(_smoke_cases, _smoke, Limits(60, 80, children_at_once())),
     "tests": Stage(test_cases, _test, Limits(150, 420, children_at_once())),
     "tuning": Stage(_tuning_cases, _tuning, Limits(400, 460, 1)),
     "benchmarks": Stage(gpu_peers.cases, _benchmark, Limits(300, 460, 1)),

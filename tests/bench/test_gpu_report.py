@@ -69,7 +69,7 @@ def test_the_report_is_saved_after_each_case_and_a_second_run_resumes(monkeypatc
 
 def test_every_stage_keeps_its_time_limit():
     limits = {name: stage.limits for name, stage in gpu_stages.STAGES.items()}
-    assert limits["smoke"].total <= 180 and all(
+    assert limits["smoke"].total < 90 and all(
         each < total < 480 for each, total, _ in limits.values()
     )
 

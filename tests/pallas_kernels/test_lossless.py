@@ -30,7 +30,6 @@ def test_the_layout_keeps_every_pattern():
 @pytest.mark.usefixtures("no_race")
 @pytest.mark.parametrize("interpret", EVERYWHERE)
 @pytest.mark.parametrize("mma", [pytest.param(False, marks=pytest.mark.hopper), True])
-@pytest.mark.sampled(1)
 def test_bit_identical_to_the_same_kernel_fed_plain_bf16(mma, interpret):
     shape = (60, 300) if interpret else (8448, 4000)
     config = Config(mma=mma) if interpret else Config(2, split=2, mma=mma)
